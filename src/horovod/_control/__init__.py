@@ -1,0 +1,1 @@
+"""The control plane that launchers and workers share. It imports no framework."""
