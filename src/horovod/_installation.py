@@ -1,0 +1,34 @@
+"""Refuse to run beside the original Horovod, which installs its files into the same package."""
+
+import os
+import sys
+
+_METADATA_SUFFIXES = (".dist-info", ".egg-info", ".egg-link", ".egg")
+
+
+def refuse_original_horovod() -> None:
+    """Raise ImportError if a distribution named horovod is on the import path."""
+    record = _find_original_horovod()
+    if record is None:
+        return
+    raise ImportError(
+        f"Roundel cannot run beside the original Horovod distribution, found at {record}.\n"
+        "Both provide the 'horovod' package and 'horovodrun', so their files overwrite each other.\n"
+        "Uninstall both, then reinstall Roundel from its path or URL (it is not on PyPI):\n"
+        f"    {sys.executable} -m pip uninstall horovod roundel\n"
+        f"    {sys.executable} -m pip install <path or git URL of Roundel>",
+        name="horovod",
+    )
+
+
+def _find_original_horovod() -> str | None:
+    # Every process of a job pays for this, and importlib.metadata is slow to import.
+    for folder in sys.path:
+        try:
+            names = os.listdir(folder or os.curdir)
+        except OSError:
+            continue
+        for name in names:
+            if name.endswith(_METADATA_SUFFIXES) and name.rpartition(".")[0].partition("-")[0].lower() == "horovod":
+                return os.path.abspath(os.path.join(folder, name))
+    return None
