@@ -1,0 +1,50 @@
+"""The coordinator's notice board, through which workers find each other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from horovod._control.wire import Message
+
+Reply = Callable[[Message], None]
+
+
+class _Gathering:
+    def __init__(self, workers: list[int]) -> None:
+        self.workers = workers
+        self.arrived: dict[int, tuple[Any, Reply]] = {}
+
+
+class Board:
+    """Values are read once, and a gathering is forgotten when it completes, so no key is ever stale."""
+
+    def __init__(self) -> None:
+        self._gatherings: dict[str, _Gathering] = {}
+        self._gone: dict[int, str] = {}
+
+    def gather(self, key: str, workers: list[int], worker: int, value: Any, reply: Reply) -> None:
+        gathering = self._gatherings.setdefault(key, _Gathering(workers))
+        gathering.arrived[worker] = (value, reply)
+        if len(gathering.arrived) == len(gathering.workers):
+            del self._gatherings[key]
+            values = [gathering.arrived[member][0] for member in gathering.workers]
+            for _, answer in gathering.arrived.values():
+                answer({"value": values})
+        else:
+            self._fail_if_hopeless(key)
+
+    def arrived_at(self, key: str) -> list[int]:
+        return list(self._gatherings[key].arrived) if key in self._gatherings else []
+
+    def worker_gone(self, worker: int, cause: str) -> None:
+        self._gone[worker] = cause
+        for key in list(self._gatherings):
+            self._fail_if_hopeless(key)
+
+    def _fail_if_hopeless(self, key: str) -> None:
+        gathering = self._gatherings[key]
+        if causes := [cause for worker, cause in self._gone.items() if worker in gathering.workers]:
+            del self._gatherings[key]
+            for _, answer in gathering.arrived.values():
+                answer({"error": causes[0]})
