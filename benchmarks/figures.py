@@ -1,5 +1,8 @@
 """The line through which a worker hands its figures to the driver."""
 
+# Workers also run on Python 3.9, which builds of the original Horovod use.
+from __future__ import annotations
+
 import json
 
 Figures = dict[str, float]
