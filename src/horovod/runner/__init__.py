@@ -1,0 +1,1 @@
+"""Starting and supervising a job's workers. It imports no framework."""

@@ -1,0 +1,3 @@
+from horovod.runner.launch import run_commandline
+
+run_commandline()

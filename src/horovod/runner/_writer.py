@@ -1,0 +1,81 @@
+"""Writing to a descriptor whose reader may be slow, stuck or gone."""
+
+from __future__ import annotations
+
+import os
+import select
+import threading
+
+_BACKLOG_BYTES = 16 << 20
+_WRITE_BYTES = 1 << 14
+_PATIENCE_SECONDS = 2.0
+_CLOSING_PATIENCE_SECONDS = 10.0
+
+
+class Writer:
+    """Writes on its own thread, from a bounded backlog.
+
+    A reader that keeps reading loses nothing: a full backlog slows the job to its pace. When the reader stalls,
+    output is dropped until half of the backlog has gone, and a note in the stream says how much.
+    """
+
+    def __init__(self, descriptor: int, limit: int = _BACKLOG_BYTES, patience: float = _PATIENCE_SECONDS) -> None:
+        self._descriptor = descriptor
+        self._limit = limit
+        self._patience = patience
+        self._backlog = bytearray()
+        self._dropped = 0
+        self._closed = False
+        self._changed = threading.Condition()
+        threading.Thread(target=self._run, name="roundel-writer", daemon=True).start()
+
+    def write(self, data: bytes, *, droppable: bool = True) -> None:
+        with self._changed:
+            if droppable and not self._has_room():
+                self._dropped += len(data)
+            else:
+                self._append(data)
+
+    def close(self, patience: float = _CLOSING_PATIENCE_SECONDS) -> int:
+        """Write the backlog for as long as the reader takes any of it. Return how many bytes it left."""
+        with self._changed:
+            self._append(b"")
+            while self._backlog and self._changed.wait(patience):
+                pass
+            self._closed = True
+            self._changed.notify_all()
+            return len(self._backlog)
+
+    def _has_room(self) -> bool:
+        if self._dropped:
+            return len(self._backlog) <= self._limit // 2
+        return self._changed.wait_for(lambda: len(self._backlog) < self._limit, self._patience)
+
+    def _append(self, data: bytes) -> None:
+        if self._dropped:
+            self._backlog += b"\nhorovodrun: dropped %d bytes of output here: nothing was reading it\n" % self._dropped
+            self._dropped = 0
+        self._backlog += data
+        self._changed.notify_all()
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._backlog or self._closed)
+                if self._closed:
+                    return
+                chunk = self._backlog[:_WRITE_BYTES]
+            consumed = self._write_some(chunk)
+            with self._changed:
+                del self._backlog[:consumed]
+                self._changed.notify_all()
+
+    def _write_some(self, chunk: bytearray) -> int:
+        try:
+            return os.write(self._descriptor, chunk)
+        except BlockingIOError:
+            select.select([], [self._descriptor], [])
+            return 0
+        except OSError:
+            # A closed pipe or a full disk is no reason to lose a training run.
+            return len(chunk)

@@ -1,0 +1,47 @@
+import math
+
+import pytest
+
+from horovod._control.placement import Placement, Ticket
+from horovod.runner._environment import worker_environment
+from horovod.runner._protocol import Decoder, Output, ProtocolError, Ready, Start, Stop, encode
+from horovod.runner._resources import cpu_quota
+
+
+def test_messages_survive_any_cut():
+    messages = [Start(0, ["a b", "\udcff"], "/", {"A": "é"}), Output(1, "stdout", b"\xff\0"), Stop()]
+    decoder = Decoder()
+    stream = b"".join(map(encode, messages))
+    decoded = [message for byte in stream for message in decoder.feed(bytes([byte]))]
+    assert decoded == messages
+    assert list(map(type, decoded)) == [Start, Output, Stop]
+
+
+@pytest.mark.parametrize("noise", [b"Welcome to the cluster\n", b"\0\0\0\2\0\0\0\0{}"])
+def test_noise_is_refused(noise):
+    with pytest.raises(ProtocolError, match="expected a message"):
+        Decoder().feed(noise)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 2.5),
+        ("0::/", {"cpu.max": "max 100000"}, math.inf),
+        ("1:cpu,cpuacct:/docker/x", {"cpu/cpu.cfs_quota_us": "400", "cpu/cpu.cfs_period_us": "100"}, 4),
+        ("1:cpu:/\n2:memory:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, math.inf),
+    ],
+)
+def test_cgroup_quota(tmp_path, membership, files, cores):
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cpu_quota(tmp_path / "membership", tmp_path) == cores
+
+
+@pytest.mark.parametrize(("chosen", "ranks", "threads"), [(None, 3, "2"), (None, 16, "1"), ("", 2, "4"), ("7", 2, "7")])
+def test_ranks_share_the_cores_unless_the_user_chose(chosen, ranks, threads):
+    inherited = {} if chosen is None else {"OMP_NUM_THREADS": chosen}
+    placement = Placement(size=ranks, local_size=ranks)
+    environment = worker_environment(inherited, placement, Ticket("h", 1, "s", "j"), Ready("h", 8, 2), ("h", 2))
+    assert environment["OMP_NUM_THREADS"] == threads
