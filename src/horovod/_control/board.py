@@ -17,11 +17,24 @@ class _Gathering:
 
 
 class Board:
-    """Values are read once, and a gathering is forgotten when it completes, so no key is ever stale."""
+    """A gathering is forgotten when it completes, so its key can be used again. A notice stays."""
 
     def __init__(self) -> None:
         self._gatherings: dict[str, _Gathering] = {}
         self._gone: dict[int, str] = {}
+        self._notices: dict[str, Any] = {}
+        self._readers: dict[str, list[Reply]] = {}
+
+    def post(self, key: str, value: Any) -> None:
+        self._notices[key] = value
+        for reply in self._readers.pop(key, []):
+            reply({"value": value})
+
+    def read(self, key: str, reply: Reply) -> None:
+        if key in self._notices:
+            reply({"value": self._notices[key]})
+        else:
+            self._readers.setdefault(key, []).append(reply)
 
     def gather(self, key: str, workers: list[int], worker: int, value: Any, reply: Reply) -> None:
         gathering = self._gatherings.setdefault(key, _Gathering(workers))

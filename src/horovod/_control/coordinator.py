@@ -89,3 +89,7 @@ class Coordinator:
             self._board.gather(message["key"], message["workers"], worker, message["value"], reply)
         elif kind == "arrived":
             reply({"value": self._board.arrived_at(message["key"])})
+        elif kind == "post":
+            self._board.post(message["key"], message["value"])
+        elif kind == "read":
+            self._board.read(message["key"], reply)

@@ -1,0 +1,59 @@
+"""A worker's line to the coordinator."""
+
+from __future__ import annotations
+
+import itertools
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from horovod._control import wire
+from horovod._control.placement import Ticket
+
+
+class Client:
+    """Safe from several threads. Raises ConnectionError when the coordinator refuses, or is gone."""
+
+    def __init__(self, ticket: Ticket, worker: int) -> None:
+        self.ticket, self.worker = ticket, worker
+        self._link = wire.connect(ticket.host, ticket.port, ticket.secret)
+        # The address that routes to the coordinator is the one at which peers can reach this host.
+        self.address: str = self._link.socket.getsockname()[0].removeprefix("::ffff:")
+        self._ids = itertools.count()
+        self._replies: dict[int, queue.SimpleQueue[wire.Message]] = {}
+        self._loss: str | None = None
+        self.tell("hello", worker=worker)
+        threading.Thread(target=self._listen, name="roundel-control", daemon=True).start()
+
+    def tell(self, kind: str, **fields: Any) -> None:
+        self._link.send({"type": kind, **fields})
+
+    def ask(self, kind: str, keep_waiting: Callable[[], None], **fields: Any) -> Any:
+        """Send a question and wait for its answer. `keep_waiting` ends the wait by raising."""
+        number = next(self._ids)
+        replies = self._replies[number] = queue.SimpleQueue()
+        try:
+            self.tell(kind, id=number, **fields)
+            while True:
+                try:
+                    reply = replies.get(timeout=wire.TICK_SECONDS)
+                    break
+                except queue.Empty:
+                    if self._loss and replies.empty():
+                        raise ConnectionError(self._loss) from None
+                keep_waiting()
+        finally:
+            del self._replies[number]
+        if "error" in reply:
+            raise ConnectionError(reply["error"])
+        return reply["value"]
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                for message in self._link.receive(60):
+                    if replies := self._replies.get(message["reply_to"]):
+                        replies.put(message)
+        except OSError as error:
+            self._loss = f"lost the job's coordinator at {self.ticket.host}:{self.ticket.port} ({error})"

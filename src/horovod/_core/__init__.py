@@ -1,0 +1,1 @@
+"""Ranks, requests and the engine that matches them. It knows no optimizer."""

@@ -1,0 +1,235 @@
+"""The collectives on tensors. Each takes a list, so a single tensor is a group of one."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from horovod._core.operation import Operation
+from horovod._core.planner import STRICT
+from horovod._core.reduction import Reduction, reduction_of
+from horovod._core.tensors import DTYPES, form_facts, form_of, sources_of, targets_for
+from horovod._core.transport.arithmetic import ReduceOp, combine
+from horovod._core.transport.base import even_shares
+from horovod._core.transport.channels import Channels
+from horovod._core.transport.fusion import flatten, is_plain_memory
+from horovod._errors import ArgumentError
+
+
+class TensorOperation(Operation):
+    """Its result is a list of tensors."""
+
+    sources: list[torch.Tensor]
+
+    def _take(self, tensors: Sequence[Any], name: str | None) -> str:
+        """Check the caller's arguments, and return what to call this operation in an error."""
+        if name is not None and type(name) is not str:
+            if not isinstance(name, str):
+                raise ArgumentError(f"{self.kind} needs a string as its name, and got {name!r}.")
+            name = "".join(name)
+        self.name = name or None
+        what = f"{self.kind} '{name}'" if name else self.kind
+        self.sources = sources_of(tensors, what)
+        return what
+
+    def _need_rows(self, what: str) -> None:
+        if any(source.ndim == 0 for source in self.sources):
+            raise ArgumentError(f"{what} splits along the first dimension, which a scalar lacks. Use reshape(1).")
+
+    def _row_forms(self) -> tuple[Any, ...]:
+        return tuple((dtype, device, shape[1:]) for dtype, device, shape in map(form_of, self.sources))
+
+
+def _reduction_facts(spec: tuple[int, float, float]) -> dict[str, str]:
+    return {"the op": ReduceOp(spec[0]).name, "prescale_factor": str(spec[1]), "postscale_factor": str(spec[2])}
+
+
+class Allreduce(TensorOperation):
+    kind = "allreduce"
+
+    def __init__(
+        self, channels: Channels, tensors: Sequence[Any], name: str | None, reduction: Reduction, in_place: bool
+    ) -> None:
+        what = self._take(tensors, name)
+        sources, first = self.sources, self.sources[0]
+        self.reduction = reduction
+        self.targets = targets_for(sources, in_place, what)
+        self.spec = reduction.spec, tuple(map(form_of, sources))
+        if len(sources) == 1 and first.dtype in reduction.direct_dtypes:
+            if 0 < first.nbytes <= channels.rounds.payload_bytes and first.is_cpu:
+                # Always, not only when the timing allows: the order of a sum must not depend on the path.
+                plain = first if is_plain_memory(first) else flatten(first)
+                self.detail = ctypes.string_at(plain.data_ptr(), plain.nbytes)
+        else:
+            reduction.check(sources, what)
+
+    @classmethod
+    def neutral(cls, channels: Channels, spec: Any, device_for: Callable[[str], torch.device]) -> Allreduce:
+        """The part of a rank that has nothing to add."""
+        reduction = reduction_of(*spec[0])
+        tensors = [
+            torch.full(shape, reduction.neutral(DTYPES[dtype]), dtype=DTYPES[dtype], device=device_for(device))
+            for dtype, device, shape in spec[1]
+        ]
+        return cls(channels, tensors, None, reduction, in_place=True)
+
+    def execute(self, channels: Channels, details: dict[int, Any]) -> list[torch.Tensor]:
+        if self.detail is None:
+            self.reduction.allreduce(channels, self.sources, self.targets)
+        else:
+            target = self.targets[0]
+            memory, parts = _unpacking_area(id(channels), target.dtype, target.shape, len(details))
+            memory[:] = b"".join([details[rank] for rank in sorted(details)])
+            combine(parts, target, self.reduction.fold, self.reduction.divisor(channels.size))
+        return self.targets
+
+    @classmethod
+    def facts(cls, spec: Any) -> dict[str, str]:
+        return form_facts(spec[1]) | _reduction_facts(spec[0])
+
+
+@functools.lru_cache(maxsize=256)
+def _unpacking_area(
+    owner: int, dtype: torch.dtype, shape: torch.Size, count: int
+) -> tuple[bytearray, Sequence[torch.Tensor]]:
+    """Each process set has its own, since two may run at once."""
+    memory = bytearray(count * shape.numel() * dtype.itemsize)
+    with torch.inference_mode(False):
+        return memory, torch.frombuffer(memory, dtype=dtype).view(count, *shape).unbind()
+
+
+class Broadcast(TensorOperation):
+    kind = "broadcast"
+    level = STRICT
+
+    def __init__(
+        self,
+        tensors: Sequence[Any],
+        name: str | None,
+        root: tuple[int, int],
+        in_place: bool,
+        labels: Sequence[str] = (),
+    ) -> None:
+        """`root` is the root's rank, and its place in the process set."""
+        what = self._take(tensors, name)
+        self.targets = targets_for(self.sources, in_place, what)
+        self.root = root[1]
+        self.spec = root[0], tuple(map(form_of, self.sources)), tuple(labels)
+
+    def execute(self, channels: Channels, details: dict[int, Any]) -> list[torch.Tensor]:
+        transport = channels.transport(self.sources[0].device)
+
+        def move(source: torch.Tensor, target: torch.Tensor) -> None:
+            if channels.rank == self.root and source is not target:
+                target.copy_(source)
+            if target.numel():
+                transport.broadcast(target, self.root)
+
+        channels.fuser.move_all(transport, move, self.sources, self.targets)
+        return self.targets
+
+    @classmethod
+    def facts(cls, spec: Any) -> dict[str, str]:
+        return {"the root rank": str(spec[0])} | form_facts(spec[1], spec[2]) | {"the order": ", ".join(spec[2][:8])}
+
+
+class Allgather(TensorOperation):
+    kind = "allgather"
+    level = STRICT
+
+    def __init__(self, tensors: Sequence[Any], name: str | None) -> None:
+        self._take(tensors, name)
+        self.sources = [source if source.ndim else source.reshape(1) for source in self.sources]
+        self.rows: list[list[int]] = []  # once it has run: for each tensor, what each rank gave
+        self.spec = self._row_forms()
+        self.detail = tuple([len(source) for source in self.sources])
+
+    def execute(self, channels: Channels, details: dict[int, Any]) -> list[torch.Tensor]:
+        self.rows += [[details[rank][at] for rank in range(channels.size)] for at in range(len(self.sources))]
+        return [gather_rows(channels, source, rows) for source, rows in zip(self.sources, self.rows, strict=True)]
+
+    @classmethod
+    def facts(cls, spec: Any) -> dict[str, str]:
+        return form_facts(spec, shape_label="shape after the first dimension")
+
+
+def gather_rows(channels: Channels, source: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+    target = source.new_empty((sum(rows), *source.shape[1:]))
+    if target.numel():
+        width = math.prod(source.shape[1:])
+        channels.transport(source.device).allgather(flatten(source), target.view(-1), [row * width for row in rows])
+    return target
+
+
+class Alltoall(TensorOperation):
+    """Its result is the tensor, and the rows that came from each rank."""
+
+    kind = "alltoall"
+    level = STRICT
+
+    def __init__(self, channels: Channels, tensor: Any, name: str | None, splits: Any) -> None:
+        what = self._take([tensor], name)
+        self._need_rows(what)
+        self.spec = self._row_forms()
+        self.detail = _checked_splits(splits, len(self.sources[0]), channels.size, what)
+
+    def execute(self, channels: Channels, details: dict[int, Any]) -> list[torch.Tensor]:
+        (source,), table = self.sources, [details[rank] for rank in range(channels.size)]
+        received = [row[channels.rank] for row in table]
+        target, width = source.new_empty((sum(received), *source.shape[1:])), math.prod(source.shape[1:])
+        if width and any(map(any, table)):
+            counts = [[rows * width for rows in row] for row in table]
+            channels.transport(source.device).alltoall(flatten(source), target.view(-1), counts)
+        return [target, torch.tensor(received, dtype=torch.int32, device="cpu")]
+
+    facts = Allgather.facts
+
+
+def _checked_splits(splits: Any, rows: int, size: int, what: str) -> tuple[int, ...]:
+    values = [] if splits is None else splits.tolist() if hasattr(splits, "tolist") else splits
+    if not isinstance(values, list | tuple) or not all(hasattr(value, "__index__") for value in values):
+        raise ArgumentError(f"{what} needs splits to be one whole number for each rank, and got {splits!r}.")
+    if not values:
+        if rows % size:
+            raise ArgumentError(f"{what} cannot share {rows} rows evenly between {size} ranks. Pass splits.")
+        return (rows // size,) * size
+    values = [int(value) for value in values]
+    if len(values) != size or min(values) < 0 or sum(values) != rows:
+        raise ArgumentError(
+            f"{what} got splits {values}. It needs {size} counts, none negative, "
+            f"that add up to the tensor's {rows} rows."
+        )
+    return tuple(values)
+
+
+class Reducescatter(TensorOperation):
+    kind = "reducescatter"
+    level = STRICT
+
+    def __init__(
+        self, tensors: Sequence[Any], name: str | None, reduction: Reduction, rows: Sequence[Sequence[int]] = ()
+    ) -> None:
+        """`rows` says, for each tensor, how many each rank gets. By default the first ranks get the spare ones."""
+        what = self._take(tensors, name)
+        self._need_rows(what)
+        if reduction.op == ReduceOp.Adasum:
+            raise ArgumentError(f"{what} does not support op=Adasum. Use allreduce, and slice its result.")
+        reduction.check(self.sources, what)
+        self.reduction, self.rows = reduction, rows
+        self.spec = reduction.spec, tuple(map(form_of, self.sources))
+
+    def execute(self, channels: Channels, details: dict[int, Any]) -> list[torch.Tensor]:
+        transport, targets = channels.transport(self.sources[0].device), []
+        for at, source in enumerate(self.sources):
+            rows = self.rows[at] if self.rows else even_shares(len(source), channels.size)
+            target, width = source.new_empty((rows[channels.rank], *source.shape[1:])), math.prod(source.shape[1:])
+            self.reduction.reducescatter(transport, flatten(source), target.view(-1), [row * width for row in rows])
+            targets.append(target)
+        return targets
+
+    facts = Allreduce.facts

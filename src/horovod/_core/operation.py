@@ -1,0 +1,52 @@
+"""What the engine needs to know about an operation."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from horovod._core.planner import PLAIN, Key
+from horovod._core.transport.channels import Channels
+
+
+class Operation:
+    """One rank's part in one collective, and in time its outcome."""
+
+    kind: str
+    level = PLAIN
+    name: Hashable = None  # None takes the next number of its kind
+    spec: Hashable = ()  # plain values that all ranks must agree on
+    detail: Any = None  # plain values that are this rank's own
+
+    key: Key
+    posted = False
+    done = False
+    withdrawn = False
+    result: Any = None
+    error: BaseException | None = None
+
+    def execute(self, channels: Channels, details: dict[int, Any]) -> Any:
+        """Run on every rank at once, on any thread. `details` has an item for each rank that made the request.
+
+        A MismatchError must be raised by all ranks or none. Any other error ends the process set.
+        """
+        raise NotImplementedError
+
+    def stand_in(self, key: Key, spec: Hashable) -> Operation:
+        """While this operation waits, play this rank's part in one of a lower level."""
+        raise NotImplementedError
+
+    def collect(self) -> Any:
+        """Hand the outcome to the thread that waited for it."""
+        if self.error is not None:
+            raise self.error
+        return self.result
+
+    def describe(self) -> str:
+        name = self.key[1]
+        return f"{self.kind} {name!r}" if isinstance(name, str) else f"unnamed {self.kind} number {name}"
+
+    @classmethod
+    def facts(cls, spec: Any) -> dict[str, str]:
+        """The parts of a spec in words, to show where ranks differ."""
+        return {}

@@ -1,0 +1,121 @@
+"""Deciding which requests are ready. It is pure: ranks that feed it the same rounds get the same plans."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+# A request's level says who may stand in for a rank that has not made it.
+STRICT = 0  # nobody: it fails beside a joined rank
+PLAIN = 1  # a joined rank
+BUCKET = 2  # from here on, a rank that waits at any higher level
+PASS = 3
+STEP = 4
+JOIN = 5
+_SOFT = (BUCKET, PASS)  # withdrawn when every rank is blocked and nothing matches
+
+Key = tuple[str, Hashable]  # the kind of operation, and its name or number
+Request = tuple[Key, Hashable, int, Any]  # key; the spec, which ranks must agree on; level; the rank's own detail
+News = tuple[Sequence[Request], Key | None]  # a rank's new requests, and the one that it has begun to block on
+ELSEWHERE: Key = ("elsewhere", 0)  # in place of that one: the rank is blocked in another process set
+
+
+class Ready(NamedTuple):
+    key: Key
+    spec: Hashable
+    details: dict[int, Any]  # of the ranks that asked, in the order in which they did; the others stand in
+
+
+class Mismatch(NamedTuple):
+    key: Key
+    sides: dict[tuple[Key, Hashable], list[int]]  # the ranks behind each version of the request
+    joined: list[int]  # ranks that cannot stand in for it
+
+
+class Withdrawn(NamedTuple):
+    key: Key
+
+
+Action = Ready | Mismatch | Withdrawn
+
+
+@dataclasses.dataclass(slots=True)
+class _Entry:
+    level: int
+    specs: dict[int, Hashable]
+    details: dict[int, Any]
+
+
+class Planner:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self.unmatched: dict[Key, _Entry] = {}
+        self._standing: dict[Key, _Entry] = {}  # those at PASS and above, whose ranks stand in for others
+        self._blocked: dict[int, Key] = {}
+
+    def waiting_ranks(self) -> set[int]:
+        return {rank for entry in self.unmatched.values() for rank in entry.specs}
+
+    def advance(self, table: Sequence[News]) -> list[Action]:
+        """Take one round, and return what to do, in the order in which to do it."""
+        touched: dict[Key, _Entry] = {}
+        for rank, (requests, blocked_on) in enumerate(table):
+            for key, spec, level, detail in requests:
+                if (entry := self.unmatched.get(key)) is None:
+                    entry = self.unmatched[key] = _Entry(level, {}, {})
+                    if level >= PASS:
+                        self._standing[key] = entry
+                entry.specs[rank], entry.details[rank] = spec, detail
+                touched[key] = entry
+            if blocked_on is not None:
+                self._blocked[rank] = blocked_on
+
+        standing = {rank: entry.level for entry in self._by_level(self._standing.values()) for rank in entry.specs}
+        candidates = self.unmatched if standing else touched
+        complete = [(key, entry) for key, entry in candidates.items() if self._is_complete(entry, standing)]
+        complete.sort(key=lambda item: max(item[1].level, PLAIN))
+        actions: list[Action] = [self._judge(key, entry) for key, entry in complete]
+        if not actions and len(self._blocked) == self._size:
+            actions = self._break_tie()
+        for action in actions:
+            del self.unmatched[action.key]
+            self._standing.pop(action.key, None)
+        if self._blocked:
+            self._blocked = {rank: key for rank, key in self._blocked.items() if key in self.unmatched}
+        return actions
+
+    @staticmethod
+    def _by_level(entries: Iterable[_Entry]) -> list[_Entry]:
+        return sorted(entries, key=lambda entry: entry.level)
+
+    def _is_complete(self, entry: _Entry, standing: dict[int, int]) -> bool:
+        if (absent := self._size - len(entry.specs)) > len(standing):
+            return False
+        least = entry.level + 1 if entry.level >= BUCKET else JOIN
+        return absent == sum(level >= least and rank not in entry.specs for rank, level in standing.items())
+
+    def _judge(self, key: Key, entry: _Entry) -> Action:
+        specs = list(entry.specs.values())
+        agreed = specs.count(specs[0]) == len(specs)
+        if agreed and (entry.level != STRICT or len(specs) == self._size):
+            return Ready(key, specs[0], entry.details)
+        joined = [rank for rank in range(self._size) if rank not in entry.specs] if agreed else []
+        return Mismatch(key, self._sides([key]), joined)
+
+    def _sides(self, keys: Iterable[Key]) -> dict[tuple[Key, Hashable], list[int]]:
+        sides: dict[tuple[Key, Hashable], list[int]] = {}
+        for key in keys:
+            for rank, spec in sorted(self.unmatched[key].specs.items()):
+                sides.setdefault((key, spec), []).append(rank)
+        return sides
+
+    def _break_tie(self) -> list[Action]:
+        """Every rank is blocked and nothing matches, so waiting longer cannot help."""
+        awaited = sorted({key for key in self._blocked.values() if key in self.unmatched}, key=repr)
+        if soft := [level for key in awaited if (level := self.unmatched[key].level) in _SOFT]:
+            return [Withdrawn(key) for key, entry in self.unmatched.items() if BUCKET <= entry.level <= min(soft)]
+        names = {name for _, name in self._blocked.values()}
+        if len(names) == 1 and isinstance(names.pop(), str):  # one name, in different collectives
+            return [Mismatch(key, self._sides(awaited), []) for key in awaited]
+        return []

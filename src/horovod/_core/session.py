@@ -1,0 +1,143 @@
+"""The state between init() and shutdown()."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from horovod._core import process_sets
+from horovod._core.coordination import Agreement
+from horovod._core.engine import Engine
+from horovod._core.membership import Membership, meet
+from horovod._core.process_sets import NOT_INITIALIZED, ProcessSet, engine_of, global_process_set, registered
+from horovod._core.settings import Settings
+from horovod._core.transport.channels import Channels
+from horovod._core.transport.meeting import Meeting
+from horovod._errors import ArgumentError
+
+
+class Session:
+    def __init__(self, settings: Settings, membership: Membership) -> None:
+        self.settings, self.membership, self.placement = settings, membership, membership.placement
+        self._serials = itertools.count()
+
+    def add(self, process_set: ProcessSet) -> None:
+        """Register a set. Every rank does so in the same order, and the set's members connect."""
+        ranks, size = process_set.ranks or [], self.placement.size
+        if not ranks or len(set(ranks)) != len(ranks) or ranks[0] < 0 or ranks[-1] >= size:
+            raise ArgumentError(f"A process set needs one or more distinct ranks below {size}, and got {ranks}.")
+        if any(other.ranks == ranks for other in registered.values()):
+            raise ArgumentError(f"A process set of ranks {ranks} is a duplicate. Use the one that exists.")
+        key = f"{self.membership.key}/{next(self._serials)}"
+
+        def connect(keep_waiting: Callable[[], None]) -> Channels:
+            client, workers = self.membership.client, [self.membership.workers[rank] for rank in ranks]
+            meeting = Meeting(client, key, workers, ranks, keep_waiting) if client else None
+            return Channels(meeting, use_shared_memory=self.settings.transport == "auto")
+
+        if self.placement.rank in ranks:
+            process_set._engine = Engine(tuple(ranks), connect)
+        process_set.process_set_id = next(number for number in itertools.count() if number not in registered)
+        registered[process_set.process_set_id] = process_set
+
+    def remove(self, number: int) -> None:
+        process_set = registered.pop(number)
+        engine, process_set._engine = process_set._engine, None
+        if process_set is not global_process_set:
+            process_set.process_set_id = None
+        if engine is not None:
+            engine.close()
+
+
+_session: Session | None = None
+_lifecycle = threading.RLock()
+
+
+def current() -> Session:
+    if _session is None:
+        raise ValueError(NOT_INITIALIZED)
+    return _session
+
+
+def is_initialized() -> bool:
+    """Whether init() has been called, and shutdown() has not."""
+    return _session is not None
+
+
+def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
+    """Meet the job's other ranks. A script started with plain `python` is a job of size 1.
+
+    `comm` limits the job to a list of ranks, or to an mpi4py communicator. `process_sets` are registered at once;
+    "dynamic" is accepted, though add_process_set() always works. A second call does nothing until shutdown().
+    """
+    with _lifecycle:
+        if _session is not None:
+            return
+        if isinstance(process_sets, str):
+            if process_sets.lower() != "dynamic":
+                raise ArgumentError(
+                    f'process_sets must be a list of hvd.ProcessSet or "dynamic", not {process_sets!r}.'
+                )
+            process_sets = None
+        settings = Settings.from_environment()
+        _begin(Session(settings, meet(comm, settings)))
+        try:
+            global_process_set.ranks = list(range(current().placement.size))
+            current().add(global_process_set)
+            for process_set in process_sets or ():
+                # Horovod leaves a repeated set unregistered, and goes on.
+                if not any(process_set.ranks == other.ranks for other in registered.values()):
+                    add_process_set(process_set)
+        except BaseException:
+            shutdown()
+            raise
+
+
+def _begin(session: Session | None) -> None:
+    global _session
+    _session = session
+    process_sets.own_rank = session.placement.rank if session else None
+
+
+def shutdown() -> None:
+    """Leave the job. Operations in flight fail, here and on the ranks that wait for this one."""
+    with _lifecycle:
+        if _session is not None:
+            for number in list(registered):
+                _session.remove(number)
+            _begin(None)
+
+
+def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
+    """Register a set and return it. Every rank of the job must make the same call."""
+    if not isinstance(process_set, ProcessSet):
+        process_set = ProcessSet(process_set)
+    engine_of(global_process_set).run(Agreement("add_process_set", {"the set": str(process_set.ranks)}))
+    current().add(process_set)
+    return process_set
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Unregister a set, and say whether that was possible. Every rank of the job must make the same call."""
+    if not (number := process_set.process_set_id):
+        return False
+    engine_of(global_process_set).run(Agreement("remove_process_set", {"the set": str(process_set.ranks)}))
+    current().remove(number)
+    return True
+
+
+def _disown_after_fork() -> None:
+    """A forked child may ask for its rank, and must leave its parent's transports alone."""
+    global _lifecycle
+    _lifecycle = threading.RLock()
+    process_sets.is_fork = _session is not None
+    for process_set in registered.values():
+        process_set._engine = None
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)
+atexit.register(shutdown)

@@ -1,0 +1,48 @@
+"""What a user can set through the environment, read once at init()."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from horovod._errors import ArgumentError
+
+
+def _choice(*choices: str) -> tuple[Callable[[str], str], str]:
+    return lambda text: choices[choices.index(text.lower())], " or ".join(choices)
+
+
+def _amount(text: str) -> float:
+    if not (value := float(text)) >= 0:
+        raise ValueError(text)
+    return value
+
+
+_SECONDS = _amount, "a number of seconds"
+_BYTES = lambda text: int(_amount(text)), "a number of bytes"
+
+
+def _setting(variable: str, default: Any, reader: tuple[Callable[[str], Any], str]) -> Any:
+    return dataclasses.field(default=default, metadata={"variable": variable, "reader": reader})
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    transport: str = _setting("ROUNDEL_TRANSPORT", "auto", _choice("auto", "gloo"))
+    overlap: str = _setting("ROUNDEL_OVERLAP", "auto", _choice("auto", "always", "never"))
+    bucket_bytes: int | None = _setting("HOROVOD_FUSION_THRESHOLD", None, _BYTES)
+    start_timeout: float = _setting("HOROVOD_START_TIMEOUT", 600.0, _SECONDS)
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Settings:
+        values = {}
+        for field in dataclasses.fields(cls):
+            variable, (read, expected) = field.metadata["variable"], field.metadata["reader"]
+            if text := environment.get(variable, "").strip():
+                try:
+                    values[field.name] = read(text)
+                except (ValueError, OverflowError):
+                    raise ArgumentError(f"{variable} is {text!r}; set it to {expected}, or unset it.") from None
+        return cls(**values)

@@ -1,0 +1,48 @@
+"""Summing sparse tensors, by gathering their entries."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from horovod._core.collectives import TensorOperation, gather_rows
+from horovod._core.planner import STRICT
+from horovod._core.reduction import Reduction
+from horovod._core.tensors import form_facts, form_of
+from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core.transport.channels import Channels
+from horovod._errors import ArgumentError, TensorTypeError
+
+
+def sum_sparse(channels: Channels, tensor: torch.Tensor, divisor: float) -> torch.Tensor:
+    tensor = tensor.detach().coalesce()
+    rows = channels.share(len(tensor.values()))
+    indices, values = gather_rows(channels, tensor.indices().T, rows), gather_rows(channels, tensor.values(), rows)
+    total = torch.sparse_coo_tensor(indices.T, values, tensor.shape, check_invariants=False).coalesce()
+    if divisor != 1:
+        total.values().div_(
+            divisor, rounding_mode=None if values.is_floating_point() or values.is_complex() else "trunc"
+        )
+    return total
+
+
+class SparseAllreduce(TensorOperation):
+    kind = "sparse_allreduce"
+    level = STRICT
+
+    def __init__(self, tensor: Any, name: str | None, reduction: Reduction) -> None:
+        if not isinstance(tensor, torch.Tensor) or not tensor.is_sparse:
+            raise TensorTypeError(f"sparse_allreduce {name!r} needs a sparse COO tensor. Call to_sparse() on it.")
+        self._tensor, self._reduction = tensor.detach().coalesce(), reduction
+        what = self._take([self._tensor.values()], name)
+        if reduction.op not in (ReduceOp.Average, ReduceOp.Sum):
+            raise ArgumentError(f"{what} supports op=Average and op=Sum, not {reduction.op.name}.")
+        self.spec = int(reduction.op), form_of(tensor), tensor.sparse_dim()
+
+    def execute(self, channels: Channels, details: dict[int, Any]) -> list[torch.Tensor]:
+        return [sum_sparse(channels, self._tensor, self._reduction.divisor(channels.size))]
+
+    @classmethod
+    def facts(cls, spec: Any) -> dict[str, str]:
+        return form_facts([spec[1]]) | {"the op": ReduceOp(spec[0]).name, "sparse_dim": str(spec[2])}

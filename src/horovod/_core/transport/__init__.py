@@ -1,0 +1,1 @@
+"""Ways to move tensors and round messages between ranks. They know no names."""

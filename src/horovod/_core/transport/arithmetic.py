@@ -1,0 +1,58 @@
+"""The arithmetic of a reduction, in rank order, so that every rank gets the same bits."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+
+import torch
+
+
+class ReduceOp(enum.IntEnum):
+    """The values are Horovod's. Transports see only Sum, Min, Max and Product."""
+
+    Average = 0
+    Sum = 1
+    Adasum = 2
+    Min = 3
+    Max = 4
+    Product = 5
+
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
+
+_FOLDS: dict[int, Callable[..., torch.Tensor]] = {
+    ReduceOp.Sum: torch.add,
+    ReduceOp.Min: torch.minimum,
+    ReduceOp.Max: torch.maximum,
+    ReduceOp.Product: torch.mul,
+}
+
+
+def combine(parts: Sequence[torch.Tensor], target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
+    """Fold `parts` into `target`, which may be one of the first two, and divide."""
+    fold = _FOLDS[op]
+    if len(parts) == 1:
+        target.copy_(parts[0])
+    elif (len(parts) > 2 or divisor != 1) and target.dtype in HALF_TYPES:
+        # Round once, and let a mean that fits survive a sum that does not.
+        total = parts[0].float()
+        for part in parts[1:]:
+            fold(total, part, out=total)
+        target.copy_(divide(total, divisor))
+        return
+    else:
+        fold(parts[0], parts[1], out=target)
+        for part in parts[2:]:
+            fold(target, part, out=target)
+    if divisor != 1:
+        divide(target, divisor)
+
+
+def divide(tensor: torch.Tensor, divisor: float) -> torch.Tensor:
+    """Divide a floating-point tensor in place."""
+    if divisor == 1:
+        return tensor
+    whole = int(divisor) if 1 < divisor < 2**20 else 0
+    is_power_of_two = whole == divisor and whole & (whole - 1) == 0
+    return tensor.mul_(1 / divisor) if is_power_of_two else tensor.div_(divisor)  # the product is exact, and faster

@@ -1,0 +1,159 @@
+"""Rounds over TCP, relayed by a group's first rank.
+
+Gloo cannot carry rounds: a rank could not listen for one without starting it. The hub decides nothing, and
+it need not serve while it is idle, because no operation can complete without it.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import marshal
+import select
+import selectors
+import socket
+from collections.abc import Collection
+
+from horovod._control import wire
+from horovod._core.transport.base import Rounds
+from horovod._core.transport.meeting import Meeting
+
+_KNOCK = b""
+_EARLY_BYTES = 2**14  # fits any socket buffer, so it can go to a rank that is not reading yet
+
+
+def connect_rounds(meeting: Meeting) -> Rounds:
+    secret = meeting.client.ticket.secret
+    if meeting.index:
+        host, port = meeting.read("hub")
+        try:
+            link = wire.connect(host, port, secret)
+            link.send_frame(str(meeting.index).encode())
+        except OSError as error:
+            raise meeting.unreachable(0, host, error) from None
+        return _Spoke(meeting, {0: link})
+
+    links: dict[int, wire.Link] = {}
+    early: dict[int, list[bytes]] = {}
+    with selectors.DefaultSelector() as selector:
+
+        def identify(link: wire.Link) -> None:
+            if frames := link.receive_frames():
+                selector.unregister(link.socket)
+                links[int(frames[0])], early[int(frames[0])] = link, frames[1:]
+
+        def admit(link: wire.Link) -> None:
+            selector.register(link.socket, selectors.EVENT_READ, lambda: identify(link))
+
+        with contextlib.closing(wire.Gate(meeting.client.address, 0, secret, selector, admit)) as gate:
+            meeting.post("hub", [meeting.client.address, gate.port])
+            while len(links) < meeting.size - 1:
+                for key, _ in selector.select(wire.TICK_SECONDS):
+                    key.data()
+                meeting.keep_waiting()
+    return _Hub(meeting, links, early)
+
+
+class _Links(Rounds):
+    def __init__(self, meeting: Meeting, links: dict[int, wire.Link], early: dict[int, list[bytes]] | None = None):
+        # The hub sends every payload to every rank.
+        self.payload_bytes = min(2**12, 2**16 // meeting.size**2)
+        self._meeting, self._links = meeting, links
+        self._frames = {peer: collections.deque((early or {}).get(peer, ())) for peer in links}
+        self._peer_of = {link.socket.fileno(): peer for peer, link in links.items()}
+        self._bell, self._ear = socket.socketpair()
+        self._woken = False
+        self._poller = select.poll()
+        for descriptor in (*self._peer_of, self._ear.fileno()):
+            self._poller.register(descriptor, select.POLLIN)
+
+    def listen(self) -> None:
+        while not self._woken and not any(self._frames.values()):
+            self._receive()
+        self._woken = False
+
+    def wake(self) -> None:
+        self._bell.send(b"!")
+
+    def close(self) -> None:
+        for link in self._links.values():
+            link.close()
+        self._bell.close()
+        self._ear.close()
+
+    def _send(self, peer: int, frame: bytes) -> None:
+        try:
+            self._links[peer].send_frame(frame, self._meeting.keep_waiting)
+        except (BrokenPipeError, ConnectionResetError):
+            raise self._meeting.lost(peer) from None
+
+    def _receive(self) -> list[int]:
+        """Wait a moment for frames, and return the peers that sent any."""
+        events, heard = self._poller.poll(wire.TICK_SECONDS * 1000), []
+        for descriptor, _ in events:
+            if (peer := self._peer_of.get(descriptor)) is None:
+                self._ear.recv(4096)
+                self._woken = True
+                continue
+            try:
+                frames = self._links[peer].receive_frames()
+            except OSError:
+                raise self._meeting.lost(peer) from None
+            if frames:
+                self._frames[peer].extend(frames)
+                heard.append(peer)
+        if not events:
+            self._meeting.keep_waiting()
+        return heard
+
+
+class _Spoke(_Links):
+    def exchange(self, message: bytes, listeners: Collection[int] = ()) -> list[bytes]:
+        self._send(0, message)
+        frames = self._frames[0]
+        while not frames or frames[0] == _KNOCK:
+            if frames:
+                frames.popleft()
+            else:
+                self._receive()
+        return unpack_table(frames.popleft(), self._meeting.size, self._meeting.index, message)
+
+
+class _Hub(_Links):
+    def exchange(self, message: bytes, listeners: Collection[int] = ()) -> list[bytes]:
+        frames = self._frames
+        missing = {peer for peer, queued in frames.items() if not queued}
+        for peer in missing.intersection(listeners) if len(missing) > 1 else ():
+            self._send(peer, _KNOCK)
+        while len(missing) > 1:
+            missing.difference_update(self._receive())
+        messages = [message, *(frames[peer][0] if frames[peer] else message for peer in range(1, self._meeting.size))]
+        served = None
+        for last in missing:
+            # The last rank lacks only its own message, so it need not wait for a round trip.
+            table = pack_table(messages)
+            served = last if len(table) <= _EARLY_BYTES else None
+            self._send(last, _KNOCK if served is None else table)
+            while not frames[last]:
+                self._receive()
+            messages[last] = frames[last][0]
+        table = pack_table(messages)
+        for peer, queued in frames.items():
+            queued.popleft()
+            if peer != served:
+                self._send(peer, table)
+        return messages
+
+
+def pack_table(messages: list[bytes]) -> bytes:
+    """Ranks mostly say the same, so send the hub's message once, and then the exceptions."""
+    return marshal.dumps((messages[0], [(at, other) for at, other in enumerate(messages) if other != messages[0]]), 2)
+
+
+def unpack_table(table: bytes, size: int, index: int, own: bytes) -> list[bytes]:
+    common, exceptions = marshal.loads(table)
+    messages = [common] * size
+    for at, message in exceptions:
+        messages[at] = message
+    messages[index] = own
+    return messages

@@ -1,0 +1,36 @@
+"""Every private PyTorch name that Roundel uses. Each has a test in tests/test_torch_private.py."""
+
+from __future__ import annotations
+
+import datetime
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+copy_each: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
+current_graph_task: Callable[[], int] = torch._C._current_graph_task_id
+current_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+
+# GradScaler.step reads this attribute of an optimizer before it looks at a gradient.
+SCALER_PROBE = "_step_supports_amp_scaling"
+# An optimizer class whose `step` lacks this mark gets its step hooks attached a second time.
+STEP_IS_HOOKED = "hooked"
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass, have autograd call `callback` when that pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def gloo_group(store: dist.Store, rank: int, size: int, address: str, timeout: datetime.timedelta) -> Any:
+    """A Gloo group that listens on `address`. The public constructor picks one by host name."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=address)]
+    options._timeout = timeout
+    options._threads = 2
+    return gloo(store, rank, size, options)

@@ -1,0 +1,1 @@
+"""Names that all framework modules share."""
