@@ -1,0 +1,174 @@
+"""The forms of allgather, broadcast, alltoall and reducescatter, with barrier and join.
+
+Calls are matched across ranks by `name`, or by their order if they have none. A MismatchError is raised on every
+rank if they disagree. The blocking forms that return new tensors are differentiable.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from horovod._core.collectives import Allgather, Alltoall, Broadcast, Reducescatter
+from horovod._core.coordination import Barrier, Join
+from horovod._core.process_sets import ProcessSet, engine_of, global_process_set, root_in
+from horovod._core.reduction import reduction_of
+from horovod._core.transport.arithmetic import ReduceOp
+from horovod.torch import _derivatives
+from horovod.torch._gradients.reducer import reducer_of
+from horovod.torch._handles import FIRST, Handle, start
+from horovod.torch.compression import Compression, _while_compressed
+
+
+def allgather(tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set) -> Tensor:
+    """Concatenate every rank's `tensor` along the first dimension, in which they may differ."""
+    return grouped_allgather([tensor], name, process_set)[0]
+
+
+def allgather_async(tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set) -> Handle:
+    """Start an allgather()."""
+    return start(engine_of(process_set), Allgather([tensor], name), FIRST)
+
+
+def grouped_allgather(
+    tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[Tensor]:
+    """allgather() for a list of tensors, as one operation."""
+    return list(_derivatives.allgather(engine_of(process_set), list(tensors), name))
+
+
+def grouped_allgather_async(
+    tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Handle:
+    """Start a grouped_allgather()."""
+    return start(engine_of(process_set), Allgather(list(tensors), name), list)
+
+
+def broadcast(
+    tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tensor:
+    """Return a copy of the root's `tensor`. `root_rank` is a rank of the job, even in a process set."""
+    engine = engine_of(process_set)
+    return _derivatives.broadcast(engine, tensor, name, root_in(engine, root_rank))
+
+
+def broadcast_(
+    tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tensor:
+    """broadcast() in place. Returns `tensor`."""
+    engine = engine_of(process_set)
+    engine.run(Broadcast([tensor], name, root_in(engine, root_rank), in_place=True))
+    return tensor
+
+
+def broadcast_async(
+    tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Handle:
+    """Start a broadcast()."""
+    engine = engine_of(process_set)
+    return start(engine, Broadcast([tensor], name, root_in(engine, root_rank), in_place=False), FIRST)
+
+
+def broadcast_async_(
+    tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Handle:
+    """Start a broadcast_()."""
+    engine = engine_of(process_set)
+    return start(engine, Broadcast([tensor], name, root_in(engine, root_rank), in_place=True), lambda _: tensor)
+
+
+def alltoall(
+    tensor: Tensor,
+    splits: Tensor | Sequence[int] | None = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Send `splits[r]` rows to each rank r, or equal shares, and concatenate the rows received.
+
+    With `splits`, returns that tensor and the number of rows that came from each rank.
+    """
+    outputs = _derivatives.alltoall(engine_of(process_set), tensor, name, splits)
+    return outputs[0] if splits is None else tuple(outputs)
+
+
+def alltoall_async(
+    tensor: Tensor,
+    splits: Tensor | Sequence[int] | None = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Handle:
+    """Start an alltoall(). Its result is always the pair."""
+    engine = engine_of(process_set)
+    return start(engine, Alltoall(engine.channels, tensor, name, splits), tuple)
+
+
+def reducescatter(
+    tensor: Tensor,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int = ReduceOp.Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Tensor:
+    """Return this rank's rows of the reduction of every rank's `tensor`. The first ranks get any spare rows."""
+    return grouped_reducescatter([tensor], name, compression, op, process_set, prescale_factor, postscale_factor)[0]
+
+
+def reducescatter_async(
+    tensor: Tensor,
+    name: str | None = None,
+    op: int = ReduceOp.Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Handle:
+    """Start a reducescatter()."""
+    reduction = reduction_of(op, prescale_factor, postscale_factor)
+    return start(engine_of(process_set), Reducescatter([tensor], name, reduction), FIRST)
+
+
+def grouped_reducescatter(
+    tensors: Iterable[Tensor],
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int = ReduceOp.Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Tensor]:
+    """reducescatter() for a list of tensors, as one operation."""
+    engine, reduction = engine_of(process_set), reduction_of(op, prescale_factor, postscale_factor)
+    return _while_compressed(
+        compression, tensors, lambda each: _derivatives.reducescatter(engine, each, name, reduction)
+    )
+
+
+def grouped_reducescatter_async(
+    tensors: Iterable[Tensor],
+    name: str | None = None,
+    op: int = ReduceOp.Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Handle:
+    """Start a grouped_reducescatter()."""
+    reduction = reduction_of(op, prescale_factor, postscale_factor)
+    return start(engine_of(process_set), Reducescatter(list(tensors), name, reduction), list)
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Wait until every rank has called barrier(), or has joined."""
+    engine_of(process_set).run(Barrier())
+
+
+def join(device: int = -1) -> int:
+    """Say that this rank has run out of data, and wait until all have. Returns the rank that joined last.
+
+    Meanwhile this rank adds nothing to the others' allreduces and gradients; an Average still divides by all
+    ranks. `device` is the GPU on which to do that, by default the current one.
+    """
+    engine = engine_of(global_process_set)
+    return int(engine.run(Join(engine.channels, device, reducer_of(global_process_set).stand_in_while_joined)))

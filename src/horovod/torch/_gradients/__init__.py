@@ -1,0 +1,1 @@
+"""Reducing gradients on behalf of DistributedOptimizer."""

@@ -1,0 +1,49 @@
+"""Groups of gradients that can leave while the backward pass goes on."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+
+from horovod.torch._gradients.slots import Slot
+
+DEFAULT_BUCKET_BYTES = 2**22
+
+
+@dataclasses.dataclass(eq=False)
+class Bucket:
+    number: int
+    slots: list[Slot]
+    missing: int = 0  # gradients that this pass has yet to produce
+
+
+def split(slots: Sequence[Slot], bucket_bytes: int) -> Iterator[list[Slot]]:
+    """Cut slots into runs of one policy, one kind of device and about `bucket_bytes`, keeping their order."""
+    kinds: dict[object, list[Slot]] = {}
+    for slot in slots:
+        parameter = slot.parameter()
+        kinds.setdefault((slot.policy, parameter.device, slot.policy.group_of.get(id(parameter))), []).append(slot)
+    for members in kinds.values():
+        policy = members[0].policy
+        if id(members[0].parameter()) in policy.group_of:
+            yield members
+        elif policy.group_count:
+            length = -(-len(members) // policy.group_count)
+            remaining = iter(members)
+            while run := list(itertools.islice(remaining, length)):
+                yield run
+        else:
+            yield from _by_size(members, bucket_bytes)
+
+
+def _by_size(slots: list[Slot], bucket_bytes: int) -> Iterator[list[Slot]]:
+    run, used = [], 0
+    for slot in slots:
+        run.append(slot)
+        used += slot.parameter().nbytes
+        if used >= bucket_bytes:
+            yield run
+            run, used = [], 0
+    if run:
+        yield run

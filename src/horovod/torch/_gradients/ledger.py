@@ -1,0 +1,220 @@
+"""The collective half of reducing gradients: everything here runs on all ranks at once."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from horovod._core.mismatch import differences
+from horovod._core.planner import JOIN, PASS, STEP
+from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core.transport.channels import Channels
+from horovod._errors import MismatchError
+from horovod.torch._gradients import buckets, reports
+from horovod.torch._gradients.arithmetic import dense_gradient, reduce_dense, reduce_sparse
+from horovod.torch._gradients.buckets import Bucket
+from horovod.torch._gradients.reports import Report
+from horovod.torch._gradients.slots import Policy, Slot
+from horovod.torch.compression import NoneCompressor
+
+
+class Ledger:
+    """What one generation's ranks have agreed about their parameters. It changes only inside operations."""
+
+    def __init__(
+        self,
+        slots: dict[int, Slot],
+        ranks: Sequence[int],
+        bucket_bytes: int,
+        tick: Callable[[], int],
+        guard: Callable[[Slot], None],
+    ) -> None:
+        self._slots, self._ranks, self._bucket_bytes, self._tick, self._guard = slots, ranks, bucket_bytes, tick, guard
+        self.buckets: list[Bucket] = []
+        self.layout_version = 0
+        self._verified: set[int] = set()
+        self._reduced_early: list[Slot] = []
+        self._has_leaders = False
+        self._batches = functools.lru_cache(maxsize=16)(self._lay_out)
+
+    def reduce_bucket(self, channels: Channels, number: int, level: int, all_asked: bool) -> None:
+        slots = self.buckets[number].slots
+        joined = 0 if all_asked else channels.share(level).count(JOIN)
+        self._reduce(channels, slots, slots[0].policy, level == JOIN, channels.size - joined)
+        self._reduced_early += slots
+
+    def settle(self, channels: Channels, own: Report) -> list[Report]:
+        """Reduce whatever is still local on any rank, and return the reports of those that have not joined."""
+        everyone = [Report(*report) for report in channels.share(tuple(own))]
+        active = [report for report in everyone if report.level != JOIN]
+        if any(report.rewrapped for report in everyone):
+            self._forget_layout()
+        dense, sparse = reports.union(active)
+        averaged: list[int] = []
+        led: dict[int, int] = {}
+        if all(report.level == STEP for report in active):
+            dense, averaged, led = self._reconcile(everyone, dense, sparse, own.level == JOIN)
+        self._verify(channels, dense, [*sparse, *averaged, *led])
+
+        for batch in self._batches(dense):
+            self._reduce(channels, batch, batch[0].policy, own.level == JOIN, len(active))
+        for number, sparse_dim in sparse.items():
+            slot = self._slots[number]
+            self._reduce(channels, [slot], slot.policy, own.level == JOIN, len(active), sparse_dim)
+        if averaged or led:
+            weights = dict.fromkeys(averaged, 1 / len(active)) | {
+                n: float(at == channels.rank) for n, at in led.items()
+            }
+            self._blend(channels, everyone, weights, own.level == JOIN)
+        self._note_leader(everyone, [*dense, *sparse])
+        return active
+
+    def _reconcile(
+        self, everyone: list[Report], dense: tuple[int, ...], sparse: dict[int, int], is_joined: bool
+    ) -> tuple[tuple[int, ...], list[int], dict[int, int]]:
+        """Decide about gradients that were reduced and have since been edited. Alike edits need nothing."""
+        active = [report for report in everyone if report.level != JOIN]
+        diverged = reports.diverged(active)
+        if not diverged and not self._has_leaders:
+            return dense, [], {}
+        local, sparse_dims = {*dense, *sparse}, dict(pair for report in active for pair in report.kept_sparse)
+        held, averaged, led = [set(report.kept) for report in everyone], [], {}
+        for number in dict.fromkeys(number for report in active for number in report.kept if number not in local):
+            slot = self._slots[number]
+            leader, slot.leader = slot.leader, None
+            if leader is not None and number in held[leader]:
+                led[number] = leader
+            elif leader is not None and everyone[leader].level != JOIN:
+                if not is_joined:
+                    slot.parameter().grad = None
+            elif number in diverged:
+                self._warn_if_sum(slot)
+                if not diverged[number]:
+                    averaged.append(number)
+                    continue
+                slot.share = 1.0  # it was assigned by hand, so it is this rank's own
+                if number in sparse_dims:
+                    sparse[number] = sparse_dims[number]
+                else:
+                    dense += (number,)
+        self._has_leaders = any(slot.leader is not None for slot in list(self._slots.values()))
+        return dense, averaged, led
+
+    @staticmethod
+    def _warn_if_sum(slot: Slot) -> None:
+        if slot.policy.op == ReduceOp.Sum and slot.is_fresh(slot.policy):
+            warnings.warn(
+                f"The ranks changed the gradient of {slot.name!r} in different ways after it was summed, and their "
+                "own parts cannot be told from the sum. Add such terms to the loss, or use op=hvd.Average.",
+                stacklevel=2,
+            )
+
+    def _blend(self, channels: Channels, everyone: list[Report], weights: dict[int, float], is_joined: bool) -> None:
+        """Give all ranks a weighted sum of what they hold."""
+        sparse_dims = dict(pair for report in everyone for pair in report.kept_sparse)
+        shares = {}
+        for number, weight in weights.items():
+            slot = self._slots[number]
+            shares[slot], slot.share = slot.share, 1.0
+            if not is_joined and (gradient := slot.gradient()) is not None:
+                _ = gradient.detach().mul_(weight) if weight else gradient.detach().zero_()
+        for batch in buckets.split(list(shares), self._bucket_bytes):
+            exact = dataclasses.replace(batch[0].policy, op=ReduceOp.Sum, compression=NoneCompressor, predivide=1.0)
+            if dense := [slot for slot in batch if slot.number not in sparse_dims]:
+                self._reduce(channels, dense, exact, is_joined, 1)
+            for slot in batch:
+                if slot.number in sparse_dims:
+                    self._reduce(channels, [slot], exact, is_joined, 1, sparse_dims[slot.number])
+                slot.share = shares[slot]
+
+    def _reduce(
+        self,
+        channels: Channels,
+        slots: Sequence[Slot],
+        policy: Policy,
+        is_joined: bool,
+        active: int,
+        sparse_dim: int | None = None,
+    ) -> None:
+        for slot in slots:
+            if slot.share != 1 and not is_joined:
+                slot.take_own_share()
+        with torch.no_grad():
+            if sparse_dim is None:
+                gradients = [dense_gradient(slot, is_joined) for slot in slots]
+                reduce_dense(channels, policy, gradients)
+            else:
+                gradients = [reduce_sparse(channels, slots[0], policy, sparse_dim, is_joined)]
+        if is_joined:
+            return
+        if sparse_dim is not None:
+            slots[0].parameter().grad = gradients[0]
+        clock, share = self._tick(), (channels.size if policy.op == ReduceOp.Average else 1) / active
+        for slot, gradient in zip(slots, gradients, strict=True):
+            slot.mark_reduced(gradient, clock, share)
+            if share != 1:
+                self._guard(slot)
+
+    def _note_leader(self, everyone: list[Report], numbers: Iterable[int]) -> None:
+        """A rank that got a gradient inside step() has missed whatever the others then do to theirs."""
+        levels = [report.level for report in everyone]
+        leader = levels.index(PASS) if PASS in levels and STEP in levels else None
+        early, self._reduced_early = self._reduced_early, []
+        if leader is not None or self._has_leaders:
+            self._has_leaders = True
+            for slot in (*early, *(self._slots[number] for number in numbers)):
+                slot.leader = leader
+
+    def _verify(self, channels: Channels, dense: Sequence[int], others: Sequence[int]) -> None:
+        """Check that parameters seen for the first time are alike on all ranks, and put them into buckets."""
+        if self._verified.issuperset(dense) and self._verified.issuperset(others):
+            return
+        new = [number for number in (*dense, *others) if number not in self._verified]
+        descriptions = channels.share([_describe(self._slots.get(number)) for number in new])
+        faults = []
+        for _, versions in sorted(zip(new, zip(*descriptions, strict=True), strict=True)):
+            if versions.count(versions[0]) != len(versions):
+                name = next(version["the name"] for version in versions if version)
+                sides = [(version, [rank]) for rank, version in zip(self._ranks, versions, strict=True)]
+                faults.append(f"At {name!r}, {differences(sides, most=2)}.")
+        if faults:
+            raise MismatchError(
+                f"The ranks' models differ in {len(faults)} parameters. {' '.join(faults[:4])} Every rank must build "
+                "the same model, and wrap the same optimizers in the same order with the same options."
+            )
+        unplaced = [self._slots[number] for number in dense if number not in self._verified]
+        self._verified.update(new)
+        for slots in buckets.split(unplaced, self._bucket_bytes):
+            self.buckets.append(Bucket(len(self.buckets), slots))
+        self.layout_version += 1
+
+    def _forget_layout(self) -> None:
+        self._verified.clear()
+        self.buckets = []
+        self._batches.cache_clear()
+        self.layout_version += 1
+
+    def _lay_out(self, numbers: tuple[int, ...]) -> list[list[Slot]]:
+        return list(buckets.split([self._slots[number] for number in numbers], self._bucket_bytes))
+
+
+def _describe(slot: Slot | None) -> dict[str, Any]:
+    if slot is None or (parameter := slot.parameter()) is None:
+        return {}
+    policy = slot.policy
+    return {
+        "the name": slot.name,
+        "the shape": str(list(parameter.shape)),
+        "the dtype": str(parameter.dtype),
+        "the device": parameter.device.type,
+        "the op": policy.op.name,
+        "the compression": getattr(policy.compression, "__name__", type(policy.compression).__name__),
+        "gradient_predivide_factor": str(policy.predivide),
+        "sparse_as_dense": str(policy.sparse_as_dense),
+        "the grouping": str((policy.group_count, policy.group_of.get(id(parameter)))),
+    }

@@ -1,0 +1,245 @@
+"""This rank's half of reducing gradients: hooks on parameters, and the waits in backward() and step()."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from horovod._core import session
+from horovod._core.engine import Engine
+from horovod._core.operation import Operation
+from horovod._core.planner import JOIN, PASS, STEP, Key
+from horovod._core.process_sets import ProcessSet
+from horovod._torch_private import current_graph_task, version_of
+from horovod.torch._gradients import operations, reports
+from horovod.torch._gradients.buckets import DEFAULT_BUCKET_BYTES, Bucket
+from horovod.torch._gradients.ledger import Ledger
+from horovod.torch._gradients.passes import PassWatcher
+from horovod.torch._gradients.reports import Report
+from horovod.torch._gradients.slots import Policy, Slot, thawed
+
+
+class Reducer:
+    """Owns each parameter of a process set once, however many optimizers hold it.
+
+    Parameters are numbered in the order of their first wrap, since names collide between models.
+    """
+
+    def __init__(self, process_set: ProcessSet) -> None:
+        self._process_set = process_set
+        self.by_id: dict[int, Slot] = {}
+        self._by_number: dict[int, Slot] = {}
+        self._numbers = itertools.count()
+        self.clock = 0  # counts reductions
+        self.passes = 0
+        self.handovers = 0  # of parameters from one optimizer to another
+        self._watcher = PassWatcher(self._pass_ended)
+        self._touched: list[Slot] = []  # in this pass
+        self._unreduced: dict[Slot, None] = {}  # touched in earlier ones
+        self._full: list[Bucket] = []
+        self._flights: list[Operation] = []
+        self._rewrapped = False
+        self._engine: Engine | None = None
+        self._ledger: Ledger
+        self._armed: tuple[int, list[Bucket]] = (0, [])
+
+    def adopt(self, parameter: torch.Tensor, name: str, policy: Policy) -> Slot:
+        """Never communicates."""
+        if (slot := self.by_id.get(key := id(parameter))) is None:
+            number = next(self._numbers)
+
+            def forget(_: object) -> None:
+                del self.by_id[key], self._by_number[number]
+
+            slot = self.by_id[key] = self._by_number[number] = Slot(
+                number, name, weakref.ref(parameter, forget), policy
+            )
+            if parameter.is_floating_point() or parameter.is_complex():
+                self._hook(parameter, slot)
+        elif slot.policy is not policy:
+            slot.policy, self._rewrapped = policy, True
+            self.handovers += 1
+        return slot
+
+    def _hook(self, parameter: torch.Tensor, slot: Slot) -> None:
+        watcher, touch, full = self._watcher, self._touched.append, self._full
+
+        def accumulated(_: torch.Tensor) -> None:  # runs for every parameter in every pass
+            if current_graph_task() != watcher.task:
+                watcher.watch()
+            slot.is_local = True
+            touch(slot)
+            if full:  # one hook late, so that the user's own hooks on a bucket's last parameter have run
+                self._launch(slot)
+            if (bucket := slot.bucket) is not None:
+                bucket.missing -= 1
+                if not bucket.missing:
+                    full.append(bucket)
+
+        with thawed(parameter):
+            parameter.register_post_accumulate_grad_hook(accumulated)
+
+    def engine(self) -> Engine | None:
+        """The engine to reduce with, or None where gradients are complete as they are."""
+        engine = self._process_set._engine
+        if engine is None or len(engine.ranks) == 1:
+            return None
+        if engine is not self._engine:
+            self._begin_generation(engine)
+        return engine
+
+    def _begin_generation(self, engine: Engine) -> None:
+        self._engine, self._armed = engine, (0, [])
+        self._flights.clear()
+        self._full.clear()
+        for slot in list(self._by_number.values()):
+            slot.bucket = slot.flight = slot.leader = None
+        bucket_bytes = session.current().settings.bucket_bytes
+        self._ledger = Ledger(
+            self._by_number,
+            engine.ranks,
+            DEFAULT_BUCKET_BYTES if bucket_bytes is None else bucket_bytes,
+            self._tick,
+            lambda slot: slot.guard(self._before_accumulating),
+        )
+
+    def _tick(self) -> int:
+        self.clock += 1
+        return self.clock
+
+    def _launch(self, just_touched: Slot) -> None:
+        engine = self.engine()
+        while self._full:
+            bucket = self._full.pop(0)
+            policy, gradients = bucket.slots[0].policy, [slot.gradient() for slot in bucket.slots]
+            if (
+                engine is None
+                or self._rewrapped
+                or self._armed[0] != self._ledger.layout_version
+                or policy.passes + 1 < policy.passes_per_step
+                or just_touched.bucket is bucket
+                or any(gradient is None or gradient.is_sparse for gradient in gradients)
+            ):
+                continue
+            flight = operations.BucketReady(self._ledger, bucket.number)
+            for slot in bucket.slots:
+                slot.guard(self._before_accumulating)
+                slot.flight = flight
+            self._flights.append(flight)
+            engine.submit(flight)
+
+    def _before_accumulating(self, slot: Slot) -> None:
+        if (flight := slot.flight) is not None:
+            slot.flight = None
+            if not flight.done and self._engine is not None:
+                self._engine.wait(flight)
+        if slot.share != 1:
+            slot.take_own_share()
+
+    def _pass_ended(self) -> None:
+        touched = self._collect_touched()
+        self.passes += 1
+        policies = {slot.policy for slot in touched}
+        for policy in policies:
+            policy.passes += 1
+        if (engine := self.engine()) is None:
+            return
+        due = {policy for policy in policies if policy.wait_in_backward and policy.passes >= policy.passes_per_step}
+        try:
+            if due:
+                engine.run(operations.PassEnded(self._ledger, lambda: self._report_pass(due)))
+                self.land()
+        finally:
+            self._unreduced = {slot: None for slot in self._unreduced if slot.is_local}
+            for slot in self._unreduced:
+                gradient = slot.gradient()
+                slot.version = -1 if gradient is None or slot.flight else version_of(gradient)
+            self._arm(touched)
+
+    def _collect_touched(self) -> list[Slot]:
+        touched = self._touched.copy()
+        self._touched.clear()
+        self._full.clear()
+        self._unreduced.update(dict.fromkeys(touched))
+        return touched
+
+    def _report_pass(self, due: set[Policy]) -> Report:
+        local = [slot for slot in self._unreduced if slot.is_local and slot.policy in due]
+        return self._report(PASS, reports.local_gradients(local))
+
+    def _report(self, level: int, fields: dict[str, Any]) -> Report:
+        rewrapped, self._rewrapped = self._rewrapped, False
+        return Report(level, rewrapped, **fields)
+
+    def _arm(self, touched: Sequence[Slot] = ()) -> None:
+        """Let buckets count their gradients in the next pass."""
+        if self._armed[0] != self._ledger.layout_version:
+            for slot in list(self._by_number.values()):
+                slot.bucket = None
+            self._armed = self._ledger.layout_version, [each for each in self._ledger.buckets if self._overlaps(each)]
+            for bucket in self._armed[1]:
+                for slot in bucket.slots:
+                    slot.bucket = bucket
+        # A shared weight under reentrant checkpoints accumulates several times. Expect the same again.
+        counts = collections.Counter(touched) if self._armed[1] else {}
+        for bucket in self._armed[1]:
+            bucket.missing = sum(counts.get(slot, 1) for slot in bucket.slots)
+
+    def _overlaps(self, bucket: Bucket) -> bool:
+        """Reducing during the pass pays only if something other than this rank's cores does the work."""
+        current, parameter = session.current(), bucket.slots[0].parameter()
+        if parameter is None or current.settings.overlap != "auto":
+            return parameter is not None and current.settings.overlap == "always"
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        has_free_core = cores >= current.placement.local_size * (torch.get_num_threads() + 1)
+        return parameter.is_cuda or has_free_core or (self._engine is not None and self._engine.channels.crosses_a_link)
+
+    def land(self) -> None:
+        """Wait for the buckets in flight."""
+        if self._flights and (engine := self.engine()) is not None:
+            flights, self._flights = self._flights, []
+            for flight in flights:
+                engine.wait(flight)
+
+    def synchronize(
+        self, engine: Engine, slots: Sequence[Slot], policy: Policy, step: int, loss: float | None
+    ) -> list[Report]:
+        """Reduce what is still local, serving other ranks' passes until all have come this far."""
+
+        def report() -> Report:
+            return self._report(STEP, reports.gradients_at_step(slots, policy) | {"loss": loss})
+
+        if self._touched:  # a pass has raised, or has called step() from a hook
+            for slot in self._collect_touched():
+                slot.version = -1
+        if self._unreduced:
+            reports.warn_of_early_edits(slots)
+        first = slots[0] if slots else None
+        identity = f"one of {len(slots)} parameters" + (f" from number {first.number}, {first.name!r}" if first else "")
+        try:
+            active: list[Report] = engine.run(operations.StepReached(self._ledger, report, identity, step))
+        finally:
+            self.land()
+        if self._unreduced or self._armed[0] != self._ledger.layout_version:
+            self._unreduced = {slot: None for slot in self._unreduced if slot.is_local}
+            self._arm()
+        return active
+
+    def stand_in_while_joined(self, key: Key) -> Operation:
+        self.engine()
+        return operations.stand_in(self._ledger, key, JOIN)
+
+
+_reducers: dict[ProcessSet, Reducer] = {}
+
+
+def reducer_of(process_set: ProcessSet) -> Reducer:
+    if process_set not in _reducers:
+        _reducers[process_set] = Reducer(process_set)
+    return _reducers[process_set]

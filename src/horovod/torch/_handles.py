@@ -1,0 +1,44 @@
+"""Waiting for asynchronous collectives."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from horovod._core.engine import Engine
+from horovod._core.operation import Operation
+from horovod._errors import ArgumentError
+
+FIRST = operator.itemgetter(0)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Handle:
+    """An operation in flight. Pass it to poll() or synchronize()."""
+
+    _engine: Engine
+    _operation: Operation
+    _finish: Callable[[Any], Any]
+
+
+def start(engine: Engine, operation: Operation, finish: Callable[[Any], Any]) -> Handle:
+    engine.submit(operation)
+    return Handle(engine, operation, finish)
+
+
+def poll(handle: Handle) -> bool:
+    """Whether synchronize() would return at once."""
+    return _checked(handle)._engine.poll(handle._operation)
+
+
+def synchronize(handle: Handle) -> Any:
+    """Wait for an asynchronous collective and return its result, or raise its error."""
+    return _checked(handle)._finish(handle._engine.wait(handle._operation))
+
+
+def _checked(handle: Any) -> Handle:
+    if not isinstance(handle, Handle):
+        raise ArgumentError(f"Expected the handle that an asynchronous collective returned, and got {handle!r}.")
+    return handle

@@ -1,0 +1,74 @@
+"""Checking the arguments of DistributedOptimizer."""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from horovod._core.reduction import reduction_of
+from horovod._core.transport.arithmetic import ReduceOp
+from horovod._errors import ArgumentError
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def name_parameters(optimizer: torch.optim.Optimizer, named_parameters: Iterable[Any] | None) -> dict[Any, str]:
+    places = {
+        parameter: f"param_groups[{group_number}][{number}]"
+        for group_number, group in enumerate(optimizer.param_groups)
+        for number, parameter in enumerate(group["params"])
+    }
+    if named_parameters is None:
+        return places
+    pairs = list(named_parameters.items() if isinstance(named_parameters, Mapping) else named_parameters)
+    if not all(isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[1], torch.Tensor) for pair in pairs):
+        raise ArgumentError("named_parameters must give (name, parameter) pairs, as model.named_parameters() does.")
+    counts = collections.Counter(str(name) for name, _ in pairs)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise ArgumentError(
+            f"named_parameters has duplicate names: {', '.join(repeated[:5])}. "
+            "Give each model a prefix, as in model.named_parameters(prefix='encoder')."
+        )
+    names = {parameter: str(name) for name, parameter in reversed(pairs)}
+    if missing := [f"{place} of shape {list(each.shape)}" for each, place in places.items() if each not in names]:
+        raise ArgumentError(
+            f"named_parameters is missing {len(missing)} of the optimizer's parameters: {', '.join(missing[:5])}. "
+            "Name them all, or leave named_parameters out."
+        )
+    return names
+
+
+def checked_op(op: Any, predivide: float) -> ReduceOp:
+    checked = reduction_of(op).op
+    if checked not in (ReduceOp.Average, ReduceOp.Sum, ReduceOp.Adasum):
+        raise ArgumentError(f"DistributedOptimizer takes op=Average, Sum or Adasum, not {checked.name}.")
+    if not predivide > 0 or (predivide != 1 and checked != ReduceOp.Average):
+        raise ArgumentError(
+            f"gradient_predivide_factor must be positive, and needs op=Average. Got {predivide} with {checked.name}."
+        )
+    return checked
+
+
+def positive_count(value: Any, argument: str) -> int:
+    if not hasattr(value, "__index__") or value < 1:
+        raise ArgumentError(f"{argument} must be a whole number of 1 or more, not {value!r}.")
+    return operator.index(value)
+
+
+def read_groups(groups: Any) -> tuple[int, dict[int, int]]:
+    """Return the number of groups asked for, or else each listed parameter's group by its id()."""
+    if not isinstance(groups, list | tuple):
+        return (positive_count(groups, "groups") if groups else 0), {}
+    group_of: dict[int, int] = {}
+    for number, group in enumerate(groups):
+        for parameter in [None] if isinstance(group, torch.Tensor) else group:
+            if not isinstance(parameter, torch.Tensor) or id(parameter) in group_of:
+                raise ArgumentError(f"groups[{number}] must be a list of parameters that are in no other group.")
+            group_of[id(parameter)] = number
+    return 0, group_of

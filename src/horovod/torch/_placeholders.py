@@ -1,0 +1,46 @@
+"""The zero gradients that Horovod's broadcast_optimizer_state leaves on a fresh optimizer.
+
+Scripts read them, so they exist. But plain PyTorch skips a parameter without a gradient, and keeps a sparse
+gradient sparse, so each goes away again before it can count.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from horovod.torch._optimizer_options import parameters_of
+
+_removers: weakref.WeakKeyDictionary[Any, list[Callable[..., None]]] = weakref.WeakKeyDictionary()
+
+
+def add_placeholders(optimizer: torch.optim.Optimizer) -> None:
+    bare = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad and parameter.grad is None]
+    if optimizer not in _removers and isinstance(optimizer, torch.optim.Optimizer):
+        optimizer.register_step_pre_hook(lambda stepped, *_: drop_placeholders(stepped))
+    _removers.setdefault(optimizer, []).extend(map(_add_placeholder, bare))
+
+
+def _add_placeholder(parameter: torch.Tensor) -> Callable[..., None]:
+    parameter.grad = torch.zeros_like(parameter)
+    owner, zeros = weakref.ref(parameter), weakref.ref(parameter.grad)
+
+    def remove(*_: Any) -> None:
+        hook.remove()
+        held = owner()
+        if held is not None and held.grad is not None and held.grad is zeros() and not held.grad.any():
+            held.grad = None
+        removed.append(True)
+
+    removed: list[bool] = []
+    hook = parameter.register_hook(remove)
+    return lambda: None if removed else remove()
+
+
+def drop_placeholders(optimizer: Any) -> None:
+    removers = _removers.get(optimizer) if _removers else None
+    while removers:
+        removers.pop()()

@@ -1,0 +1,170 @@
+"""What a distributed optimizer does around its own step."""
+
+from __future__ import annotations
+
+import abc
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from horovod._core.collectives import Allreduce
+from horovod._core.engine import Engine
+from horovod._core.process_sets import ProcessSet
+from horovod._core.reduction import Reduction
+from horovod._core.transport.arithmetic import ReduceOp
+from horovod.torch._gradients.reducer import reducer_of
+from horovod.torch._gradients.slots import Guards, Policy, Slot
+from horovod.torch._optimizer_options import parameters_of
+from horovod.torch._placeholders import drop_placeholders
+from horovod.torch.compression import _while_compressed
+
+Closure = Callable[[], Any]
+Step = Callable[[Closure | None], Any]
+
+
+class Stepper(abc.ABC):
+    def __init__(self, policy: Policy, process_set: ProcessSet, names: dict[Any, str]) -> None:
+        self.policy, self.process_set, self.names = policy, process_set, names
+
+    @abc.abstractmethod
+    def adopt(self, optimizer: Any) -> object:
+        """Take on any parameters that are new."""
+
+    @abc.abstractmethod
+    def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any: ...
+
+    @abc.abstractmethod
+    def synchronize(self, optimizer: Any, asker: str) -> None: ...
+
+    @abc.abstractmethod
+    def synchronized_by(self) -> str | None:
+        """Who has asked for the present gradients to be completed."""
+
+    @abc.abstractmethod
+    def clear(self, optimizer: Any) -> None:
+        """The gradients are about to be zeroed."""
+
+
+class GradientStepper(Stepper):
+    """Steps with reduced gradients."""
+
+    def __init__(self, policy: Policy, process_set: ProcessSet, names: dict[Any, str]) -> None:
+        super().__init__(policy, process_set, names)
+        self._reducer = reducer_of(process_set)
+        self._guards = Guards()
+        policy.guards = weakref.ref(self._guards)
+        self._parameters: list[int] = []
+        self._slots: list[Slot] = []
+        self._handovers = -1
+        self._steps = 0
+        self._era: tuple[Engine, int] | None = None
+        self._synchronized: tuple[str, int] | None = None
+
+    def adopt(self, optimizer: Any) -> list[Slot]:
+        parameters, reducer = parameters_of(optimizer), self._reducer
+        ids = list(map(id, parameters))
+        if ids == self._parameters and reducer.handovers == self._handovers:
+            return self._slots
+        for position, parameter in enumerate(parameters):
+            self.names.setdefault(parameter, f"parameter {position}")
+        # By name, since a script may list its parameters in another order on each rank, as from a set.
+        for parameter in sorted(parameters, key=self.names.__getitem__):
+            reducer.adopt(parameter, self.names[parameter], self.policy)
+        self._parameters, self._handovers = ids, reducer.handovers
+        self._slots = sorted({reducer.by_id[key] for key in ids}, key=lambda slot: slot.number)
+        return self._slots
+
+    def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any:
+        def reduced_closure() -> Any:
+            assert closure is not None
+            return self._reduce(optimizer, closure())
+
+        if closure is None and not self.synchronized_by():
+            self._reduce(optimizer)
+        result = step(closure and reduced_closure)
+        self._steps += 1
+        self._restart()
+        return result
+
+    def synchronize(self, optimizer: Any, asker: str) -> None:
+        self._reduce(optimizer)
+        self._synchronized = asker, self._reducer.passes
+
+    def synchronized_by(self) -> str | None:
+        asker, passes = self._synchronized or (None, -1)
+        return asker if passes == self._reducer.passes else None
+
+    def clear(self, optimizer: Any) -> None:
+        self.adopt(optimizer)
+        self._reducer.land()
+        self._restart()
+
+    def _restart(self) -> None:
+        self.policy.passes, self.policy.cleared_at, self._synchronized = 0, self._reducer.clock, None
+
+    def _reduce(self, optimizer: Any, loss: Any = None) -> Any:
+        drop_placeholders(optimizer)
+        if (engine := self._reducer.engine()) is None:
+            return loss
+        if self._era != (engine, engine.joins):
+            self._era, self._steps = (engine, engine.joins), 0
+        is_tensor = isinstance(loss, torch.Tensor) and loss.numel() == 1
+        value = float(loss.item()) if is_tensor else float(loss) if isinstance(loss, int | float) else None
+        reports = self._reducer.synchronize(engine, self.adopt(optimizer), self.policy, self._steps, value)
+        self.policy.passes = 0
+        if value is None:
+            return loss
+        # A line search must take the same turns on every rank.
+        total = sum(report.loss or 0.0 for report in reports) / Reduction(self.policy.op).divisor(len(engine.ranks))
+        return torch.full_like(loss.detach(), total) if is_tensor else total
+
+
+class AdasumStepper(Stepper):
+    """Steps with local gradients, and then combines the changes in the weights."""
+
+    def adopt(self, optimizer: Any) -> None:
+        """Parameters are looked up at each step."""
+
+    def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any:
+        if (engine := self._engine()) is None:
+            return step(closure)
+        weights = [parameter.detach() for parameter in parameters_of(optimizer) if parameter.requires_grad]
+        starts = [weight.clone() for weight in weights]
+        result = step(closure)
+        for device in dict.fromkeys(weight.device for weight in weights):
+            pairs = [(weight, start) for weight, start in zip(weights, starts, strict=True) if weight.device == device]
+            changes = self._allreduce(engine, [weight - start for weight, start in pairs], "optimizer.step")
+            for (weight, start), change in zip(pairs, changes, strict=True):
+                torch.add(start, change, out=weight)
+        return result
+
+    def _allreduce(self, engine: Engine, tensors: list[torch.Tensor], name: str) -> list[torch.Tensor]:
+        def collective(packed: Any) -> Any:
+            return engine.run(Allreduce(engine.channels, packed, name, Reduction(ReduceOp.Adasum), in_place=True))
+
+        return _while_compressed(self.policy.compression, tensors, collective)
+
+    def synchronize(self, optimizer: Any, asker: str) -> None:
+        """Gradients stay local, but a loss scaler must see any rank's overflow on every rank."""
+        if (engine := self._engine()) is None:
+            return
+        gradients = [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
+        values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+        overflowed = torch.tensor(not all(bool(each.isfinite().all()) for each in values), device="cpu")
+        engine.run(Allreduce(engine.channels, [overflowed], "optimizer.overflow", Reduction(ReduceOp.Max), True))
+        if overflowed and gradients:
+            gradients[0].detach().mul_(math.inf)
+
+    def synchronized_by(self) -> str | None:
+        """Always nobody: without hooks, there is no telling whether the gradients have changed since."""
+        return None
+
+    def clear(self, optimizer: Any) -> None:
+        """Nothing is in flight."""
+
+    def _engine(self) -> Engine | None:
+        engine = self.process_set._engine
+        return engine if engine is not None and len(engine.ranks) > 1 else None

@@ -1,0 +1,81 @@
+"""Ways to shrink a tensor for its trip."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from horovod._errors import ArgumentError
+
+__all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+
+
+class Compressor:
+    """Subclass this, or provide the same two methods. Compressed tensors are added element by element."""
+
+    @staticmethod
+    def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        """Return the tensor to send, and whatever decompress() needs to know."""
+        raise NotImplementedError
+
+    @staticmethod
+    def decompress(tensor: torch.Tensor, ctx: Any) -> torch.Tensor:
+        """Turn the reduced tensor back into one like the original."""
+        raise NotImplementedError
+
+
+class NoneCompressor(Compressor):
+    """Sends tensors as they are."""
+
+    @staticmethod
+    def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        return tensor, None
+
+    @staticmethod
+    def decompress(tensor: torch.Tensor, ctx: Any) -> torch.Tensor:
+        return tensor
+
+
+class FP16Compressor(Compressor):
+    """Sends floating-point tensors as float16."""
+
+    @staticmethod
+    def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        return _narrowed(tensor, torch.float16), tensor.dtype
+
+    @staticmethod
+    def decompress(tensor: torch.Tensor, ctx: Any) -> torch.Tensor:
+        return tensor.to(ctx)
+
+
+def _narrowed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.itemsize > dtype.itemsize else tensor
+
+
+class Compression:
+    """The values for a `compression` argument."""
+
+    none = NoneCompressor
+    fp16 = FP16Compressor
+
+
+def _check(compression: Any) -> None:
+    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
+        raise ArgumentError(
+            f"compression must be one of hvd.Compression's, or have compress() and decompress(); got {compression!r}."
+        )
+
+
+def _while_compressed(
+    compression: Any,
+    tensors: Iterable[torch.Tensor],
+    collective: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]],
+) -> list[torch.Tensor]:
+    if compression is NoneCompressor:
+        return list(collective(list(tensors)))
+    _check(compression)
+    packed = [compression.compress(tensor) for tensor in tensors]
+    results = collective([tensor for tensor, _ in packed])
+    return [compression.decompress(result, context) for result, (_, context) in zip(results, packed, strict=True)]

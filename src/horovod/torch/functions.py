@@ -1,0 +1,116 @@
+"""Copying a model, an optimizer or any object between ranks."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+import torch
+
+from horovod._core import coordination
+from horovod._core.collectives import Broadcast
+from horovod._core.process_sets import ProcessSet, engine_of, global_process_set, root_in
+from horovod._core.tensors import usable
+from horovod._errors import ArgumentError
+from horovod.torch._optimizer_options import parameters_of
+from horovod.torch._optimizer_state import load_exactly
+from horovod.torch._placeholders import add_placeholders
+
+__all__ = ["allgather_object", "broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"]
+
+
+def broadcast_object(
+    obj: Any, root_rank: int = 0, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Any:
+    """Return the root's `obj`, which must be picklable, on every rank."""
+    return coordination.broadcast_object(obj, root_rank, name, process_set)
+
+
+def allgather_object(obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set) -> list[Any]:
+    """Return every rank's `obj`, which must be picklable, in rank order."""
+    return coordination.allgather_object(obj, name, process_set)
+
+
+def broadcast_parameters(
+    params: Mapping[str, torch.Tensor] | Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
+) -> None:
+    """Overwrite a model's state_dict(), named_parameters() or parameters() with the root's.
+
+    If the models differ, every rank raises a MismatchError that names the tensor.
+    """
+    if isinstance(params, torch.Tensor) or not isinstance(params, Iterable):
+        raise ArgumentError(
+            f"broadcast_parameters needs model.state_dict() or a list of tensors, not a {type(params).__name__}."
+        )
+    items = params.items() if isinstance(params, Mapping) else params
+    named = [
+        (str(item[0]), item[1]) if isinstance(item, tuple) else (f"{at:06}", item) for at, item in enumerate(items)
+    ]
+    named.sort(key=lambda pair: pair[0])
+    tensors = [usable(tensor, f"broadcast_parameters, at {name!r},") for name, tensor in named]
+    _broadcast_all(tensors, [name for name, _ in named], "parameters", root_rank, process_set)
+
+
+def _broadcast_all(
+    tensors: Sequence[torch.Tensor], labels: Sequence[str], name: str, root_rank: int, process_set: ProcessSet
+) -> None:
+    engine = engine_of(process_set)
+    root = root_in(engine, root_rank)
+    for device in dict.fromkeys(tensor.device for tensor in tensors):
+        there = [at for at, tensor in enumerate(tensors) if tensor.device == device]
+        engine.run(Broadcast([tensors[at] for at in there], name, root, True, [labels[at] for at in there]))
+
+
+def broadcast_optimizer_state(
+    optimizer: torch.optim.Optimizer,
+    root_rank: int,
+    model: torch.nn.Module | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Copy the root's optimizer state and settings to every rank. It takes no step, and needs no `model`."""
+    engine = engine_of(process_set)
+    is_root = root_in(engine, root_rank)[1] == engine.channels.rank
+    parameters = parameters_of(optimizer)
+    groups = str([len(group["params"]) for group in optimizer.param_groups])
+    engine.run(coordination.Agreement("broadcast_optimizer_state", {"the number of parameters in each group": groups}))
+
+    outline, tensors = _take_apart(optimizer.state_dict()) if is_root else (b"", [])
+    forms = [(tensor.shape, tensor.dtype, tensor.is_cuda) for tensor in tensors]
+    outline, forms = broadcast_object((outline, forms), root_rank, "optimizer.outline", process_set)
+    if not is_root:
+        gpu = next((parameter.device for parameter in parameters if parameter.is_cuda), "cuda")
+        tensors = [torch.empty(shape, dtype=dtype, device=gpu if is_cuda else "cpu") for shape, dtype, is_cuda in forms]
+    elif len({tensor.device for tensor in tensors if tensor.is_cuda}) > 1:
+        gpu = next(tensor.device for tensor in tensors if tensor.is_cuda)
+        tensors = [tensor.to(gpu) if tensor.is_cuda else tensor for tensor in tensors]
+    _broadcast_all(tensors, [f"state {at}" for at in range(len(tensors))], "optimizer.state", root_rank, process_set)
+    if not is_root:
+        load_exactly(optimizer, _put_together(outline, tensors))
+    if not optimizer.state:
+        add_placeholders(optimizer)
+
+
+def _take_apart(state: Any) -> tuple[bytes, list[torch.Tensor]]:
+    """Pickle all but the dense tensors, which travel faster by themselves."""
+    tensors: list[torch.Tensor] = []
+
+    class Outliner(cloudpickle.Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            if type(value) is not torch.Tensor or value.layout is not torch.strided:
+                return None
+            tensors.append(value.detach().contiguous())
+            return len(tensors) - 1
+
+    Outliner(stream := io.BytesIO()).dump(state)
+    return stream.getvalue(), tensors
+
+
+def _put_together(outline: bytes, tensors: list[torch.Tensor]) -> Any:
+    class Filler(pickle.Unpickler):
+        def persistent_load(self, position: int) -> torch.Tensor:
+            return tensors[position]
+
+    return Filler(io.BytesIO(outline)).load()

@@ -1,0 +1,189 @@
+"""DistributedOptimizer."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from horovod._core import session
+from horovod._core.engine import Engine
+from horovod._core.process_sets import ProcessSet, engine_of, global_process_set
+from horovod._core.transport.arithmetic import ReduceOp
+from horovod._errors import ArgumentError
+from horovod._torch_private import SCALER_PROBE, STEP_IS_HOOKED
+from horovod.torch import _optimizer_options as options
+from horovod.torch import compression as compressions
+from horovod.torch._gradients.slots import Guards, Policy
+from horovod.torch._stepping import AdasumStepper, GradientStepper, Stepper
+from horovod.torch.compression import Compression
+
+__all__ = ["DistributedOptimizer"]
+
+
+def DistributedOptimizer(
+    optimizer: torch.optim.Optimizer,
+    named_parameters: Iterable[tuple[str, torch.Tensor]] | None = None,
+    compression: Any = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: int = ReduceOp.Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: int | list[list[torch.Tensor]] | None = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
+    *,
+    wait_in_backward: bool = True,
+) -> _DistributedOptimizer:
+    """Make `optimizer` step with the gradients of all ranks, and return it. Its state and schedulers are kept.
+
+    Gradients are complete when backward() returns, so clipping and GradScaler need no recipe.
+
+    Args:
+        named_parameters: names for error messages, usually `model.named_parameters()`.
+        compression: how to shrink gradients for the trip.
+        backward_passes_per_step: gradients stay local until this many passes have added to them. After fewer,
+            step() reduces them; call synchronize() first to edit them.
+        op: Average, Sum or Adasum.
+        gradient_predivide_factor: divide by this before the sum, and by the rest of the size after it.
+        num_groups: the older name for a number of `groups`.
+        groups: how many buckets to make, or lists of parameters that travel together.
+        sparse_as_dense: send sparse gradients as dense ones. They are sparse again afterwards.
+        process_set: the ranks to reduce over. On other ranks the optimizer stays local.
+        wait_in_backward: if false, gradients are complete only after synchronize() or step(), as in Horovod.
+
+    Raises:
+        ValueError: for a bad argument, at once. Models that differ between ranks raise a MismatchError on
+            every rank, in the first backward() or step().
+    """
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ArgumentError(f"DistributedOptimizer needs a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
+    session.current()
+    if not isinstance(process_set, ProcessSet) or process_set.process_set_id is None:
+        engine_of(process_set)  # raises, with the reason
+    compressions._check(compression)
+    names = options.name_parameters(optimizer, named_parameters)
+    policy = Policy(
+        options.checked_op(op, gradient_predivide_factor),
+        compression,
+        float(gradient_predivide_factor),
+        bool(sparse_as_dense),
+        options.positive_count(backward_passes_per_step, "backward_passes_per_step"),
+        bool(wait_in_backward),
+        *options.read_groups(num_groups if groups is None else groups),
+    )
+    distributed = _distribute(optimizer, names, policy, process_set)
+    distributed._stepper.adopt(distributed)
+    return distributed
+
+
+def _distribute(
+    optimizer: Any, names: dict[Any, str], policy: Policy, process_set: ProcessSet
+) -> _DistributedOptimizer:
+    if not isinstance(optimizer, _DistributedOptimizer):
+        base: type = type(optimizer)
+        optimizer.__class__ = _distributed_class(base)
+        if (patched := vars(optimizer).get("step")) is not None:  # a scheduler's, which calls the old class's
+            owner = weakref.proxy(optimizer)
+            optimizer.step = functools.wraps(patched)(lambda *args, **kwargs: owner._step_with(patched, args, kwargs))
+    stepper = AdasumStepper if policy.op == ReduceOp.Adasum else GradientStepper
+    optimizer._stepper = stepper(policy, process_set, names)
+    return optimizer
+
+
+@functools.cache
+def _distributed_class(base: type) -> type:
+    return type(base.__name__, (_DistributedOptimizer, base), {"__module__": __name__, "_undistributed": base})
+
+
+class _DistributedOptimizer(torch.optim.Optimizer):
+    """What DistributedOptimizer mixes into an optimizer's class."""
+
+    _stepper: Stepper
+    _undistributed: type
+    _is_skipping = False
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """Reduce whatever is still local, and step. A closure's loss is reduced as its gradients are."""
+        return self._step_with(super().step, args, kwargs)
+
+    setattr(step, STEP_IS_HOOKED, True)
+
+    def _step_with(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        Engine.training_thread = threading.get_ident()
+        if self._stepper.synchronized_by() == "user" and not self._is_skipping:
+            warnings.warn(
+                "optimizer.step() called without optimizer.skip_synchronize() after optimizer.synchronize(). "
+                "Roundel does not reduce twice, but Horovod would. Neither call is needed here.",
+                stacklevel=3,
+            )
+        if (closure := args[0] if args else kwargs.get("closure")) is None or not callable(closure):
+            return self._stepper.step(self, lambda _: step(*args, **kwargs), None)
+        if args:
+            return self._stepper.step(self, lambda wrapped: step(wrapped, *args[1:], **kwargs), closure)
+        return self._stepper.step(self, lambda wrapped: step(**{**kwargs, "closure": wrapped}), closure)
+
+    def synchronize(self) -> None:
+        """Complete the gradients now. Every rank must call it. Needed only before editing a short group's."""
+        self._stepper.synchronize(self, "user")
+
+    @contextlib.contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """Horovod's way to say that step() follows synchronize(). A gradient that is still local is still reduced."""
+        was_skipping, self._is_skipping = self._is_skipping, True
+        try:
+            yield
+        finally:
+            self._is_skipping = was_skipping
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._stepper.clear(self)
+        super().zero_grad(*args, **kwargs)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        self._stepper.adopt(self)
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        self._stepper.policy.passes_per_step = options.positive_count(passes, "backward_passes_per_step")
+
+    backward_passes_per_step = property(lambda self: self._stepper.policy.passes_per_step, set_backward_passes_per_step)
+    op = property(lambda self: self._stepper.policy.op)
+    gradient_predivide_factor = property(lambda self: self._stepper.policy.predivide)
+    sparse_as_dense = property(lambda self: self._stepper.policy.sparse_as_dense)
+    process_set = property(lambda self: self._stepper.process_set)
+    _parameter_names = property(lambda self: self._stepper.names)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        policy = dataclasses.replace(self._stepper.policy, guards=Guards, group_of={}, passes=0, cleared_at=0)
+        state = {key: value for key, value in self.__getstate__().items() if key not in ("_stepper", "step")}
+        return _restore, (self._undistributed, state, self._stepper.names, policy, self.process_set)
+
+
+def _restore(base: Any, state: dict[str, Any], *wrapping: Any) -> _DistributedOptimizer:
+    # A copy takes its parameters on at its first use, since one rank alone may have made it.
+    optimizer = base.__new__(base)
+    optimizer.__setstate__(state)
+    return _distribute(optimizer, *wrapping)
+
+
+def _answer_scaler(optimizer: _DistributedOptimizer) -> Any:
+    # GradScaler.step() asks just before it looks for overflow, so this is the moment to complete a short group.
+    if sys._getframe(1).f_code.co_name == "step" and not optimizer._stepper.synchronized_by():
+        optimizer._stepper.synchronize(optimizer, "scaler")
+    return vars(optimizer).get(SCALER_PROBE, getattr(super(_DistributedOptimizer, optimizer), SCALER_PROBE, False))
+
+
+setattr(
+    _DistributedOptimizer,
+    SCALER_PROBE,
+    property(_answer_scaler, lambda optimizer, value: vars(optimizer).update({SCALER_PROBE: value})),
+)

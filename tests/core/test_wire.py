@@ -1,0 +1,73 @@
+import contextlib
+import os
+import socket
+import struct
+import threading
+
+import pytest
+
+from horovod._control import wire
+from horovod._control.client import Client
+from horovod._control.coordinator import Coordinator
+from horovod._control.placement import Ticket, place
+from horovod._control.wording import name_ranks
+
+
+@pytest.fixture
+def ticket():
+    with contextlib.closing(Coordinator("secret")) as coordinator:
+        yield Ticket("127.0.0.1", coordinator.port, "secret", "job")
+
+
+def gather_two(ticket):
+    results = {}
+
+    def take_part(worker):
+        results[worker] = Client(ticket, worker).ask("gather", lambda: None, key="k", workers=[0, 1], value=worker * 10)
+
+    threads = [threading.Thread(target=take_part, args=(worker,)) for worker in (0, 1)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return results
+
+
+def closed_by_peer(connection):
+    connection.settimeout(10)
+    with contextlib.suppress(ConnectionResetError):
+        while connection.recv(4096):
+            pass
+    return True
+
+
+def test_a_wrong_secret_is_refused(ticket):
+    with pytest.raises(PermissionError, match="different job secret"):
+        wire.connect(ticket.host, ticket.port, "guess")
+
+
+def test_silent_and_babbling_strangers_do_not_stall_the_job(ticket):
+    with contextlib.ExitStack() as stack:
+        strangers = [stack.enter_context(socket.create_connection((ticket.host, ticket.port))) for _ in range(300)]
+        strangers[-1].sendall(os.urandom(1000))
+        strangers[-2].sendall(b"x")
+        assert gather_two(ticket) == {0: [0, 10], 1: [0, 10]}
+        assert closed_by_peer(strangers[-1]) and closed_by_peer(strangers[0])
+
+
+@pytest.mark.parametrize("length", [2, wire.MAX_MESSAGE_BYTES + 1], ids=["forged", "too long"])
+def test_a_bad_frame_costs_only_its_own_link(ticket, length):
+    link = wire.connect(ticket.host, ticket.port, ticket.secret)
+    link.socket.send(struct.pack("!I", length) + bytes(32) + b"{}")
+    assert closed_by_peer(link.socket)
+    assert gather_two(ticket)[0] == [0, 10]
+
+
+def test_placement_on_unequal_hosts():
+    assert [each[2:] for each in place("aabbbc")] == [
+        (0, 2, 0, 3), (1, 2, 0, 2), (0, 3, 1, 3), (1, 3, 1, 2), (2, 3, 0, 1), (0, 1, 2, 3),
+    ]  # fmt: skip
+
+
+def test_ranks_are_named_in_runs():
+    assert [name_ranks(each) for each in ([3], [1, 0], [7, 0, 1, 2])] == ["rank 3", "ranks 0, 1", "ranks 0-2, 7"]

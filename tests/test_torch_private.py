@@ -1,0 +1,66 @@
+"""What Roundel assumes about each private PyTorch name."""
+
+import datetime
+import re
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+import horovod
+from horovod import _torch_private as private
+
+
+def test_no_other_module_uses_a_private_name():
+    sources = [path for path in Path(horovod.__file__).parent.rglob("*.py") if path.name != "_torch_private.py"]
+    pattern = re.compile(r"(?<![.\w])(torch|dist)(\.\w+)*\._[a-zA-Z]")
+    assert [path.name for path in sources if pattern.search(path.read_text())] == []
+
+
+def test_copy_each_takes_any_layout():
+    targets = [torch.zeros(3, 2).T, torch.zeros(())]
+    private.copy_each(targets, [torch.arange(6.0).view(2, 3), torch.ones(())])
+    assert targets[0].tolist() == [[0, 1, 2], [3, 4, 5]] and targets[1] == 1
+
+
+def test_version_counts_edits():
+    tensor = torch.ones(1)
+    before = private.version_of(tensor)
+    tensor.detach().mul_(2)
+    assert private.version_of(tensor) > before
+
+
+def test_callbacks_tell_a_nested_pass_from_the_outer_one():
+    weight, tasks, nested = torch.ones(1, requires_grad=True), [], []
+
+    def accumulated(_):
+        tasks.append(private.current_graph_task())
+        private.after_backward(lambda: nested.append(private.current_autograd_node() is not None))
+
+    weight.register_post_accumulate_grad_hook(accumulated)
+    checkpoint(lambda rows: rows * weight, weight * 2, use_reentrant=True).backward()
+    assert nested == [True, False] and len(set(tasks)) == 2 and private.current_graph_task() == -1
+
+
+def test_the_scaler_probes_before_it_looks_for_overflow():
+    weight = torch.ones(1, requires_grad=True)
+
+    def overflow(_):
+        weight.grad.fill_(torch.inf)
+        return False
+
+    optimizer = type("Probed", (torch.optim.SGD,), {private.SCALER_PROBE: property(overflow)})([weight], 1.0)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(weight.sum()).backward()
+    scaler.step(optimizer)
+    assert weight.item() == 1 and weight.grad.isinf()
+
+
+def test_an_optimizer_marks_its_hooked_step():
+    assert getattr(type(torch.optim.SGD([torch.ones(1)], 1.0)).step, private.STEP_IS_HOOKED)
+
+
+def test_a_gloo_group_on_a_chosen_address():
+    group = private.gloo_group(dist.HashStore(), 0, 1, "127.0.0.1", datetime.timedelta(seconds=5))
+    assert (group.rank(), group.size()) == (0, 1)
