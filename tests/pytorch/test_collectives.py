@@ -12,9 +12,6 @@ from ranks import GLOO2, GLOO3, SHM2, SHM3, on_ranks
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 HALVES = [torch.float16, torch.bfloat16]
 REAL = [*INTEGERS, *HALVES, torch.float32, torch.float64]
-    getattr(torch, name)
-    for name in ["uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
-]
 # Riding with the request, one chunk, and several with a ragged end.
 LENGTHS = [1, 5, 3001, 200_003]
 assert_equal = functools.partial(assert_close, rtol=0, atol=0)
