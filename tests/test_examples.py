@@ -1,0 +1,115 @@
+"""Each example, run small as a user would run it. test_packaging.py runs digits.py."""
+
+import gzip
+import json
+import os
+import re
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from ranks import HOROVODRUN, load
+
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+mnist = load(EXAMPLES / "mnist.py")
+
+
+def run_example(name, *arguments):
+    done = subprocess.run(
+        [*HOROVODRUN, "-np", "2", sys.executable, EXAMPLES / name, *map(str, arguments)],
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+def idx(tensor):
+    return struct.pack(f">HBB{tensor.ndim}I", 0, 8, tensor.ndim, *tensor.shape) + bytes(tensor.flatten().tolist())
+
+
+def accuracies(output):
+    return {int(epoch): float(value) for epoch, value in re.findall(r"epoch (\d+): test accuracy ([\d.]+)%", output)}
+
+
+@pytest.fixture
+def stripes(tmp_path):
+    """Noisy images whose label says which rows are bright. The images are gzipped, and the labels are not."""
+    generator = torch.Generator().manual_seed(0)
+    for prefix, count in [("train", 160), ("t10k", 51)]:
+        labels = torch.arange(count) % 10
+        bright = (torch.arange(28) // 3 == labels[:, None])[:, :, None]
+        images = torch.randint(64, (count, 28, 28), generator=generator) + 190 * bright
+        (tmp_path / f"{prefix}-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(images)))
+        (tmp_path / f"{prefix}-labels-idx1-ubyte").write_bytes(idx(labels))
+    return tmp_path
+
+
+@pytest.mark.parametrize("flags", [[], ["--amp", "--fp16-allreduce"]], ids=["float32", "float16"])
+def test_synthetic_benchmark_trains_and_prints_a_rate(flags):
+    sizes = "--model resnet18 --width 4 --image-size 32 --batch-size 8"
+    counts = "--num-warmup-batches 1 --num-batches-per-iter 3 --num-iters 2"
+    output = run_example("synthetic_benchmark.py", *sizes.split(), *counts.split(), *flags)
+    ((first, last),) = re.findall(r"2 ranks on cpu, loss ([\d.]+) -> ([\d.]+)", output)
+    (rate,) = re.findall(r"([\d.]+) images per second", output)
+    assert float(last) < float(first)
+    assert float(rate) > 0
+
+
+@pytest.mark.parametrize(("name", "parameters"), [("resnet18", 11_689_512), ("resnet50", 25_557_032)])
+def test_resnets_have_their_usual_size(name, parameters):
+    model = load(EXAMPLES / "synthetic_benchmark.py").build_model(name)
+    assert sum(parameter.numel() for parameter in model.parameters()) == parameters
+    assert model.eval()(torch.zeros(1, 3, 32, 32)).shape == (1, 1000)
+
+
+def test_mnist_resumes_to_the_same_bits(stripes):
+    def train(checkpoint, epochs):
+        flags = ["--amp", "--fp16-allreduce", "--batch-size", 8, "--epochs", epochs]
+        output = run_example("mnist.py", "--data", stripes, "--checkpoint", stripes / checkpoint, *flags)
+        return accuracies(output), torch.load(stripes / checkpoint, weights_only=True)
+
+    scores, straight = train("straight.pt", 2)
+    train("new folder/resumed.pt", 1)
+    resumed_scores, resumed = train("new folder/resumed.pt", 2)
+    assert scores[2] >= 90
+    assert resumed_scores == {2: scores[2]}
+    torch.testing.assert_close(resumed["model"], straight["model"], rtol=0, atol=0)
+    assert resumed["scaler"] == straight["scaler"] != {}
+    assert resumed["schedule"] == straight["schedule"]
+
+
+@pytest.mark.skipif(not mnist.FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
+def test_one_epoch_of_fashion_mnist():
+    assert accuracies(run_example("mnist.py", "--epochs", 1))[1] >= 83
+
+
+def test_missing_data_names_the_package(tmp_path):
+    with pytest.raises(FileNotFoundError, match="dataset-fashion-mnist"):
+        mnist.load_data(tmp_path)
+
+
+@pytest.mark.parametrize("content", [b"", b"<html>Not found</html>", idx(torch.arange(160))[:-1]], ids=len)
+def test_damaged_data_names_the_file(stripes, content):
+    (stripes / "train-labels-idx1-ubyte").write_bytes(content)
+    with pytest.raises(ValueError, match="train-labels-idx1-ubyte is not a whole"):
+        mnist.load_data(stripes)
+
+
+def test_uneven_data_ends_with_one_model():
+    found = dict(re.findall(r"had (\d+) batches, and found (\[.*\])", run_example("uneven_data.py", "--epochs", 3)))
+    assert found.keys() == {"10", "20"}
+    assert found["10"] == found["20"]
+    assert json.loads(found["10"]) == pytest.approx([2, -3, 0.5], abs=0.01)
+
+
+def test_gan_learns_the_circle():
+    before, after = re.findall(r"circle ([\d.]+), (\d+) of 12 sectors", run_example("gan.py"))
+    assert float(after[0]) < float(before[0]) / 4
+    assert int(after[1]) >= 10
