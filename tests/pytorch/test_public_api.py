@@ -65,7 +65,15 @@ OPTIMIZER = {
 }
 # For each module: names, and their signature or None where it is not pinned here.
 SURFACE = {
-    "horovod.torch": MPI_OPS | FUNCTIONS | OPTIMIZER | {"Compression": None},
+    "horovod.torch": MPI_OPS | FUNCTIONS | OPTIMIZER | {"Compression SyncBatchNorm amp": None},
+    "horovod.torch.amp": {
+        "initialize scale_loss master_params state_dict load_state_dict convert_syncbn_model disable_casts": None,
+        "half_function float_function promote_function": "fn",
+        "register_half_function register_float_function register_promote_function": "module, name",
+    },
+    "horovod.torch.sync_batch_norm": {
+        "SyncBatchNorm": "num_features, eps=1e-05, momentum=0.1, affine=True, track_running_stats=True"
+    },
     "horovod.torch.mpi_ops": MPI_OPS,
     "horovod.torch.functions": FUNCTIONS,
     "horovod.torch.optimizer": OPTIMIZER,
