@@ -64,3 +64,26 @@ def test_an_optimizer_marks_its_hooked_step():
 def test_a_gloo_group_on_a_chosen_address():
     group = private.gloo_group(dist.HashStore(), 0, 1, "127.0.0.1", datetime.timedelta(seconds=5))
     assert (group.rank(), group.size()) == (0, 1)
+
+
+def test_uncoalesced_values_are_the_tensors_own():
+    sparse = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (1,), check_invariants=True)
+    private.uncoalesced_values(sparse.data).mul_(2)
+    assert sparse.to_dense().item() == 6 and private.version_of(sparse) == 0
+
+
+def test_map_leaves_keeps_the_containers():
+    assert private.map_leaves(str, (1, {"a": [2]})) == ("1", {"a": ["2"]})
+
+
+def test_check_and_multiply():
+    values, flag = torch.tensor([2.0**-10], dtype=torch.float16), torch.zeros(1)
+    private.check_and_multiply([values], flag, torch.tensor([2.0**16]))
+    assert (values.item(), flag.item()) == (64, 0)
+    private.check_and_multiply([values * torch.inf], flag, torch.ones(1))
+    assert flag.item() == 1
+
+
+def test_the_base_of_every_batch_norm():
+    assert issubclass(torch.nn.BatchNorm2d, private.BatchNorm) and issubclass(torch.nn.SyncBatchNorm, private.BatchNorm)
+    assert not issubclass(torch.nn.InstanceNorm2d, private.BatchNorm)

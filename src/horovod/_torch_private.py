@@ -9,11 +9,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils import _pytree
 
 copy_each: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
 current_graph_task: Callable[[], int] = torch._C._current_graph_task_id
 current_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+uncoalesced_values: Callable[[torch.Tensor], torch.Tensor] = operator.methodcaller("_values")
+map_leaves: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
+# GradScaler's kernel: (tensors, flag, factor). It sets the flag if a value was not finite, and multiplies in place.
+check_and_multiply: Callable[..., None] = torch._amp_foreach_non_finite_check_and_unscale_
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
 # GradScaler.step reads this attribute of an optimizer before it looks at a gradient.
 SCALER_PROBE = "_step_supports_amp_scaling"

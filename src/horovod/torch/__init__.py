@@ -1,15 +1,18 @@
 """Horovod's PyTorch API: `import horovod.torch as hvd`."""
 
-from horovod.torch import mpi_ops
+from horovod.torch import amp, mpi_ops
 from horovod.torch.compression import Compression
 from horovod.torch.functions import allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from horovod.torch.mpi_ops import *  # noqa: F403
 from horovod.torch.optimizer import DistributedOptimizer
+from horovod.torch.sync_batch_norm import SyncBatchNorm
 
 __all__ = [
     "Compression",
     "DistributedOptimizer",
+    "SyncBatchNorm",
     "allgather_object",
+    "amp",
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",

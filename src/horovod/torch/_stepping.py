@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import math
 import weakref
 from collections.abc import Callable
@@ -23,6 +24,11 @@ from horovod.torch.compression import _while_compressed
 
 Closure = Callable[[], Any]
 Step = Callable[[Closure | None], Any]
+
+
+def precision_of(optimizer: Any) -> Any:
+    """What amp.initialize() has attached to an optimizer, or None."""
+    return vars(optimizer).get("_precision")
 
 
 class Stepper(abc.ABC):
@@ -46,6 +52,10 @@ class Stepper(abc.ABC):
     @abc.abstractmethod
     def clear(self, optimizer: Any) -> None:
         """The gradients are about to be zeroed."""
+
+    @abc.abstractmethod
+    def land(self) -> None:
+        """Wait until no gradient is in flight."""
 
 
 class GradientStepper(Stepper):
@@ -99,8 +109,11 @@ class GradientStepper(Stepper):
 
     def clear(self, optimizer: Any) -> None:
         self.adopt(optimizer)
-        self._reducer.land()
+        self.land()
         self._restart()
+
+    def land(self) -> None:
+        self._reducer.land()
 
     def _restart(self) -> None:
         self.policy.passes, self.policy.cleared_at, self._synchronized = 0, self._reducer.clock, None
@@ -113,7 +126,9 @@ class GradientStepper(Stepper):
             self._era, self._steps = (engine, engine.joins), 0
         is_tensor = isinstance(loss, torch.Tensor) and loss.numel() == 1
         value = float(loss.item()) if is_tensor else float(loss) if isinstance(loss, int | float) else None
-        reports = self._reducer.synchronize(engine, self.adopt(optimizer), self.policy, self._steps, value)
+        precision = precision_of(optimizer)
+        with contextlib.nullcontext() if precision is None else precision.scaled_for_the_trip(optimizer):
+            reports = self._reducer.synchronize(engine, self.adopt(optimizer), self.policy, self._steps, value)
         self.policy.passes = 0
         if value is None:
             return loss
@@ -163,6 +178,9 @@ class AdasumStepper(Stepper):
         return None
 
     def clear(self, optimizer: Any) -> None:
+        """Nothing is kept between steps."""
+
+    def land(self) -> None:
         """Nothing is in flight."""
 
     def _engine(self) -> Engine | None:

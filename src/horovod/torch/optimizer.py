@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import sys
 import threading
+import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +24,7 @@ from horovod._torch_private import SCALER_PROBE, STEP_IS_HOOKED
 from horovod.torch import _optimizer_options as options
 from horovod.torch import compression as compressions
 from horovod.torch._gradients.slots import Guards, Policy
-from horovod.torch._stepping import AdasumStepper, GradientStepper, Stepper
+from horovod.torch._stepping import AdasumStepper, GradientStepper, Stepper, precision_of
 from horovod.torch.compression import Compression
 
 __all__ = ["DistributedOptimizer"]
@@ -91,9 +92,9 @@ def _distribute(
     if not isinstance(optimizer, _DistributedOptimizer):
         base: type = type(optimizer)
         optimizer.__class__ = _distributed_class(base)
-        if (patched := vars(optimizer).get("step")) is not None:  # a scheduler's, which calls the old class's
-            owner = weakref.proxy(optimizer)
-            optimizer.step = functools.wraps(patched)(lambda *args, **kwargs: owner._step_with(patched, args, kwargs))
+        if (patched := vars(optimizer).get("step")) is not None:  # a scheduler's or amp's, which calls the old class's
+            step = functools.wraps(patched)(lambda owner, *args, **kwargs: owner._step_with(patched, args, kwargs))
+            optimizer.step = types.MethodType(step, weakref.proxy(optimizer))  # a later scheduler needs a method
     stepper = AdasumStepper if policy.op == ReduceOp.Adasum else GradientStepper
     optimizer._stepper = stepper(policy, process_set, names)
     return optimizer
@@ -125,6 +126,8 @@ class _DistributedOptimizer(torch.optim.Optimizer):
                 "Roundel does not reduce twice, but Horovod would. Neither call is needed here.",
                 stacklevel=3,
             )
+        if (precision := precision_of(self)) is not None:
+            step = functools.partial(precision.step, self, step)
         if (closure := args[0] if args else kwargs.get("closure")) is None or not callable(closure):
             return self._stepper.step(self, lambda _: step(*args, **kwargs), None)
         if args:

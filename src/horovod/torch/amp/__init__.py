@@ -1,0 +1,29 @@
+"""Apex's mixed-precision API, on PyTorch's own machinery: `from horovod.torch import amp`."""
+
+from horovod.torch.amp._api import initialize, load_state_dict, master_params, scale_loss, state_dict
+from horovod.torch.amp._casts import (
+    disable_casts,
+    float_function,
+    half_function,
+    promote_function,
+    register_float_function,
+    register_half_function,
+    register_promote_function,
+)
+from horovod.torch.amp._convert import convert_syncbn_model
+
+__all__ = [
+    "convert_syncbn_model",
+    "disable_casts",
+    "float_function",
+    "half_function",
+    "initialize",
+    "load_state_dict",
+    "master_params",
+    "promote_function",
+    "register_float_function",
+    "register_half_function",
+    "register_promote_function",
+    "scale_loss",
+    "state_dict",
+]
