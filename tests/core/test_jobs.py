@@ -37,7 +37,7 @@ def test_more_ranks_than_cores_and_nothing_left_in_shared_memory(tmp_path):
     assert set(os.listdir("/dev/shm")) <= before
 
 
-@pytest.mark.parametrize("options", ["size=64k", "size=4k", "ro"])
+@pytest.mark.parametrize("options", ["size=64k", "nr_inodes=2", "ro"])
 def test_without_room_in_shared_memory_gloo_takes_over_with_one_warning(tmp_path, options):
     prefix = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o {options} tmpfs /dev/shm && exec "$@"', "sh"]
     if subprocess.run([*prefix, "true"], capture_output=True).returncode:

@@ -302,6 +302,8 @@ def test_a_process_set_leaves_other_ranks_local():
     optimizer.step()
     assert weight.item() == (-3 if pair.included() else -2)
     hvd.remove_process_set(pair)
+    with pytest.raises(ValueError, match="not registered"):
+        optimizer.step()
 
 
 @on_ranks(SHM2, SHM3)

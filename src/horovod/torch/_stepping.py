@@ -13,8 +13,9 @@ import torch
 
 from horovod._core.collectives import Allreduce
 from horovod._core.engine import Engine
-from horovod._core.process_sets import ProcessSet
+from horovod._core.process_sets import ProcessSet, engine_of
 from horovod._core.reduction import Reduction
+from horovod._core.session import is_initialized
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod.torch._gradients.reducer import reducer_of
 from horovod.torch._gradients.slots import Guards, Policy, Slot
@@ -34,6 +35,11 @@ def precision_of(optimizer: Any) -> Any:
 class Stepper(abc.ABC):
     def __init__(self, policy: Policy, process_set: ProcessSet, names: dict[Any, str]) -> None:
         self.policy, self.process_set, self.names = policy, process_set, names
+
+    def _refuse_if_disbanded(self) -> None:
+        """After shutdown(), or the removal of the process set, a step would silently be local."""
+        if not is_initialized() or self.process_set.process_set_id is None:
+            engine_of(self.process_set)  # raises, with the reason
 
     @abc.abstractmethod
     def adopt(self, optimizer: Any) -> object:
@@ -119,6 +125,7 @@ class GradientStepper(Stepper):
         self.policy.passes, self.policy.cleared_at, self._synchronized = 0, self._reducer.clock, None
 
     def _reduce(self, optimizer: Any, loss: Any = None) -> Any:
+        self._refuse_if_disbanded()
         drop_placeholders(optimizer)
         if (engine := self._reducer.engine()) is None:
             return loss
@@ -184,5 +191,6 @@ class AdasumStepper(Stepper):
         """Nothing is in flight."""
 
     def _engine(self) -> Engine | None:
+        self._refuse_if_disbanded()
         engine = self.process_set._engine
         return engine if engine is not None and len(engine.ranks) > 1 else None

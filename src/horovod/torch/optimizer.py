@@ -81,6 +81,7 @@ def DistributedOptimizer(
         bool(wait_in_backward),
         *options.read_groups(num_groups if groups is None else groups),
     )
+    Engine.training_thread = threading.get_ident()
     distributed = _distribute(optimizer, names, policy, process_set)
     distributed._stepper.adopt(distributed)
     return distributed
