@@ -15,11 +15,11 @@ from horovod._control.placement import Ticket
 class Client:
     """Safe from several threads. Raises ConnectionError when the coordinator refuses, or is gone."""
 
-    def __init__(self, ticket: Ticket, worker: int) -> None:
+    def __init__(self, ticket: Ticket, worker: int, address: str | None = None) -> None:
         self.ticket, self.worker = ticket, worker
         self._link = wire.connect(ticket.host, ticket.port, ticket.secret)
         # The address that routes to the coordinator is the one at which peers can reach this host.
-        self.address: str = self._link.socket.getsockname()[0].removeprefix("::ffff:")
+        self.address: str = address or self._link.socket.getsockname()[0].removeprefix("::ffff:")
         self._ids = itertools.count()
         self._replies: dict[int, queue.SimpleQueue[wire.Message]] = {}
         self._loss: str | None = None
