@@ -13,6 +13,7 @@ import torch
 from horovod._core.operation import Operation
 from horovod._core.planner import STRICT
 from horovod._core.reduction import Reduction, reduction_of
+from horovod._core.streams import StreamOrder
 from horovod._core.tensors import DTYPES, form_facts, form_of, sources_of, targets_for
 from horovod._core.transport.arithmetic import ReduceOp, combine
 from horovod._core.transport.base import even_shares
@@ -34,8 +35,16 @@ class TensorOperation(Operation):
             name = "".join(name)
         self.name = name or None
         what = f"{self.kind} '{name}'" if name else self.kind
-        self.sources = sources_of(tensors, what)
+        self.sources = sources = sources_of(tensors, what)
+        if sources[0].is_cuda:
+            self.order = StreamOrder([sources[0].device], sources)
         return what
+
+    def _aim(self, in_place: bool, what: str) -> None:
+        """Make the targets on the caller's thread, so that they belong to its stream."""
+        self.targets = targets_for(self.sources, in_place, what)
+        if self.order is not None and not in_place:
+            self.order = StreamOrder([self.sources[0].device], [*self.sources, *self.targets])
 
     def _need_rows(self, what: str) -> None:
         if any(source.ndim == 0 for source in self.sources):
@@ -58,7 +67,7 @@ class Allreduce(TensorOperation):
         what = self._take(tensors, name)
         sources, first = self.sources, self.sources[0]
         self.reduction = reduction
-        self.targets = targets_for(sources, in_place, what)
+        self._aim(in_place, what)
         self.spec = reduction.spec, tuple(map(form_of, sources))
         if len(sources) == 1 and first.dtype in reduction.direct_dtypes:
             if 0 < first.nbytes <= channels.rounds.payload_bytes and first.is_cpu:
@@ -117,7 +126,7 @@ class Broadcast(TensorOperation):
     ) -> None:
         """`root` is the root's rank, and its place in the process set."""
         what = self._take(tensors, name)
-        self.targets = targets_for(self.sources, in_place, what)
+        self._aim(in_place, what)
         self.root = root[1]
         self.spec = root[0], tuple(map(form_of, self.sources)), tuple(labels)
 

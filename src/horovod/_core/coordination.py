@@ -13,6 +13,7 @@ from horovod._core.collectives import Allgather, Allreduce
 from horovod._core.operation import Operation
 from horovod._core.planner import JOIN, STRICT, Key
 from horovod._core.process_sets import ProcessSet, engine_of, root_in
+from horovod._core.streams import StreamOrder
 from horovod._core.transport.base import offsets
 from horovod._core.transport.channels import Channels
 
@@ -47,6 +48,9 @@ class Join(Operation):
         self, channels: Channels, gpu: int, stand_in_for_others: Callable[[Key], Operation] | None = None
     ) -> None:
         self._channels, self._gpu, self._others = channels, gpu, stand_in_for_others
+        if torch.cuda.is_initialized():
+            self._gpu = gpu if gpu >= 0 else torch.cuda.current_device()
+            self.order = StreamOrder([self._device_for("cuda")])
 
     def execute(self, channels: Channels, details: dict[int, Any]) -> int:
         return next(reversed(details))

@@ -20,6 +20,7 @@ from horovod._errors import ArgumentError, HorovodInternalError, MismatchError
 
 _MARSHAL_VERSION = 2  # the last in which equal values give equal bytes
 _REQUESTS_PER_ROUND = 256
+_SHUT_DOWN = HorovodInternalError("Horovod has been shut down on this rank")
 
 
 class Engine:
@@ -112,7 +113,7 @@ class Engine:
                 self._abandon()
 
     def close(self) -> None:
-        self.fail(HorovodInternalError("Horovod has been shut down on this rank"))
+        self.fail(_SHUT_DOWN)
         with self._lock:
             while self._driver not in (None, get_ident()):
                 self._changed.wait(TICK_SECONDS)
@@ -269,12 +270,17 @@ class Engine:
         with self._lock:
             host = max(self.pending.values(), key=lambda operation: operation.level)
         substitute = host.stand_in(action.key, action.spec)
+        substitute.order = substitute.order or host.order
         self._execute(substitute, action.details)
         host.error = host.error or substitute.error
 
     def _execute(self, operation: Operation, details: dict[int, Any]) -> None:
         try:
-            operation.result = operation.execute(self.channels, details)
+            if operation.order is None:
+                operation.result = operation.execute(self.channels, details)
+            else:
+                with operation.order.running():
+                    operation.result = operation.execute(self.channels, details)
         except MismatchError as error:
             operation.error = error
 
@@ -307,7 +313,7 @@ class Engine:
         """Let peers know that this rank will not answer again."""
         if not self._closed:
             self._closed = True
-            self.channels.close()
+            self.channels.close(is_broken=self.failure is not _SHUT_DOWN)
 
     def _error_for(self, operation: Operation) -> BaseException:
         failure = self.failure

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from horovod._core.planner import PLAIN, Key
+from horovod._core.streams import StreamOrder
 from horovod._core.transport.channels import Channels
 
 
@@ -17,6 +18,8 @@ class Operation:
     name: Hashable = None  # None takes the next number of its kind
     spec: Hashable = ()  # plain values that all ranks must agree on
     detail: Any = None  # plain values that are this rank's own
+
+    order: StreamOrder | None = None  # if it touches CUDA tensors
 
     key: Key
     posted = False
@@ -40,6 +43,8 @@ class Operation:
         """Hand the outcome to the thread that waited for it."""
         if self.error is not None:
             raise self.error
+        if self.order is not None:
+            self.order.collect(self.result)
         return self.result
 
     def describe(self) -> str:

@@ -37,7 +37,7 @@ class Session:
         def connect(keep_waiting: Callable[[], None]) -> Channels:
             client, workers = self.membership.client, [self.membership.workers[rank] for rank in ranks]
             meeting = Meeting(client, key, workers, ranks, keep_waiting) if client else None
-            return Channels(meeting, use_shared_memory=self.settings.transport == "auto")
+            return Channels(meeting, only_gloo=self.settings.transport == "gloo")
 
         if self.placement.rank in ranks:
             process_set._engine = Engine(tuple(ranks), connect)

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import marshal
+import socket
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from horovod._core.transport.base import Rounds, Transport
 from horovod._core.transport.fusion import Fuser
 from horovod._core.transport.gloo import Gloo
 from horovod._core.transport.hub import connect_rounds
 from horovod._core.transport.meeting import Meeting
+from horovod._core.transport.nccl import Nccl
 from horovod._core.transport.segment import share_memory
 from horovod._core.transport.shared_memory import SharedMemory, segment_bytes
 from horovod._core.transport.solo import Solo
+from horovod._core.transport.staged import Staged
+from horovod._core.transport.two_level import TwoLevel
+
+_CPU = torch.device("cpu")
 
 
 class Channels:
@@ -23,31 +31,51 @@ class Channels:
     rounds: Rounds
     _cpu: Transport
 
-    def __init__(self, meeting: Meeting | None, use_shared_memory: bool) -> None:
+    def __init__(self, meeting: Meeting | None, only_gloo: bool) -> None:
+        self._meeting, self._only_gloo = meeting, only_gloo
         self.crosses_a_link = False
-        if meeting is None or meeting.size == 1:
-            self.rounds = self._cpu = Solo()
-        else:
-            hosts, segment = share_memory(meeting, segment_bytes) if use_shared_memory else ([], None)
-            if segment and len(hosts) == 1:
-                self.rounds = self._cpu = SharedMemory(segment)
+        self._gpu: tuple[Transport, torch.device] | None = None
+        with contextlib.ExitStack() as opened:
+            if meeting is None or meeting.size == 1:
+                self.rounds = self._cpu = Solo()
             else:
-                if segment:
-                    segment.leave()
-                self.crosses_a_link = True
-                self.rounds, self._cpu = connect_rounds(meeting), Gloo(meeting)
+                self._connect(meeting, opened)
+            self._opened = opened.pop_all()
         self.rank, self.size = self._cpu.rank, self._cpu.size
         self.fuser = Fuser()
 
+    def _connect(self, meeting: Meeting, opened: contextlib.ExitStack) -> None:
+        hosts, segment = ([], None) if self._only_gloo else share_memory(meeting, segment_bytes)
+        local = opened.enter_context(contextlib.closing(SharedMemory(segment) if segment else Solo()))
+        if len(hosts) == 1:
+            self.rounds = self._cpu = local
+            return
+        self.crosses_a_link = True
+        self.rounds = opened.enter_context(contextlib.closing(connect_rounds(meeting)))
+        self._cpu = TwoLevel(meeting, hosts, local) if 0 < len(hosts) < meeting.size else Gloo(meeting)
+        opened.callback(self._cpu.close)
+
     def transport(self, device: torch.device) -> Transport:
-        return self._cpu
+        """From inside an operation, the transport for tensors on `device`."""
+        if device.type == "cpu" or self.size == 1:
+            return self._cpu
+        transport, home = self._gpu = self._gpu or self._connect_gpus(device)
+        return transport if device == home else Staged(transport, home)
+
+    def _connect_gpus(self, device: torch.device) -> tuple[Transport, torch.device]:
+        assert self._meeting is not None
+        identity = getattr(torch.cuda.get_device_properties(device), "uuid", f"{socket.gethostname()}/{device}")
+        gpus = self.share(str(identity) if dist.is_nccl_available() and not self._only_gloo else None)
+        if None in gpus or len(set(gpus)) < len(gpus):  # NCCL refuses two ranks on one GPU
+            return self._cpu, _CPU
+        return Nccl(self._meeting), device
 
     def share(self, value: Any) -> list[Any]:
         """From inside an operation, collect one plain value from every rank."""
         own = marshal.dumps(value, 2)
         return [value if other == own else marshal.loads(other) for other in self.rounds.exchange(own)]
 
-    def close(self) -> None:
-        self.rounds.close()
-        if not isinstance(self._cpu, Rounds):
-            self._cpu.close()
+    def close(self, is_broken: bool) -> None:
+        if self._gpu and isinstance(self._gpu[0], Nccl):
+            self._gpu[0].close(is_broken)
+        self._opened.close()

@@ -16,6 +16,7 @@ from horovod._core.engine import Engine
 from horovod._core.operation import Operation
 from horovod._core.planner import JOIN, PASS, STEP, Key
 from horovod._core.process_sets import ProcessSet
+from horovod._core.streams import order_for
 from horovod._torch_private import current_graph_task, version_of
 from horovod.torch._gradients import operations, reports
 from horovod.torch._gradients.buckets import DEFAULT_BUCKET_BYTES, Bucket
@@ -128,6 +129,7 @@ class Reducer:
             ):
                 continue
             flight = operations.BucketReady(self._ledger, bucket.number)
+            flight.order = order_for(gradients)
             for slot in bucket.slots:
                 slot.guard(self._before_accumulating)
                 slot.flight = flight
@@ -137,7 +139,7 @@ class Reducer:
     def _before_accumulating(self, slot: Slot) -> None:
         if (flight := slot.flight) is not None:
             slot.flight = None
-            if not flight.done and self._engine is not None:
+            if self._engine is not None:
                 self._engine.wait(flight)
         if slot.share != 1:
             slot.take_own_share()
@@ -153,7 +155,7 @@ class Reducer:
         due = {policy for policy in policies if policy.wait_in_backward and policy.passes >= policy.passes_per_step}
         try:
             if due:
-                engine.run(operations.PassEnded(self._ledger, lambda: self._report_pass(due)))
+                self._settle(engine, operations.PassEnded(self._ledger, lambda: self._report_pass(due)))
                 self.land()
         finally:
             self._unreduced = {slot: None for slot in self._unreduced if slot.is_local}
@@ -161,6 +163,10 @@ class Reducer:
                 gradient = slot.gradient()
                 slot.version = -1 if gradient is None or slot.flight else version_of(gradient)
             self._arm(touched)
+
+    def _settle(self, engine: Engine, operation: Operation) -> list[Report]:
+        operation.order = order_for(slot.parameter() for slot in list(self._by_number.values()))
+        return engine.run(operation)
 
     def _collect_touched(self) -> list[Slot]:
         touched = self._touched.copy()
@@ -223,7 +229,7 @@ class Reducer:
         first = slots[0] if slots else None
         identity = f"one of {len(slots)} parameters" + (f" from number {first.number}, {first.name!r}" if first else "")
         try:
-            active: list[Report] = engine.run(operations.StepReached(self._ledger, report, identity, step))
+            active = self._settle(engine, operations.StepReached(self._ledger, report, identity, step))
         finally:
             self.land()
         if self._unreduced or self._armed[0] != self._ledger.layout_version:

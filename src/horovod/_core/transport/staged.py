@@ -1,0 +1,43 @@
+"""Tensors that a transport cannot reach where they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core.transport.base import Transport
+
+
+class Staged(Transport):
+    """Copies tensors to `device` and back: to the CPU when ranks share a GPU, or to the GPU that NCCL is bound to."""
+
+    fuse_below = 2**22
+    fuse_bytes = 2**24
+
+    def __init__(self, inner: Transport, device: torch.device) -> None:
+        self._inner, self._device, self.rank, self.size = inner, device, inner.rank, inner.size
+
+    def _through(
+        self, source: torch.Tensor, target: torch.Tensor, move: Callable[[torch.Tensor, torch.Tensor], None]
+    ) -> None:
+        staged = source.to(self._device, copy=True)
+        result = staged if source is target else torch.empty_like(target, device=self._device)
+        move(staged, result)
+        target.copy_(result)
+
+    def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
+        self._through(source, target, lambda staged, result: self._inner.allreduce(staged, result, op, divisor))
+
+    def broadcast(self, data: torch.Tensor, root: int) -> None:
+        self._through(data, data, lambda staged, _: self._inner.broadcast(staged, root))
+
+    def allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> None:
+        self._through(source, target, lambda staged, result: self._inner.allgather(staged, result, counts))
+
+    def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
+        self._through(source, target, lambda staged, result: self._inner.alltoall(staged, result, counts))
+
+    def close(self) -> None:
+        """The inner transport has its own owner."""

@@ -1,0 +1,104 @@
+"""Collectives through one of PyTorch's process groups."""
+
+from __future__ import annotations
+
+import abc
+import ctypes
+import datetime
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from horovod._core.transport.arithmetic import HALF_TYPES, ReduceOp, divide
+from horovod._core.transport.base import Transport, as_bytes
+
+NO_TIMEOUT = datetime.timedelta(days=365)  # timedelta.max overflows; finding a stall is not a transport's job
+NO_ARITHMETIC = (torch.int16, torch.bool)
+
+_TORCH_OPS = {
+    ReduceOp.Sum: dist.ReduceOp.SUM,
+    ReduceOp.Min: dist.ReduceOp.MIN,
+    ReduceOp.Max: dist.ReduceOp.MAX,
+    ReduceOp.Product: dist.ReduceOp.PRODUCT,
+}
+_open: weakref.WeakSet[TorchGroup] = weakref.WeakSet()
+
+
+def leak(thing: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+def _leak_inherited_groups() -> None:
+    # A group's destructor joins threads, which a forked child does not have.
+    for transport in _open:
+        leak(transport)
+
+
+os.register_at_fork(after_in_child=_leak_inherited_groups)
+
+
+def split_divisor(dtype: torch.dtype, divisor: float) -> tuple[float, float]:
+    """What to divide by before a sum, and after it. A half-precision sum may overflow where the mean does not."""
+    return (divisor, 1) if dtype in HALF_TYPES else (1, divisor)
+
+
+def allreduce_as_int32(transport: Transport, source: torch.Tensor, target: torch.Tensor, op: ReduceOp) -> None:
+    wide = source.int()
+    transport.allreduce(wide, wide, op)
+    target.copy_(wide)
+
+
+class TorchGroup(Transport):
+    fuse_below = 2**20
+    fuse_bytes = 2**23
+
+    def __init__(self, group: Any) -> None:
+        self._group, self.rank, self.size = group, group.rank(), group.size()
+        _open.add(self)
+
+    @abc.abstractmethod
+    def wait(self, work: Any) -> None: ...
+
+    def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
+        if source.dtype in NO_ARITHMETIC:
+            allreduce_as_int32(self, source, target, op)
+            return
+        if target.data_ptr() != source.data_ptr():
+            target.copy_(source)
+        early, late = split_divisor(target.dtype, divisor)
+        self.wait(self.start_allreduce(divide(target, early), op))
+        divide(target, late)
+
+    def start_allreduce(self, data: torch.Tensor, op: ReduceOp) -> Any:
+        options = dist.AllreduceOptions()
+        options.reduceOp = _TORCH_OPS[op]
+        return self._start(self._group.allreduce, options, [data])
+
+    def broadcast(self, data: torch.Tensor, root: int) -> None:
+        self.wait(self._start_broadcast(data, root))
+
+    def _start_broadcast(self, data: torch.Tensor, root: int) -> Any:
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        return self._start(self._group.broadcast, options, [as_bytes(data)])
+
+    def allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> None:
+        # Gloo's own allgather refuses uneven parts, and copies even ones twice.
+        parts = target.split(list(counts))
+        parts[self.rank].copy_(source)
+        for work in [self._start_broadcast(part, root) for root, part in enumerate(parts) if len(part)]:
+            self.wait(work)
+
+    def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
+        outgoing = [count * source.itemsize for count in counts[self.rank]]
+        incoming = [row[self.rank] * source.itemsize for row in counts]
+        arguments = (as_bytes(target), as_bytes(source), incoming, outgoing)
+        self.wait(self._start(self._group.alltoall_base, dist.AllToAllOptions(), *arguments))
+
+    def _start(self, collective: Any, options: Any, *arguments: Any) -> Any:
+        options.timeout = NO_TIMEOUT
+        return collective(*arguments, options)
