@@ -21,15 +21,18 @@ class Job(NamedTuple):
     size: int
     transport: str
     overlap: str
+    hosts: str = ""  # a letter for each rank; those with the same one share a /dev/shm
 
     def __str__(self):
-        return f"{self.transport}{self.size}"
+        return self.hosts or f"{'shm' if self.transport == 'auto' else self.transport}{self.size}"
 
 
 # Where buckets overlap the pass they are tiny, so that a small model has several.
 SHM2, SHM3 = Job(2, "auto", "never"), Job(3, "auto", "always")
 GLOO2, GLOO3 = Job(2, "gloo", "always"), Job(3, "gloo", "never")
-ALL_JOBS = (SHM2, SHM3, GLOO2, GLOO3)
+HOSTS3 = Job(3, "auto", "always", "aba")
+ALL_JOBS = (SHM2, SHM3, GLOO2, GLOO3, HOSTS3)
+ON_OWN_HOST = 'mount --bind "$0/$HOROVOD_RANK" /dev/shm && exec "$@"'
 
 
 class Pool:
@@ -40,8 +43,14 @@ class Pool:
         if job.overlap == "always":
             variables["HOROVOD_FUSION_THRESHOLD"] = "128"
         self.log = Path(self.folder.name, "log")
+        prefix = ["unshare", "--mount", "sh", "-c", ON_OWN_HOST, self.folder.name] if job.hosts else []
+        if job.hosts and subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+            pytest.skip("needs root, to give each host its own /dev/shm")
+        for rank, host in enumerate(job.hosts):
+            Path(self.folder.name, host).mkdir(exist_ok=True)
+            Path(self.folder.name, str(rank)).symlink_to(host)
         with Listener(address) as listener, self.log.open("w") as log:
-            command = [*HOROVODRUN, "-np", str(job.size), sys.executable, __file__, address]
+            command = [*HOROVODRUN, "-np", str(job.size), *prefix, sys.executable, __file__, address]
             self.launcher = subprocess.Popen(command, env=os.environ | variables, stdout=log, stderr=log)
             self.ranks = [listener.accept() for _ in range(job.size)]
 

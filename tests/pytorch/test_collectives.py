@@ -13,7 +13,7 @@ INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 HALVES = [torch.float16, torch.bfloat16]
 REAL = [*INTEGERS, *HALVES, torch.float32, torch.float64]
 # Riding with the request, one chunk, and several with a ragged end.
-LENGTHS = [1, 5, 3001, 200_003]
+LENGTHS = [1, 5, 3001, 300_007]
 assert_equal = functools.partial(assert_close, rtol=0, atol=0)
 
 

@@ -1,0 +1,69 @@
+import contextlib
+import os
+import socket
+
+import psutil
+import torch
+
+import horovod.torch as hvd
+from horovod._control.addresses import is_loopback
+from horovod._core.process_sets import engine_of
+from horovod._core.transport.nccl import private_store
+from horovod._core.transport.staged import Staged
+from horovod._core.transport.two_level import TwoLevel
+from ranks import GLOO2, HOSTS3, SHM2, on_ranks
+
+
+def channels():
+    return engine_of(hvd.global_process_set).channels
+
+
+def listening():
+    return [each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
+
+
+@on_ranks(HOSTS3)
+def test_hosts_are_told_apart_by_their_memory_and_a_long_sum_is_pipelined():
+    assert isinstance(channels().transport(torch.device("cpu")), TwoLevel)
+    ramp = torch.arange(3_000_001, dtype=torch.float64)
+    assert torch.equal(hvd.allreduce(ramp + 3 * hvd.rank()), ramp + 3)
+    assert torch.equal(hvd.broadcast(ramp + hvd.rank(), 2), ramp + 2)
+
+
+@on_ranks(SHM2)
+def test_staging_gives_the_same_results():
+    """With the CPU at both ends, so that it runs without a GPU."""
+    cpu, me = torch.device("cpu"), hvd.rank()
+    hvd.barrier()
+    staged = Staged(channels().transport(cpu), cpu)
+    mine, results = torch.tensor([1.0, 2.0]) + 10 * me, [torch.empty(length) for length in (2, 3, 2, 1)]
+    staged.allreduce(mine, results[0], hvd.Sum, 2)
+    staged.allgather(mine[: 1 + me], results[1], [1, 2])
+    staged.alltoall(mine, results[2], [[1, 1], [1, 1]])
+    staged.reducescatter(mine, results[3], [1, 1], hvd.Max)
+    staged.broadcast(mine, 1)
+    assert [each.tolist() for each in (*results, mine)] == [[6, 7], [1, 11, 12], [1 + me, 11 + me], [11 + me], [11, 12]]
+
+
+@on_ranks(SHM2)
+def test_the_store_for_nccl_connects_the_ranks_on_their_own_address():
+    store = private_store(channels()._meeting.among([0, 1], "test"))
+    store.set(str(hvd.rank()), f"from {hvd.rank()}")
+    assert store.get(str(1 - hvd.rank())).decode() == f"from {1 - hvd.rank()}"
+    assert all(is_loopback(address.ip) for address in listening())
+    hvd.barrier()
+
+
+@on_ranks(GLOO2, HOSTS3)
+def test_strangers_at_every_port_neither_end_nor_stall_the_job():
+    addresses = [address for each in hvd.allgather_object(listening()) for address in each]
+    host, port = os.environ["ROUNDEL_COORDINATOR"].split(":")
+    assert addresses and all(is_loopback(address.ip) for address in addresses)
+    with contextlib.ExitStack() as stack:
+        for address in [*addresses, (host, int(port))]:
+            for words in (b"", b"x", b"GET / HTTP/1.0\r\n\r\n", bytes(64), b"\xff" * 4096):
+                stack.enter_context(socket.create_connection(address)).sendall(words)
+            socket.create_connection(address).close()
+        for _ in range(20):
+            assert hvd.allreduce(torch.ones(9999), op=hvd.Sum)[0] == hvd.size()
+    assert hvd.allreduce(torch.ones(9999), op=hvd.Sum)[0] == hvd.size()
