@@ -8,6 +8,7 @@ from typing import Any
 
 from horovod._control.wording import name_ranks
 from horovod._core.engine import Engine
+from horovod._core.launchers.mpi import is_communicator
 from horovod._errors import ArgumentError
 
 NOT_INITIALIZED = "Horovod has not been initialized in this process. Call hvd.init() first."
@@ -23,7 +24,7 @@ class ProcessSet:
         self.ranks: list[int] | None = None
         self.mpi_comm: Any = None
         self._engine: Engine | None = None  # on the set's members only
-        if hasattr(ranks_or_comm, "Get_rank"):
+        if is_communicator(ranks_or_comm):
             self.mpi_comm = ranks_or_comm
             return
         try:

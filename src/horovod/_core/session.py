@@ -12,6 +12,8 @@ from typing import Any
 from horovod._core import process_sets
 from horovod._core.coordination import Agreement
 from horovod._core.engine import Engine
+from horovod._core.launchers import mpi
+from horovod._core.launchers.hosting import finish_step
 from horovod._core.membership import Membership, meet
 from horovod._core.process_sets import NOT_INITIALIZED, ProcessSet, engine_of, global_process_set, registered
 from horovod._core.settings import Settings
@@ -43,6 +45,29 @@ class Session:
             process_set._engine = Engine(tuple(ranks), connect)
         process_set.process_set_id = next(number for number in itertools.count() if number not in registered)
         registered[process_set.process_set_id] = process_set
+        if self.membership.client:
+            finish_step(self.membership.client, key, self.membership.workers)
+
+    def add_communicator(self, process_set: ProcessSet) -> None:
+        """Register the set of each rank's communicator. After a Split() they differ, and some may be COMM_NULL."""
+        client, workers = self.membership.client, list(self.membership.workers)
+        members = mpi.world_ranks(process_set.mpi_comm, self.membership.launched)
+        groups = [members]
+        if client:
+            key, ranks = f"{self.membership.key}/{next(self._serials)}", range(len(workers))
+            groups = Meeting(client, key, workers, ranks, lambda: None).gather("communicators", members)
+        if not any(groups) or not {worker for group in groups for worker in group} <= set(workers):
+            raise ArgumentError(
+                "A process set's communicator needs members, all from the communicator given to init()."
+            )
+        own = members or next(filter(None, groups))
+        for group in sorted({tuple(sorted(group)) for group in groups if group}):
+            each = process_set if set(group) == set(own) else ProcessSet([])
+            each.ranks = sorted(map(workers.index, group))
+            if twin := next((other for other in registered.values() if other.ranks == each.ranks), None):
+                each.process_set_id, each._engine = twin.process_set_id, twin._engine
+            else:
+                self.add(each)
 
     def remove(self, number: int) -> None:
         process_set = registered.pop(number)
@@ -87,10 +112,12 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
         _begin(Session(settings, meet(comm, settings)))
         try:
             global_process_set.ranks = list(range(current().placement.size))
+            global_process_set.mpi_comm = comm if mpi.is_communicator(comm) else None
             current().add(global_process_set)
             for process_set in process_sets or ():
                 # Horovod leaves a repeated set unregistered, and goes on.
-                if not any(process_set.ranks == other.ranks for other in registered.values()):
+                is_repeated = any(process_set.ranks == other.ranks for other in registered.values())
+                if process_set.mpi_comm is not None or not is_repeated:
                     add_process_set(process_set)
         except BaseException:
             shutdown()
@@ -116,8 +143,13 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     """Register a set and return it. Every rank of the job must make the same call."""
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
-    engine_of(global_process_set).run(Agreement("add_process_set", {"the set": str(process_set.ranks)}))
-    current().add(process_set)
+    is_listed = process_set.mpi_comm is None
+    described = str(process_set.ranks) if is_listed else "a communicator"
+    engine_of(global_process_set).run(Agreement("add_process_set", {"the set": described}))
+    if is_listed:
+        current().add(process_set)
+    else:
+        current().add_communicator(process_set)
     return process_set
 
 

@@ -21,6 +21,7 @@ def _amount(text: str) -> float:
 
 
 _SECONDS = _amount, "a number of seconds"
+_INTERFACES = str, "the names of network interfaces"
 _BYTES = lambda text: int(_amount(text)), "a number of bytes"
 
 
@@ -34,6 +35,8 @@ class Settings:
     overlap: str = _setting("ROUNDEL_OVERLAP", "auto", _choice("auto", "always", "never"))
     bucket_bytes: int | None = _setting("HOROVOD_FUSION_THRESHOLD", None, _BYTES)
     start_timeout: float = _setting("HOROVOD_START_TIMEOUT", 600.0, _SECONDS)
+    interfaces: str | None = _setting("HOROVOD_GLOO_IFACE", None, _INTERFACES)
+    torch_interfaces: str | None = _setting("GLOO_SOCKET_IFNAME", None, _INTERFACES)
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Settings:

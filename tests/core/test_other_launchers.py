@@ -1,0 +1,244 @@
+"""Jobs that torchrun, mpirun and srun start, and ranks that are given only a launcher's variables."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+import small_cluster
+from hypothesis import given
+from hypothesis import strategies as st
+from small_cluster import FIRST_ADDRESS, require
+
+from horovod._control.placement import place
+from horovod._core.launchers.detection import detect
+from horovod._core.launchers.layout import number_hosts
+from horovod._core.launchers.nodelist import first_node
+from horovod._core.membership import meet
+from horovod._core.settings import Settings
+from ranks import HOROVODRUN
+
+RANK = [sys.executable, str(Path(__file__).with_name("launched_rank.py"))]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--monitor-interval=0.1"]
+MPIRUN = {
+    "openmpi": ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"],
+    "mpich": ["mpirun.mpich"],
+}
+TWO_ON_ONE = [[0, 2, 0, 2], [1, 2, 1, 2]]
+ONE_ON_EACH = [[0, 2, 0, 1], [1, 2, 0, 1]]
+
+
+@pytest.fixture(autouse=True)
+def private_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with tempfile.TemporaryDirectory() as short:  # Open MPI puts sockets there
+        for variable, value in {"TMPDIR": short, "HOME": tmp_path, "HOROVOD_START_TIMEOUT": 60}.items():
+            monkeypatch.setenv(variable, str(value))
+        yield
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    with small_cluster.two_hosts() as prefixes:
+        yield prefixes
+
+
+def env(**variables):
+    return ["env", *(f"{name}={value}" for name, value in variables.items())]
+
+
+def by_hand(rank, size=2, **variables):
+    return env(**{"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500} | variables)
+
+
+@contextlib.contextmanager
+def started(command):
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def run(*commands):
+    """Run the commands side by side, and return the exit code and output of each."""
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(started(command)) for command in commands]
+        outputs = [process.communicate(timeout=100)[0] for process in processes]
+        return [(process.returncode, output) for process, output in zip(processes, outputs, strict=True)]
+
+
+def invitations():
+    return [path for folder in ("TMPDIR", "HOME") for path in Path(os.environ[folder]).glob(".roundel-*-" + "?" * 24)]
+
+
+def check(places, *commands, on_one_host=False):
+    results = run(*commands)
+    output = "".join(text for _, text in results)
+    assert not any(code for code, _ in results), output
+    reports = [json.loads(line) for line in re.findall("REPORT (.*)", output)]
+    assert sorted(report["place"] for report in reports) == places, output
+    for report in reports:
+        assert report["exported"] == report["place"]
+        assert report["total"] == sum(range(report["place"][1] + 1))
+        assert not on_one_host or set(report["listens"]) <= {"127.0.0.1"}
+    assert not invitations()
+
+
+def test_torchrun_on_one_host_with_a_restart():
+    launcher = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
+    check(TWO_ON_ONE, [*launcher, *RANK, "die_once", "again"], on_one_host=True)
+
+
+def test_torchrun_on_two_hosts_with_a_restart(hosts):
+    launcher = [*TORCHRUN, "--nnodes=2", f"--master-addr={FIRST_ADDRESS}", "--max-restarts=1"]
+    check(ONE_ON_EACH, *([*enter, *launcher, f"--node-rank={at}", *RANK, "die_once"] for at, enter in enumerate(hosts)))
+
+
+@pytest.mark.parametrize("steps", [("own_group", "init"), ("again", "init", "own_group")], ids=["before", "after"])
+def test_master_port_is_shared_with_the_users_process_group(hosts, steps):
+    variables = {"MASTER_ADDR": FIRST_ADDRESS, "LOCAL_RANK": 0, "GLOO_SOCKET_IFNAME": "wire"}
+    check(ONE_ON_EACH, *([*enter, *by_hand(at, **variables), *RANK, *steps] for at, enter in enumerate(hosts)))
+
+
+@pytest.mark.parametrize("secret", ["", "a secret"], ids=["file", "store"])
+def test_srun_variables_on_two_hosts_find_the_route(hosts, secret):
+    step = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 3, "SLURM_STEP_NUM_NODES": 2}
+    # Rank 0's name leads to loopback on its own host, as on Debian.
+    tasks = [(hosts[0], 0, "127.0.1.[1-2]"), (hosts[1], 0, "10.79.0.[1-2]"), (hosts[0], 1, "127.0.1.[1-2]")]
+    common = [*env(ROUNDEL_SECRET=secret, ROUNDEL_TRANSPORT="gloo", **step), *RANK]
+    commands = [
+        [*enter, *env(SLURM_PROCID=rank, SLURM_LOCALID=local_rank, SLURM_STEP_NODELIST=nodes), *common]
+        for rank, (enter, local_rank, nodes) in enumerate(tasks)
+    ]
+    check([[0, 3, 0, 2], [1, 3, 0, 1], [2, 3, 1, 2]], *commands)
+
+
+def test_srun_and_a_launcher_inside_it(hosts):
+    with small_cluster.slurm(hosts[0]) as cluster:
+        check(TWO_ON_ONE, [*cluster, "srun", "-n2", *RANK, "again"], on_one_host=True)
+        check(TWO_ON_ONE, [*cluster, "srun", "-n1", *HOROVODRUN, "-np", "2", *RANK], on_one_host=True)
+
+
+@pytest.mark.parametrize("flavour", MPIRUN)
+def test_mpirun_inside_other_launchers_variables(flavour):
+    require(MPIRUN[flavour][0])
+    outer = by_hand(0, 1, SLURM_PROCID=0, SLURM_STEP_ID=0, SLURM_STEP_NUM_TASKS=1)
+    check(TWO_ON_ONE, [*outer, *MPIRUN[flavour], "-np", "2", *RANK, "again"], on_one_host=True)
+
+
+def test_mpi4py_communicators():
+    require("mpirun.openmpi")
+    pytest.importorskip("mpi4py")
+    command = [*env(MPI4PY_LIBMPI="libmpi.so.40"), *MPIRUN["openmpi"], "-np", "3", *RANK, "communicators"]
+    check([[rank, 3, rank, 3] for rank in range(3)], command)
+
+
+def test_aprun_variables_with_mpi4py(hosts):
+    require("mpirun.openmpi")
+    pytest.importorskip("mpi4py")
+    as_aprun = ["sh", "-c", 'exec env -u OMPI_COMM_WORLD_RANK ALPS_APP_PE=$OMPI_COMM_WORLD_RANK "$@"', "sh"]
+    launcher = [*hosts[0], *env(MPI4PY_LIBMPI="libmpi.so.40"), *MPIRUN["openmpi"], "-np", "2"]
+    check(TWO_ON_ONE, [*launcher, *as_aprun, *RANK])
+
+
+def test_rank_zero_outlasts_the_start_of_ranks_outside_its_comm():
+    check([[0, 1, 0, 1], *TWO_ON_ONE], *([*by_hand(rank, 3), *RANK, "apart"] for rank in range(3)))
+
+
+def test_a_timeout_says_who_is_missing():
+    first, other = run(*([*by_hand(at, 3, MASTER_PORT=1 + at, HOROVOD_START_TIMEOUT=0.3), *RANK] for at in (0, 1)))
+    assert first[0] and "rank 0 arrived, and ranks 1, 2 did not" in first[1]
+    assert other[0] and "rank 1 arrived, and rank 0 did not" in other[1]
+    assert not invitations()
+
+
+def test_a_given_secret_is_never_published_and_ctrl_c_ends_the_wait():
+    with started([*by_hand(0, ROUNDEL_SECRET="swordfish"), *RANK]) as first:
+        while not invitations():
+            assert first.poll() is None, first.communicate()[0]
+            time.sleep(0.05)
+        (invitation,) = invitations()
+        assert invitation.stat().st_mode & 0o777 == 0o600
+        assert json.loads(invitation.read_text())[-1] is None
+        wrong, missing = run([*by_hand(1, ROUNDEL_SECRET="other"), *RANK], [*by_hand(1), *RANK])
+        assert "Rank 0 holds a different secret" in wrong[1]
+        assert "this rank does not" in missing[1]
+        first.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in first.communicate(timeout=20)[0]
+    assert not invitations()
+
+
+def test_different_versions_are_refused(tmp_path):
+    record = tmp_path / "roundel-9.9.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Name: roundel\nVersion: 9.9\n")
+    for code, output in run([*by_hand(0), *RANK], [*by_hand(1, PYTHONPATH=tmp_path), *RANK]):
+        assert code and re.search("different versions of Roundel: .* on rank 0; 9.9 on rank 1", output), output
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ("HOROVOD_RANK=0 HOROVOD_SIZE=2", "original Horovod's horovodrun"),
+        ("RANK=0 WORLD_SIZE=2", "MASTER_ADDR is not set"),
+        ("RANK=2 WORLD_SIZE=2 MASTER_ADDR=localhost", "rank 2 of 2"),
+        ("RANK=one WORLD_SIZE=2 MASTER_ADDR=localhost", "RANK is 'one'"),
+        ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=localhost GLOO_SOCKET_IFNAME=absent0", "GLOO_SOCKET_IFNAME.*choose from"),
+        ("PMI_RANK=0 PMI_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=http", "MASTER_PORT is 'http'"),
+        ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2", "MASTER_ADDR.*mpi4py"),
+        ("SLURM_PROCID=0 SLURM_STEP_ID=0", "SLURM_STEP_NUM_TASKS is not set"),
+        ("ALPS_APP_PE=0", "aprun does not say how many"),
+    ],
+)
+def test_bad_variables_are_named(monkeypatch, variables, message):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    for assignment in variables.split():
+        monkeypatch.setenv(*assignment.split("="))
+    with pytest.raises(ValueError, match=message):
+        meet(None, Settings.from_environment())
+
+
+@pytest.mark.parametrize("step", ["", "4294967290"], ids=["sbatch", "salloc"])
+def test_a_slurm_allocation_is_no_launcher(monkeypatch, step):
+    for variable, value in {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_STEP_ID": step}.items():
+        monkeypatch.setenv(variable, value)
+    assert detect() is None
+
+
+names = st.text("abc-.019", min_size=1, max_size=4)
+numbers = st.text("0123456789", min_size=1, max_size=3)
+ranges = st.lists(st.lists(numbers, min_size=1, max_size=2), min_size=1, max_size=3)
+
+
+@given(st.lists(st.tuples(st.lists(st.tuples(names, ranges), max_size=2), names), min_size=1, max_size=3))
+def test_first_node_of_any_list(groups):
+    text = ",".join(
+        "".join(f"{name}[{','.join(map('-'.join, spans))}]" for name, spans in parts) + end for parts, end in groups
+    )
+    parts, end = groups[0]
+    assert first_node(text) == "".join(name + spans[0][0] for name, spans in parts) + end
+
+
+@given(st.text("n1[],- ", max_size=10))
+def test_any_text_gives_a_name_or_a_value_error(text):
+    try:
+        node = first_node(text)
+    except ValueError as error:
+        assert repr(text) in str(error)
+    else:
+        assert re.fullmatch("[n1-]+", node)
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=12), st.booleans())
+def test_hosts_are_recovered_from_local_ranks(hosts, equal_names):
+    hosts = sorted(hosts) if equal_names else hosts
+    labels = ["same"] * len(hosts) if equal_names else hosts
+    assert place(number_hosts(labels, [each.local_rank for each in place(hosts)])) == place(hosts)
