@@ -4,11 +4,15 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tempfile
+import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
 
 from figures import Figures, extract
+from link import Host, rank_launchers
 
 # A launcher is the start of a command line, up to the number of ranks.
 HOROVODRUN = (str(Path(sysconfig.get_path("scripts"), "horovodrun")), "-np")
@@ -31,23 +35,40 @@ class Contender(NamedTuple):
     launcher: tuple[str, ...]
     arguments: tuple[str, ...]
 
-    def run(self, script: str, arguments: Sequence[str], ranks: int) -> Figures:
-        """Run one job and return its figures. If it fails, exit with its output."""
+    def run(self, script: str, arguments: Sequence[str], ranks: int, hosts: Sequence[Host]) -> Figures:
+        """Run one job, on `hosts` if there are any, and return its figures. If it fails, exit with its output."""
         worker = [sys.executable, str(Path(__file__).with_name(script)), *self.arguments, *arguments]
-        job = subprocess.run(
-            [*self.launcher, str(ranks), *worker],
-            env=os.environ | ENVIRONMENT,
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
-        figures = extract(job.stdout)
-        if job.returncode != 0 or figures is None:
-            raise SystemExit(f"{job.stdout}{job.stderr}\n{self.name} failed in {script} (exit code {job.returncode})")
+        launchers = rank_launchers(hosts, ranks) if hosts else [[*self.launcher, str(ranks)]]
+        output = self._complete([[*launcher, *worker] for launcher in launchers])
+        if (figures := extract(output)) is None:
+            raise SystemExit(f"{output}\n{self.name} gave no figures in {script}")
         return figures
+
+    def start_up(self, ranks: int) -> Figures:
+        """Time the launcher alone, on a program that does nothing."""
+        start = time.perf_counter()
+        self._complete([[*self.launcher, str(ranks), "true"]])
+        return {f"{ranks} x true (ms)": (time.perf_counter() - start) * 1e3}
+
+    def _complete(self, commands: Sequence[Sequence[str]]) -> str:
+        """Run the commands side by side, and return their output. The first to fail ends the others."""
+        with tempfile.TemporaryFile("a+", errors="replace") as log, ThreadPoolExecutor(len(commands)) as waiters:
+            jobs = [subprocess.Popen(each, env=os.environ | ENVIRONMENT, stdout=log, stderr=log) for each in commands]
+            try:
+                exits = as_completed([waiters.submit(job.wait) for job in jobs])
+                code = next(filter(None, (each.result() for each in exits)), 0)
+            finally:
+                for job in jobs:
+                    job.terminate()
+            log.seek(0)
+            output = log.read()
+        if code:
+            raise SystemExit(f"{output}\n{self.name} failed (exit code {code})")
+        return output
 
 
 ROUNDEL = Contender("roundel", HOROVODRUN, ("horovod",))
 GLOO = Contender("gloo", TORCHRUN, ("gloo",))
 DDP = Contender("ddp", TORCHRUN, ("gloo",))
+BARE_TORCHRUN = Contender("torchrun", TORCHRUN, ())
 ALONE = Contender("alone", TORCHRUN, ("gloo", "--alone"))

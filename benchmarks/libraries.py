@@ -18,6 +18,7 @@ class Library(NamedTuple):
     sum_in_place: Callable[[torch.Tensor], object]
     gather: Callable[[object], list]
     distribute: Callable[[nn.Module, Optimizer], Trainer]
+    barrier: Callable[[], object]
 
 
 @contextmanager
@@ -32,7 +33,7 @@ def horovod() -> Iterator[Library]:
         return model, hvd.DistributedOptimizer(optimizer, model.named_parameters())
 
     hvd.init()
-    yield Library(hvd.rank(), hvd.size(), sum_in_place, hvd.allgather_object, distribute)
+    yield Library(hvd.rank(), hvd.size(), sum_in_place, hvd.allgather_object, distribute, hvd.barrier)
     hvd.shutdown()
 
 
@@ -49,7 +50,7 @@ def gloo() -> Iterator[Library]:
         return ddp, optimizer
 
     dist.init_process_group("gloo")
-    yield Library(dist.get_rank(), dist.get_world_size(), dist.all_reduce, gather, distribute)
+    yield Library(dist.get_rank(), dist.get_world_size(), dist.all_reduce, gather, distribute, dist.barrier)
     dist.destroy_process_group()
 
 

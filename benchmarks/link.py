@@ -1,0 +1,51 @@
+"""Two hosts on one machine: network namespaces joined by a veth pair of limited rate. It needs root and iproute2."""
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+
+# The start of a command line that runs the rest on a host.
+Host = Sequence[str]
+
+_DEVICE, _NETWORK = "wire", "10.78.0"
+# Ranks that see one /dev/shm would talk through it, and never cross the link.
+_OWN_MEMORY = ("sh", "-c", 'mount --bind "$0" /dev/shm && exec "$@"')
+
+
+def _do(command: str) -> None:
+    try:
+        subprocess.run(command.split(), check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise SystemExit(f"--link needs root, iproute2 and a rate such as 1gbit: {error}") from None
+
+
+@contextlib.contextmanager
+def two_hosts(rate: str) -> Iterator[list[Host]]:
+    names = [f"roundel-bench-{os.getpid()}{side}" for side in "ab"]
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            _do(f"ip netns add {name}")
+            stack.callback(_do, f"ip netns delete {name}")
+            _do(f"mkdir /dev/shm/{name}")
+            stack.callback(_do, f"rm -r /dev/shm/{name}")
+        _do(f"ip link add {_DEVICE} netns {names[0]} type veth peer name {_DEVICE} netns {names[1]}")
+        for number, name in enumerate(names, 1):
+            _do(f"ip -n {name} addr add {_NETWORK}.{number}/24 dev {_DEVICE}")
+            _do(f"ip -n {name} link set {_DEVICE} up")
+            _do(f"ip -n {name} link set lo up")
+            _do(f"tc -n {name} qdisc add dev {_DEVICE} root tbf rate {rate} burst 256kb latency 50ms")
+        # `ip netns exec` gives each command a mount namespace of its own.
+        yield [("ip", "netns", "exec", name, *_OWN_MEMORY, f"/dev/shm/{name}") for name in names]
+
+
+def rank_launchers(hosts: Sequence[Host], ranks: int) -> Iterator[list[str]]:
+    """The start of each rank's command line. The hosts get equal shares, and every library torchrun's variables."""
+    per_host = ranks // len(hosts)
+    for rank in range(ranks):
+        yield [
+            *hosts[rank // per_host],
+            *("env", f"RANK={rank}", f"WORLD_SIZE={ranks}", f"LOCAL_RANK={rank % per_host}"),
+            *(f"LOCAL_WORLD_SIZE={per_host}", f"MASTER_ADDR={_NETWORK}.1", "MASTER_PORT=29500"),
+            f"GLOO_SOCKET_IFNAME={_DEVICE}",
+        ]
