@@ -79,7 +79,7 @@ def invitations():
     return [path for folder in ("TMPDIR", "HOME") for path in Path(os.environ[folder]).glob(".roundel-*-" + "?" * 24)]
 
 
-def check(places, *commands, on_one_host=False):
+def check(places, *commands, on_one_host=False, leftovers=0):
     results = run(*commands)
     output = "".join(text for _, text in results)
     assert not any(code for code, _ in results), output
@@ -89,12 +89,13 @@ def check(places, *commands, on_one_host=False):
         assert report["exported"] == report["place"]
         assert report["total"] == sum(range(report["place"][1] + 1))
         assert not on_one_host or set(report["listens"]) <= {"127.0.0.1"}
-    assert not invitations()
+    assert len(invitations()) <= leftovers
 
 
 def test_torchrun_on_one_host_with_a_restart():
     launcher = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
-    check(TWO_ON_ONE, [*launcher, *RANK, "die_once", "again"], on_one_host=True)
+    # PyTorch 2.4 restarts on another port, so the dead rank's invitation is not replaced.
+    check(TWO_ON_ONE, [*launcher, *RANK, "die_once", "again"], on_one_host=True, leftovers=1)
 
 
 def test_torchrun_on_two_hosts_with_a_restart(hosts):
