@@ -38,5 +38,5 @@ def gloo_group(store: dist.Store, rank: int, size: int, address: str, timeout: d
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=address)]
     options._timeout = timeout
-    options._threads = 2
+    options._threads = 4
     return gloo(store, rank, size, options)

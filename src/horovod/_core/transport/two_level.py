@@ -14,8 +14,9 @@ from horovod._core.transport.gloo import Gloo
 from horovod._core.transport.meeting import Meeting
 from horovod._core.transport.torch_group import NO_ARITHMETIC, allreduce_as_int32, split_divisor
 
-_CHUNK_BYTES = 2**20
-_CHUNKS_IN_FLIGHT = 4
+_CHUNK_BYTES = 2**18  # for each host, since a ring cuts a chunk into that many pieces
+_CHUNKS_IN_FLIGHT = 8  # with fewer, the link idles while Gloo's ends confirm that they are ready
+_BROADCAST_BYTES = 2**22
 
 
 class TwoLevel(Transport):
@@ -38,7 +39,7 @@ class TwoLevel(Transport):
             allreduce_as_int32(self, source, target, op)
             return
         early, late = split_divisor(source.dtype, divisor)
-        length = _CHUNK_BYTES // source.itemsize
+        length = _CHUNK_BYTES * len(self._hosts) // source.itemsize
         # While some chunks are on the link, the next is summed on the host, and the last is handed round.
         flying: collections.deque[tuple[torch.Tensor, Any]] = collections.deque()
         for part, chunk in zip(source.split(length), target.split(length), strict=True):
@@ -57,7 +58,7 @@ class TwoLevel(Transport):
 
     def broadcast(self, data: torch.Tensor, root: int) -> None:
         host = next(number for number, ranks in enumerate(self._hosts) if root in ranks)
-        for chunk in data.split(_CHUNKS_IN_FLIGHT * _CHUNK_BYTES // data.itemsize):
+        for chunk in data.split(_BROADCAST_BYTES // data.itemsize):
             if host == self._host:
                 self._local.broadcast(chunk, self._hosts[host].index(root))
             if self._cross:
