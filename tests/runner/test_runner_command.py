@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -11,6 +12,9 @@ import time
 from pathlib import Path
 
 import pytest
+
+from horovod._control import wire
+from horovod.runner._resources import usable_cores
 
 HOROVODRUN = [sys.executable, "-m", "horovod.runner"]
 PRELUDE = """
@@ -95,8 +99,9 @@ def is_gone(litter):
 
 
 def test_no_framework_is_imported():
-    check = "import sys, horovod.runner.launch, horovod.runner._agent; assert not {'torch', 'numpy'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", check], check=True)
+    check = "import sys, horovod.runner.launch, horovod.runner._agent; assert not heavy & set(sys.modules)"
+    heavy = {"torch", "numpy", "psutil", "yaml", "cloudpickle"}
+    subprocess.run([sys.executable, "-c", f"heavy = {heavy}; {check}"], check=True)
 
 
 def test_arguments_arrive_as_typed(launch):
@@ -121,6 +126,46 @@ def test_environment(launch, monkeypatch):
     socket.create_server((first["MASTER_ADDR"], int(first["MASTER_PORT"]))).close()
     Path("go").touch()
     assert finish(launcher)[0] == 0
+
+
+@pytest.mark.parametrize("chosen", ["", "7"])
+def test_two_names_for_this_host_are_two_hosts_that_share_its_cores(launch, monkeypatch, chosen):
+    monkeypatch.setenv("OMP_NUM_THREADS", chosen)
+    assert finish(launch("announce(dict(os.environ))", wrapper=["-H", "localhost:1,127.0.0.9:4"]))[0] == 0
+    for rank, (name, variables) in enumerate(zip(["localhost", "127.0.0.9"], announcements(), strict=True)):
+        assert (variables["HOROVOD_HOSTNAME"], variables["HOROVOD_CROSS_RANK"]) == (name, str(rank))
+        assert variables["ROUNDEL_COORDINATOR"].startswith("127.0.0.1:")
+        assert variables["OMP_NUM_THREADS"] == (chosen or str(max(1, usable_cores() // 2)))
+
+
+def test_flags_beat_the_config_file_which_beats_the_environment(launch, monkeypatch):
+    monkeypatch.setenv("HOROVOD_CYCLE_TIME", "9")
+    Path("job.yaml").write_text("params:\n  fusion_threshold_mb: 32\n  cycle_time_ms: 2.5\n")
+    flags = ["--config-file", "job.yaml", "--fusion-threshold-mb", "0", "--no-stall-check", "--start-timeout", "70"]
+    assert finish(launch("announce(dict(os.environ))", wrapper=[*flags, "--mpi", "--mpi-args=-x A"]))[0] == 0
+    expected = {"FUSION_THRESHOLD": "0", "CYCLE_TIME": "2.5", "STALL_CHECK_DISABLE": "1", "START_TIMEOUT": "70"}
+    assert {name: announcements()[0][f"HOROVOD_{name}"] for name in expected} == expected
+
+
+def test_output_files_and_timestamps(launch):
+    flags = ["--output-filename", "logs", "--prefix-output-with-timestamp"]
+    stdout = finish(launch("print('hi', end='')", wrapper=flags))[1].decode()
+    for text in (stdout, Path("logs/rank.1/stdout").read_text()):
+        assert re.search(r"\d\d:\d\d:\d\d \d{4}\[1\]<stdout>:hi\n", text)
+
+
+def test_a_caller_without_the_secret_neither_ends_nor_stalls_the_job(launch):
+    launcher = launch("announce(os.environ['ROUNDEL_COORDINATOR']); await_file('go')")
+    host, port = announcements()[0].split(":")
+    with socket.create_connection((host, int(port))):
+        with pytest.raises(PermissionError):
+            wire.connect(host, int(port), "another job's secret")
+        Path("go").touch()
+        assert finish(launcher) == (0, b"", "")
+
+
+def test_check_build():
+    assert "[X] PyTorch" in subprocess.check_output([*HOROVODRUN, "--check-build"], text=True)
 
 
 def test_output_is_prefixed_and_byte_safe(launch):
@@ -250,6 +295,16 @@ def test_nothing_is_left_after_killing_the(launch, victim):
         (["-np", "two", "true"], 2, "whole number"),
         (["true"], 2, "-np is required"),
         (["-np", "2"], 2, "no command"),
+        (["-np", "3", "-H", "localhost:2", "true"], 2, "3 ranks do not fit in 2 slots"),
+        (["-np", "1", "--hosts=-v:1", "true"], 2, "no '-' first"),
+        (["-np", "1", "--hostfile", "nowhere", "true"], 2, "cannot read the hostfile nowhere"),
+        (["-np", "1", "--config-file", "nowhere", "true"], 2, "cannot read the config file nowhere"),
+        (["-np", "1", "--network-interface", "none0", "true"], 1, "no network interface 'none0'"),
+        (["-np", "1", "--min-np", "2", "true"], 2, "more than -np"),
+        (["-np", "1", "--output-filename", "train.py", "true"], 2, "takes a folder"),
+        (["-np", "2", "--coordinator", "localhost", "true"], 2, "needs HOST:PORT"),
+        (["-np", "2", "--coordinator", "localhost:1", "true"], 2, "needs --num-hosts"),
+        (["-np", "2", "--coordinator", "localhost:1", "--num-hosts", "2", "true"], 2, "needs a secret"),
         (["-np", "2", "no-such-program"], 127, "command not found"),
         (["-np", "2", "python train.py"], 127, "remove the quotes"),
         (["-np", "2", "A=1", "true"], 127, "to set a variable"),

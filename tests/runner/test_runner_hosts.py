@@ -2,14 +2,13 @@ import math
 
 import pytest
 
-from horovod._control.placement import Placement, Ticket
-from horovod.runner._environment import worker_environment
-from horovod.runner._protocol import Decoder, Output, ProtocolError, Ready, Start, Stop, encode
+from horovod.runner._environment import portable, worker_defaults
+from horovod.runner._protocol import Decoder, Output, ProtocolError, Start, Stop, encode
 from horovod.runner._resources import cpu_quota
 
 
 def test_messages_survive_any_cut():
-    messages = [Start(0, ["a b", "\udcff"], "/", {"A": "é"}), Output(1, "stdout", b"\xff\0"), Stop()]
+    messages = [Start(0, ["a b", "\udcff"], "/", {"A": "é"}, {}), Output(1, "stdout", b"\xff\0"), Stop()]
     decoder = Decoder()
     stream = b"".join(map(encode, messages))
     decoded = [message for byte in stream for message in decoder.feed(bytes([byte]))]
@@ -39,9 +38,13 @@ def test_cgroup_quota(tmp_path, membership, files, cores):
     assert cpu_quota(tmp_path / "membership", tmp_path) == cores
 
 
-@pytest.mark.parametrize(("chosen", "ranks", "threads"), [(None, 3, "2"), (None, 16, "1"), ("", 2, "4"), ("7", 2, "7")])
-def test_ranks_share_the_cores_unless_the_user_chose(chosen, ranks, threads):
-    inherited = {} if chosen is None else {"OMP_NUM_THREADS": chosen}
-    placement = Placement(size=ranks, local_size=ranks)
-    environment = worker_environment(inherited, placement, Ticket("h", 1, "s", "j"), Ready("h", 8, 2), ("h", 2))
-    assert environment["OMP_NUM_THREADS"] == threads
+@pytest.mark.parametrize(("ranks", "threads"), [(3, "2"), (16, "1"), (2, "4")])
+def test_ranks_share_the_cores(ranks, threads):
+    assert worker_defaults(8, ranks, ("h", 2), "")["OMP_NUM_THREADS"] == threads
+
+
+def test_what_describes_one_host_stays_there():
+    kept = {"PATH": "/bin", "NCCL_DEBUG": "INFO", "HOME_DATA": "a 'b'"}
+    assert (
+        portable(kept | {"HOME": "/h", "SSH_AUTH_SOCK": "s", "BASH_FUNC_ml%%": "() { x; }", "f": "() { y; }"}) == kept
+    )

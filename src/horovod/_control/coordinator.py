@@ -19,7 +19,8 @@ class Coordinator:
     def __init__(self, secret: str, host: str = "127.0.0.1", port: int = 0) -> None:
         self._selector = selectors.DefaultSelector()
         self._gate = Gate(host, port, secret, self._selector, self._admit)
-        self.port = self._gate.port
+        self.host, self.port, self.secret = host, self._gate.port, secret
+        self._receptions: dict[str, Callable[[Link, Message], None]] = {}
         self._board = Board()
         self._workers: dict[Link, int | None] = {}
         self._errands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -32,6 +33,10 @@ class Coordinator:
     def worker_exited(self, rank: int, how: str) -> None:
         """Take the launcher's word that a worker has ended, so that nobody waits for it."""
         self._later(lambda: self._board.worker_gone(rank, f"rank {rank} {how}"))
+
+    def welcome(self, purpose: str, receive: Callable[[Link, Message], None]) -> None:
+        """Hand over each link that opens with a visit for this purpose. `receive` must not block."""
+        self._receptions[purpose] = receive
 
     def close(self) -> None:
         self._serving = False
@@ -83,6 +88,11 @@ class Coordinator:
         kind, worker = message["type"], self._workers[link]
         if kind == "hello":
             self._workers[link] = message["worker"]
+        elif kind == "visit":
+            receive = self._receptions[message["purpose"]]
+            del self._workers[link]
+            self._selector.unregister(link.socket)
+            receive(link, message)
         elif worker is None:
             raise ValueError("a worker must say hello first")
         elif kind == "gather":

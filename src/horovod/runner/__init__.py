@@ -1,1 +1,5 @@
 """Starting and supervising a job's workers. It imports no framework."""
+
+from horovod.runner._api import run
+
+__all__ = ["run"]

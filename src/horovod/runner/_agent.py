@@ -1,6 +1,6 @@
 """The process that owns a job's workers on one host: `python -m horovod.runner._agent JOB`.
 
-It takes orders on stdin and reports on stdout. When stdin ends, for whatever reason, so does the job on this host.
+It takes orders on stdin and reports on stdout. When stdin ends or heartbeats stop, so does the job on this host.
 It runs as two processes, a keeper and the agent proper, so that either cleans up when the other is killed.
 """
 
@@ -11,14 +11,13 @@ import functools
 import os
 import selectors
 import signal
-import socket
 import sys
 
 from horovod.runner import _process_tree, _resources
-from horovod.runner._protocol import READ_SIZE, Decoder, Exited, Message, Output, Ready, Signal, Start, Stop, encode
+from horovod.runner._protocol import READ_SIZE, Check, Exited, Output, Ready, Signal, Start, Stop
+from horovod.runner._uplink import Uplink
 from horovod.runner._worker import Worker, explain_start_failure
 
-_STDIN, _STDOUT = 0, 1
 _STREAMS = ("stdout", "stderr")
 _LARGEST_PIPE_BYTES = 1 << 20
 
@@ -29,20 +28,23 @@ class Agent:
     def __init__(self, keeper_lifeline: int) -> None:
         self._workers: dict[int, Worker] = {}
         self._pipes: dict[int, tuple[int, str]] = {}
-        self._decoder = Decoder()
+        self._uplink = Uplink()
         self._serving = True
         self._selector = selectors.DefaultSelector()
         self._wakeups = _wake_on_child_exit()
-        self._selector.register(_STDIN, selectors.EVENT_READ, self._read_orders)
+        self._selector.register(Uplink.ORDERS, selectors.EVENT_READ, self._uplink.listen)
         self._selector.register(self._wakeups, selectors.EVENT_READ, self._reap)
         self._selector.register(keeper_lifeline, selectors.EVENT_READ, self._stop)
 
     def serve(self) -> None:
         try:
-            self._send(Ready(socket.gethostname(), _resources.usable_cores(), _resources.free_port()))
-            while self._serving:
-                for key, _ in self._selector.select():
+            ssh = os.environ.get("SSH_CONNECTION", "")
+            self._uplink.send(Ready(_resources.machine_name(), _resources.usable_cores(), _resources.free_port(), ssh))
+            while self._serving and self._uplink.is_up:
+                for key, _ in self._selector.select(0 if self._uplink.orders else self._uplink.patience):
                     key.data()
+                self._uplink.keep_alive()
+                self._obey()
         finally:
             _process_tree.end_descendants()
         for pipe in list(self._pipes):
@@ -51,16 +53,18 @@ class Agent:
     def _stop(self) -> None:
         self._serving = False
 
-    def _read_orders(self) -> None:
-        data = os.read(_STDIN, READ_SIZE)
-        if not data:
-            self._stop()
-        for order in self._decoder.feed(data):
+    def _obey(self) -> None:
+        while self._uplink.orders:
+            order = self._uplink.orders.popleft()
             if isinstance(order, Start):
                 self._start(order)
             elif isinstance(order, Signal) and order.worker in self._workers:
                 self._workers[order.worker].send_signal(signal.Signals[order.name])
                 self._report_exits()
+            elif isinstance(order, Check):
+                from horovod.runner._network import run_check  # a job on one host starts quicker without it
+
+                self._uplink.send(run_check(order))
             elif isinstance(order, Stop):
                 self._stop()
 
@@ -70,7 +74,7 @@ class Agent:
                 stdout, stderr = (self._open_pipe(request.worker, stream, write_ends) for stream in _STREAMS)
                 self._workers[request.worker] = Worker(request, stdout, stderr)
             except OSError as error:
-                self._send(explain_start_failure(request, error))
+                self._uplink.send(explain_start_failure(request, error))
 
     def _open_pipe(self, worker: int, stream: str, write_ends: contextlib.ExitStack) -> int:
         read_end, write_end = os.pipe()
@@ -89,7 +93,7 @@ class Agent:
         except BlockingIOError:
             return 0
         if data:
-            self._send(Output(*self._pipes[pipe], data))
+            self._uplink.send(Output(*self._pipes[pipe], data))
         else:
             self._selector.unregister(pipe)
             del self._pipes[pipe]
@@ -117,15 +121,7 @@ class Agent:
                 del self._workers[number]
                 for pipe in [pipe for pipe, (owner, _) in self._pipes.items() if owner == number]:
                     self._drain(pipe)
-                self._send(Exited(number, status))
-
-    def _send(self, message: Message) -> None:
-        unsent = memoryview(encode(message))
-        try:
-            while unsent:
-                unsent = unsent[os.write(_STDOUT, unsent) :]
-        except ConnectionError:
-            self._stop()
+                self._uplink.send(Exited(number, status))
 
 
 def _wake_on_child_exit() -> int:

@@ -2,19 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TextIO
 
+from horovod._errors import ArgumentError
 from horovod.runner._lines import LineMerger
 from horovod.runner._writer import Writer
 
 _OWN_PREFIX = b"horovodrun: "
 
 
+class _File:
+    """Opened for each write, since a large job has more files than a process has descriptors."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"")
+
+    def write(self, data: bytes, *, droppable: bool = True) -> None:
+        with contextlib.suppress(OSError), self._path.open("ab") as file:  # a full disk must not end the run
+            file.write(data)
+
+    def close(self) -> int:
+        return 0
+
+
 class _Destination:
-    def __init__(self, descriptor: int) -> None:
-        self._merger = LineMerger()
-        self._writer = Writer(descriptor)
+    def __init__(self, writer: Writer | _File, stamp: Callable[[], bytes]) -> None:
+        self._merger = LineMerger(stamp)
+        self._writer = writer
         self._lock = threading.Lock()
 
     def write(self, prefix: bytes, data: bytes, *, droppable: bool = True) -> None:
@@ -32,16 +54,44 @@ class _Destination:
 
 
 class Console:
-    """Safe from any thread."""
+    """Writes to descriptors or to text streams. Safe from any thread."""
 
-    def __init__(self, stdout: int = 1, stderr: int = 2) -> None:
-        self._stdout = _Destination(stdout)
+    def __init__(self, stdout: int | TextIO = 1, stderr: int | TextIO = 2, *, timestamps: bool = False) -> None:
+        self._stamp: Callable[[], bytes] = (lambda: time.ctime().encode()) if timestamps else bytes
+        self._stdout = _Destination(Writer(stdout), self._stamp)
         # On one terminal or in one file, the two streams must respect each other's lines.
-        self._stderr = self._stdout if os.path.sameopenfile(stdout, stderr) else _Destination(stderr)
+        is_shared = (
+            os.path.sameopenfile(stdout, stderr)
+            if isinstance(stdout, int) and isinstance(stderr, int)
+            else stdout is stderr
+        )
+        self._stderr = self._stdout if is_shared else _Destination(Writer(stderr), self._stamp)
         self._streams = {"stdout": self._stdout, "stderr": self._stderr}
+        self._copies: dict[bytes, _Destination] = {}
+        self._folder: Path | None = None
+
+    def copy_to(self, folder: str, size: int) -> None:
+        """Also write each rank's streams to FOLDER/rank.N/, from when it is started."""
+        self._folder, self._digits = Path(folder), len(str(size - 1))
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ArgumentError(f"cannot create {folder}: {error.strerror}; --output-filename takes a folder") from None
+
+    def begin(self, rank: int) -> None:
+        try:
+            for stream in self._streams:
+                if self._folder:
+                    file = _File(self._folder / f"rank.{rank:0{self._digits}}" / stream)
+                    self._copies[_prefix(rank, stream)] = _Destination(file, self._stamp)
+        except OSError as error:
+            raise ArgumentError(f"cannot write {error.filename}: {error.strerror}; change --output-filename") from None
 
     def write(self, rank: int, stream: str, data: bytes) -> None:
-        self._streams[stream].write(_prefix(rank, stream), data)
+        prefix = _prefix(rank, stream)
+        if copy := self._copies.get(prefix):
+            copy.write(prefix, data)
+        self._streams[stream].write(prefix, data)
 
     def finish(self, rank: int | None = None) -> None:
         """Write the unfinished lines of one rank, or of all."""
@@ -52,6 +102,8 @@ class Console:
         self._stderr.write(_OWN_PREFIX, os.fsencode(f"{message}\n"), droppable=False)
 
     def close(self) -> None:
+        for copy in self._copies.values():
+            copy.close()
         if self._stdout is not self._stderr and (unread := self._stdout.close()):
             self.say(f"dropped the last {unread} bytes of output: nothing was reading it")
         self._stderr.close()

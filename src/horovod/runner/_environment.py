@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 from horovod._control.placement import Placement, Ticket
-from horovod.runner._protocol import Ready
+
+# These describe one host or one login, or hold a shell function, and would mislead elsewhere.
+_HOST_SPECIFIC = re.compile(
+    r"_|HOME|USER|LOGNAME|MAIL|SHELL|SHLVL|OLDPWD|HOST|HOSTNAME|DISPLAY|XAUTHORITY|TMPDIR|TMUX.*|KRB5CCNAME"
+    r"|SSH_.*|XDG_(RUNTIME_DIR|SESSION_.*)|DBUS_.*|BASH_FUNC_.*|NVIDIA_VISIBLE_DEVICES|SLURMD_NODENAME"
+)
 
 
-def worker_environment(
-    inherited: Mapping[str, str], placement: Placement, ticket: Ticket, host: Ready, master: tuple[str, int]
-) -> dict[str, str]:
-    """`master` is an address on rank 0's host that Roundel leaves free for the user's own process group."""
-    defaults = {
-        "OMP_NUM_THREADS": str(max(1, host.cores // placement.local_size)),
+def portable(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that are worth taking to another host."""
+    return {
+        name: value
+        for name, value in environment.items()
+        if not _HOST_SPECIFIC.fullmatch(name) and not value.startswith("() {")
+    }
+
+
+def worker_defaults(cores: int, ranks_on_machine: int, master: tuple[str, int], interfaces: str) -> dict[str, str]:
+    """What the user may overrule. `master` is an address on rank 0's host, free for the user's own process group."""
+    return {
+        "OMP_NUM_THREADS": str(max(1, cores // ranks_on_machine)),
         "PYTHONUNBUFFERED": "1",
         "MASTER_ADDR": master[0],
         "MASTER_PORT": str(master[1]),
+        **({"NCCL_SOCKET_IFNAME": f"={interfaces}"} if interfaces else {}),
     }
+
+
+def worker_identity(placement: Placement, ticket: Ticket, host: str) -> dict[str, str]:
     # Libraries such as Lightning read these, some of them at import.
     torchrun = {
         "RANK": str(placement.rank),
@@ -25,11 +42,4 @@ def worker_environment(
         "LOCAL_RANK": str(placement.local_rank),
         "LOCAL_WORLD_SIZE": str(placement.local_size),
     }
-    return {
-        **inherited,
-        **{name: inherited.get(name) or value for name, value in defaults.items()},
-        **torchrun,
-        **placement.to_environment(),
-        **ticket.to_environment(),
-        "HOROVOD_HOSTNAME": host.hostname,
-    }
+    return {**torchrun, **placement.to_environment(), **ticket.to_environment(), "HOROVOD_HOSTNAME": host}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 
 LONGEST_HELD_LINE = 1 << 20
 _LINE_ENDS = re.compile(rb"([\r\n])")
@@ -31,7 +32,8 @@ class LineMerger:
     Bars share the last row, and an ordinary line starts below them. Nothing is decoded.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, stamp: Callable[[], bytes] = bytes) -> None:
+        self._stamp = stamp
         self._lines: dict[bytes, _Line] = {}
         self._on_last_row: _Line | None = None
         self._merged = bytearray()
@@ -87,7 +89,7 @@ class LineMerger:
         if current is not line or line.shown is None:
             if current is not None:
                 self._merged += b"\r" if current.is_bar and line.is_bar else b"\n"
-            self._merged += line.prefix
+            self._merged += self._stamp() + line.prefix
             line.shown = 0
         self._merged += line.text[line.shown :]
         line.shown = len(line.text)

@@ -11,17 +11,20 @@ import struct
 from typing import NamedTuple, get_args
 
 READ_SIZE = 1 << 16
+HEARTBEAT_SECONDS = 2.0
+SILENCE_SECONDS = 12.0
 _LENGTHS = struct.Struct("!II")
 _MAX_FRAME_BYTES = 1 << 26
 
 
 class Start(NamedTuple):
-    """Start a worker. `environment` is laid over the agent's own."""
+    """Start a worker. `environment` is laid over the agent's own, and `defaults` fill what is then unset or empty."""
 
     worker: int
     command: list[str]
     directory: str
     environment: dict[str, str]
+    defaults: dict[str, str]
 
 
 class Signal(NamedTuple):
@@ -32,15 +35,47 @@ class Signal(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """End every process of the job on this host, and leave."""
+    """End every process of the job on this host, and leave. The rest is for a launcher that relays this."""
+
+    exit_code: int = 0
+    message: str = ""
+
+
+class Heartbeat(NamedTuple):
+    """Sent both ways across a network. An agent that has had one sends its own, and ends the job at silence."""
+
+
+class Check(NamedTuple):
+    """Look for these paths and interfaces, and try to reach the coordinator at each address."""
+
+    paths: list[str]
+    interfaces: str
+    addresses: list[str]
+    port: int
+    secret: str
+
+
+class Checked(NamedTuple):
+    """For each address of the Check, the host's own address on the way there, or what went wrong."""
+
+    problem: str
+    sources: dict[str, str]
+    errors: dict[str, str]
+
+
+class Interrupt(NamedTuple):
+    """The launcher that relays for this host has had a signal."""
+
+    name: str
 
 
 class Ready(NamedTuple):
     """An agent's first message: what the launcher needs to know about the host."""
 
-    hostname: str
+    machine: str
     cores: int
     free_port: int
+    ssh_connection: str
 
 
 class Output(NamedTuple):
@@ -62,7 +97,7 @@ class Exited(NamedTuple):
     status: int
 
 
-Message = Start | Signal | Stop | Ready | Output | StartFailed | Exited
+Message = Start | Signal | Stop | Heartbeat | Check | Checked | Interrupt | Ready | Output | StartFailed | Exited
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 
 

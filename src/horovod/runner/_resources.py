@@ -12,6 +12,14 @@ from pathlib import Path, PurePosixPath
 from horovod._control.placement import SHARED_MEMORY_FOLDER, shared_memory_prefix
 
 
+def machine_name() -> str:
+    """The same for agents that share their cores. Cloned machines often have one host name."""
+    try:
+        return f"{socket.gethostname()} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
+    except OSError:
+        return socket.gethostname()
+
+
 def usable_cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota = cpu_quota(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
@@ -50,7 +58,7 @@ def _quota_of(cgroup: Path) -> float:
 
 def free_port() -> int:
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.bind(("", 0))
         return probe.getsockname()[1]
 
 

@@ -22,10 +22,12 @@ class Worker:
 
     def __init__(self, request: Start, stdout: int, stderr: int) -> None:
         self._signals_sent: set[int] = set()
+        environment = os.environ | request.environment
+        environment |= {name: value for name, value in request.defaults.items() if not environment.get(name)}
         self._process = subprocess.Popen(
             request.command,
             cwd=request.directory,
-            env=os.environ | request.environment,
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,

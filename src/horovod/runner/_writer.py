@@ -1,10 +1,13 @@
-"""Writing to a descriptor whose reader may be slow, stuck or gone."""
+"""Writing to a descriptor or a text stream whose reader may be slow, stuck or gone."""
 
 from __future__ import annotations
 
+import codecs
+import contextlib
 import os
 import select
 import threading
+from typing import TextIO
 
 _BACKLOG_BYTES = 16 << 20
 _WRITE_BYTES = 1 << 14
@@ -19,8 +22,9 @@ class Writer:
     output is dropped until half of the backlog has gone, and a note in the stream says how much.
     """
 
-    def __init__(self, descriptor: int, limit: int = _BACKLOG_BYTES, patience: float = _PATIENCE_SECONDS) -> None:
-        self._descriptor = descriptor
+    def __init__(self, outlet: int | TextIO, limit: int = _BACKLOG_BYTES, patience: float = _PATIENCE_SECONDS) -> None:
+        self._outlet = outlet
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._limit = limit
         self._patience = patience
         self._backlog = bytearray()
@@ -71,10 +75,15 @@ class Writer:
                 self._changed.notify_all()
 
     def _write_some(self, chunk: bytearray) -> int:
+        if not isinstance(self._outlet, int):
+            with contextlib.suppress(OSError, ValueError):
+                self._outlet.write(self._decoder.decode(chunk))
+                self._outlet.flush()
+            return len(chunk)
         try:
-            return os.write(self._descriptor, chunk)
+            return os.write(self._outlet, chunk)
         except BlockingIOError:
-            select.select([], [self._descriptor], [])
+            select.select([], [self._outlet], [])
             return 0
         except OSError:
             # A closed pipe or a full disk is no reason to lose a training run.

@@ -1,0 +1,67 @@
+"""horovod.run. Every process of a job imports this, so the launcher itself loads only on a call."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+
+def run(
+    func: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int = 1,
+    min_num_proc: int | None = None,
+    max_num_proc: int | None = None,
+    slots: int | None = None,
+    reset_limit: int | None = None,
+    cooldown_range: Sequence[float] | None = None,
+    hosts: str | None = None,
+    hostfile: str | os.PathLike[str] | None = None,
+    host_discovery_script: str | None = None,
+    start_timeout: float | None = None,
+    ssh_port: int | None = None,
+    ssh_identity_file: str | os.PathLike[str] | None = None,
+    disable_cache: bool | None = None,
+    output_filename: str | os.PathLike[str] | None = None,
+    verbose: int | None = None,
+    use_gloo: bool | None = None,
+    use_mpi: bool | None = None,
+    mpi_args: str | None = None,
+    network_interface: str | None = None,
+    network_interfaces: Sequence[str] | None = None,
+    executable: str | None = None,
+    np: int | None = None,
+    min_np: int | None = None,
+    max_np: int | None = None,
+) -> list[Any]:
+    """Call `func(*args, **kwargs)` on every rank of a new job, and return the results in rank order.
+
+    The options are horovodrun's; `executable` is the workers' Python. When a rank raises, the job ends, and this
+    raises a RuntimeError with the rank and its traceback that is also, where possible, of the worker's error's type.
+    """
+    from horovod.runner._function_job import run_function
+
+    interfaces = network_interfaces or network_interface
+    return run_function(
+        func,
+        args,
+        kwargs,
+        executable,
+        num_proc=num_proc if np is None else np,
+        min_num_proc=min_num_proc if min_np is None else min_np,
+        max_num_proc=max_num_proc if max_np is None else max_np,
+        slots=slots,
+        reset_limit=reset_limit,
+        cooldown_range=cooldown_range,
+        hosts=hosts,
+        hostfile=hostfile,
+        host_discovery_script=host_discovery_script,
+        start_timeout=start_timeout,
+        ssh_port=ssh_port,
+        ssh_identity_file=ssh_identity_file,
+        output_filename=output_filename,
+        verbose=verbose,
+        nics=[interfaces] if isinstance(interfaces, str) else interfaces,
+    )

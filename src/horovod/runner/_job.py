@@ -1,0 +1,68 @@
+"""What a job is, wherever its hosts come from."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from typing import NamedTuple
+
+from horovod._errors import ArgumentError
+from horovod.runner._tunables import amount, to_variables
+
+
+class Job(NamedTuple):
+    command: list[str]
+    size: int
+    directory: str
+    variables: dict[str, str]
+    interfaces: str = ""
+    start_timeout: float | None = None
+    verbose: bool = False
+
+
+class Verdict(NamedTuple):
+    """How a job ended, and through which worker's fault."""
+
+    exit_code: int = 0
+    message: str = ""
+    worker: int | None = None
+
+
+def describe_job(options: Namespace) -> Job:
+    """Raises ArgumentError for options that do not fit together."""
+    _check_sizes(options)
+    sources = [name for name in ("hosts", "hostfile", "host_discovery_script", "coordinator") if vars(options)[name]]
+    if len(sources) > 1:
+        raise ArgumentError(f"--{' and --'.join(sources).replace('_', '-')} each say where the hosts are; give one")
+    if options.host_discovery_script:
+        raise ArgumentError("a host discovery script is not supported yet; list the hosts with -H or --hostfile")
+    if not options.coordinator and (options.num_hosts or options.host_rank is not None or options.secret_file):
+        raise ArgumentError("--num-hosts, --host-rank and --secret-file need --coordinator HOST:PORT")
+    try:
+        directory = os.getcwd()
+    except FileNotFoundError:
+        raise ArgumentError("the working directory no longer exists; change to one that does") from None
+    variables = to_variables(vars(options))
+    if options.tcp_flag:
+        variables["NCCL_IB_DISABLE"] = "1"
+    if timeout := options.start_timeout or _timeout_from_environment():
+        variables["HOROVOD_START_TIMEOUT"] = str(timeout)
+    interfaces = ",".join(options.nics or []) or os.environ.get("HOROVOD_GLOO_IFACE", "")
+    return Job(options.command, options.num_proc, directory, variables, interfaces, timeout, bool(options.verbose))
+
+
+def _check_sizes(options: Namespace) -> None:
+    size = options.num_proc
+    if not isinstance(size, int) or size < 1:
+        raise ArgumentError(f"num_proc needs a whole number of ranks, at least 1, not {size!r}")
+    if (options.min_num_proc or size) > size:
+        raise ArgumentError(f"--min-np {options.min_num_proc} is more than -np {size}; lower it, or raise -np")
+    if (options.max_num_proc or size) < size:
+        raise ArgumentError(f"--max-np {options.max_num_proc} is less than -np {size}; raise it, or lower -np")
+
+
+def _timeout_from_environment() -> float | None:
+    try:
+        return amount(os.environ.get("HOROVOD_START_TIMEOUT", "").strip() or "0") or None
+    except ValueError as error:
+        raise ArgumentError(f"HOROVOD_START_TIMEOUT {error}") from None

@@ -1,0 +1,22 @@
+"""The first code to run on another host. ssh carries this source there, so it works where Roundel is missing."""
+
+import json
+import sys
+
+GREETING = "roundel-agent-follows "
+
+
+def start(job_id: str, search_path: "list[str]") -> None:
+    sys.path[:0] = search_path
+    try:
+        from horovod.runner._agent import main
+        from horovod.runner._build import roundel_version
+    except Exception as error:
+        _greet(error=f"{type(error).__name__}: {error}")
+    else:
+        _greet(version=roundel_version())
+        main(job_id)
+
+
+def _greet(**facts: str) -> None:
+    print(f"\n{GREETING}{json.dumps(facts)}", flush=True)
