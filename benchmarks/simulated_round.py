@@ -5,7 +5,8 @@ import statistics
 import time
 
 from figures import Figures
-from horovod._core.planner import PLAIN, Planner, Ready
+from horovod._control.levels import PLAIN
+from horovod._core.planner import Planner, Ready
 from horovod._core.transport.hub import pack_table, unpack_table
 
 SIZES = (8, 64, 1024)

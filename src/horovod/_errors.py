@@ -7,6 +7,28 @@ class HorovodInternalError(RuntimeError):
     __module__ = "horovod.common.exceptions"
 
 
+class StallError(HorovodInternalError):
+    """A wait has passed the stall limit. An elastic job goes on without the late rank."""
+
+    __module__ = "horovod.common.exceptions"
+
+
+class DeadlockError(RuntimeError):
+    """Ranks wait for each other in different operations. It is a bug in the script, and is never retried."""
+
+    __module__ = "horovod.common.exceptions"
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """Workers are to join or leave an elastic job. Every rank raises it from the same commit()."""
+
+    __module__ = "horovod.common.exceptions"
+
+    def __init__(self, skip_sync: bool = False) -> None:
+        super().__init__(skip_sync)
+        self.skip_sync = skip_sync
+
+
 class MismatchError(RuntimeError):
     """Ranks disagree about an operation. Every rank raises it, and the job stays usable."""
 

@@ -1,5 +1,6 @@
-"""Refuse to run beside the original Horovod, which installs its files into the same package."""
+"""What is installed: Roundel's version, and perhaps the original Horovod, whose files go into the same package."""
 
+import functools
 import os
 import sys
 
@@ -32,3 +33,14 @@ def _find_original_horovod() -> str | None:
             if name.endswith(_METADATA_SUFFIXES) and name.rpartition(".")[0].partition("-")[0].lower() == "horovod":
                 return os.path.abspath(os.path.join(folder, name))
     return None
+
+
+@functools.cache
+def roundel_version() -> str:
+    """Every host of a job must have the same."""
+    import importlib.metadata  # slow, and most processes never ask
+
+    try:
+        return importlib.metadata.version("roundel")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"

@@ -3,19 +3,8 @@ import copy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from horovod._core.planner import (
-    BUCKET,
-    ELSEWHERE,
-    JOIN,
-    PASS,
-    PLAIN,
-    STEP,
-    STRICT,
-    Mismatch,
-    Planner,
-    Ready,
-    Withdrawn,
-)
+from horovod._control.levels import BUCKET, JOIN, PASS, PLAIN, STEP, STRICT
+from horovod._core.planner import ELSEWHERE, Mismatch, Planner, Ready, Withdrawn
 
 QUIET = ((), None)
 

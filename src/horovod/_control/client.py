@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -23,8 +24,15 @@ class Client:
         self._ids = itertools.count()
         self._replies: dict[int, queue.SimpleQueue[wire.Message]] = {}
         self._loss: str | None = None
-        self.tell("hello", worker=worker)
+        self.on_order: Callable[[wire.Message], None] = lambda _: None  # for what is no reply
+        self.on_loss: Callable[[str], None] = lambda _: None  # unless the coordinator said goodbye
+        self._link.probe_when_idle()
+        self.tell("hello", worker=worker, pid=os.getpid())
         threading.Thread(target=self._listen, name="roundel-control", daemon=True).start()
+
+    @property
+    def is_over(self) -> bool:
+        return self._loss is not None
 
     def tell(self, kind: str, **fields: Any) -> None:
         self._link.send({"type": kind, **fields})
@@ -50,10 +58,16 @@ class Client:
         return reply["value"]
 
     def _listen(self) -> None:
+        is_expected = False
         try:
             while True:
                 for message in self._link.receive(60):
-                    if replies := self._replies.get(message["reply_to"]):
+                    if "reply_to" not in message:
+                        is_expected |= message["type"] == "goodbye"
+                        self.on_order(message)
+                    elif replies := self._replies.get(message["reply_to"]):
                         replies.put(message)
         except OSError as error:
             self._loss = f"lost the job's coordinator at {self.ticket.host}:{self.ticket.port} ({error})"
+            if not is_expected:
+                self.on_loss(self._loss)

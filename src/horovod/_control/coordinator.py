@@ -1,16 +1,30 @@
-"""The job's meeting point. It takes no part in collectives."""
+"""The job's meeting point and watchman. It takes no part in collectives."""
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import queue
 import selectors
 import socket
+import sys
 import threading
 from collections.abc import Callable
+from typing import TypeVar
 
-from horovod._control.board import Board
+from horovod._control.attendance import Fault
+from horovod._control.board import Board, Reply
+from horovod._control.events import Event, Notice
+from horovod._control.monitor import REVIEW_SECONDS, Monitor
+from horovod._control.roster import Roster
 from horovod._control.wire import Gate, Link, Message
+
+T = TypeVar("T")
+
+
+def _print_notices(event: Event) -> None:
+    if isinstance(event, Notice):
+        print(f"Roundel: {event.text}", file=sys.stderr, flush=True)
 
 
 class Coordinator:
@@ -21,7 +35,10 @@ class Coordinator:
         self._gate = Gate(host, port, secret, self._selector, self._admit)
         self.host, self.port, self.secret = host, self._gate.port, secret
         self._receptions: dict[str, Callable[[Link, Message], None]] = {}
+        self.on_event: Callable[[Event], None] = _print_notices  # called on the coordinator's thread; must not block
         self._board = Board()
+        self._monitor = Monitor(self._publish, self._on_loss)
+        self._roster: Roster | None = None
         self._workers: dict[Link, int | None] = {}
         self._errands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._bell, self._ear = socket.socketpair()
@@ -30,9 +47,35 @@ class Coordinator:
         self._thread = threading.Thread(target=self._serve, name="roundel-coordinator", daemon=True)
         self._thread.start()
 
-    def worker_exited(self, rank: int, how: str) -> None:
-        """Take the launcher's word that a worker has ended, so that nobody waits for it."""
-        self._later(lambda: self._board.worker_gone(rank, f"rank {rank} {how}"))
+    def worker_exited(self, worker: int, how: str, succeeded: bool = False) -> None:
+        """Take the launcher's word that a worker has ended or is given up, so that nobody waits for it."""
+
+        def note() -> None:
+            self._read_all_from(worker)
+            self._monitor.exited(worker, how, succeeded)
+            self._on_loss(worker, succeeded)
+
+        self._later(note)
+
+    def blame(self, worker: int) -> Fault:
+        """The first failure behind a worker's end: its own, or that of the worker whose going caused it."""
+        return self._now(lambda: self._monitor.blame(worker))
+
+    def describe_progress(self) -> str:
+        return self._now(self._monitor.describe_progress)
+
+    def make_elastic(self, least: int) -> None:
+        """Call before any worker starts. No generation has fewer than `least` workers, until one has finished."""
+        self._monitor.is_elastic = True
+        self._roster = Roster(least, self._publish, lambda worker, order: self._monitor.attendance(worker).send(order))
+
+    def expect(self, workers: list[int]) -> None:
+        """Call before these workers of an elastic job start. The first generation waits for all that are expected."""
+        self._now(lambda: self._elastic_roster().expect(workers))
+
+    def retire(self, worker: int) -> None:
+        """Have a worker of an elastic job leave at its next commit."""
+        self._later(lambda: self._elastic_roster().retire(worker))
 
     def welcome(self, purpose: str, receive: Callable[[Link, Message], None]) -> None:
         """Hand over each link that opens with a visit for this purpose. `receive` must not block."""
@@ -42,6 +85,33 @@ class Coordinator:
         self._serving = False
         self._later(lambda: None)
         self._thread.join()
+
+    def _publish(self, event: Event) -> None:
+        self.on_event(event)
+
+    def _elastic_roster(self) -> Roster:
+        if self._roster is None:
+            raise ValueError("the job is not elastic")
+        return self._roster
+
+    def _on_loss(self, worker: int, succeeded: bool = False) -> None:
+        fault = self._monitor.attendance(worker).fault()
+        self._board.worker_gone(worker, f"rank {worker if fault.rank is None else fault.rank} {fault.how}")
+        if self._roster:
+            self._roster.remove(worker, succeeded)
+
+    def _now(self, question: Callable[[], T]) -> T:
+        """Not from `on_event`, and not after close()."""
+        answer: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+        def errand() -> None:
+            try:
+                answer.set_result(question())
+            except Exception as error:
+                answer.set_exception(error)
+
+        self._later(errand)
+        return answer.result()
 
     def _later(self, errand: Callable[[], None]) -> None:
         self._errands.put(errand)
@@ -55,9 +125,12 @@ class Coordinator:
 
     def _serve(self) -> None:
         while self._serving:
-            for key, _ in self._selector.select():
+            for key, _ in self._selector.select(REVIEW_SECONDS):
                 key.data()
+            if self._monitor.review() and self._roster:
+                self._roster.review()
         for link in list(self._workers):
+            self._send(link, {"type": "goodbye"})
             self._drop(link)
         self._gate.close()
         for resource in (self._selector, self._bell, self._ear):
@@ -67,7 +140,14 @@ class Coordinator:
         self._workers[link] = None
         self._selector.register(link.socket, selectors.EVENT_READ, lambda: self._read(link))
 
+    def _read_all_from(self, worker: int) -> None:
+        """Its last words may be behind the news of its exit."""
+        for link in [link for link, owner in self._workers.items() if owner == worker]:
+            self._read(link)
+
     def _read(self, link: Link) -> None:
+        if link not in self._workers:
+            return
         try:
             for message in link.receive():
                 self._handle(link, message)
@@ -76,18 +156,26 @@ class Coordinator:
 
     def _drop(self, link: Link) -> None:
         if link in self._workers:
-            del self._workers[link]
+            worker = self._workers.pop(link)
             self._selector.unregister(link.socket)
             link.close()
+            if worker is not None and worker not in self._workers.values():
+                self._monitor.link_dropped(worker)
+
+    @staticmethod
+    def _send(link: Link, message: Message) -> None:
+        with contextlib.suppress(OSError):  # the next read notices
+            link.send(message)
 
     def _handle(self, link: Link, message: Message) -> None:
         def reply(answer: Message) -> None:
-            with contextlib.suppress(OSError):  # the next read notices
-                link.send({"reply_to": message["id"], **answer})
+            self._send(link, {"reply_to": message["id"], **answer})
 
         kind, worker = message["type"], self._workers[link]
         if kind == "hello":
             self._workers[link] = message["worker"]
+            link.probe_when_idle()
+            self._monitor.greet(message["worker"], message["pid"], lambda order: self._send(link, order))
         elif kind == "visit":
             receive = self._receptions[message["purpose"]]
             del self._workers[link]
@@ -103,3 +191,15 @@ class Coordinator:
             self._board.post(message["key"], message["value"])
         elif kind == "read":
             self._board.read(message["key"], reply)
+        elif kind in ("is_under_way", "absent", "apply"):
+            self._consult_roster(worker, message, reply)
+        else:
+            self._monitor.hear(worker, message, reply)
+
+    def _consult_roster(self, worker: int, message: Message, reply: Reply) -> None:
+        roster = self._elastic_roster()
+        if message["type"] == "apply":
+            self._monitor.attendance(worker).parting = None  # it called shutdown() only to call init()
+            roster.apply(worker, message["introduction"], message["has_state"], reply)
+        else:
+            reply({"value": roster.absent() if message["type"] == "absent" else roster.generations > 0})

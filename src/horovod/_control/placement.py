@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import secrets
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 SHARED_MEMORY_FOLDER = "/dev/shm"
+ELASTIC_WORKER = "ROUNDEL_ELASTIC_WORKER"  # a worker's number, which outlasts its rank; set in elastic jobs only
 
 
 class Placement(NamedTuple):
@@ -21,22 +23,27 @@ class Placement(NamedTuple):
     def to_environment(self) -> dict[str, str]:
         return {f"HOROVOD_{field.upper()}": str(value) for field, value in self._asdict().items()}
 
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str]) -> Placement:
+        return cls(*(int(environment[f"HOROVOD_{field.upper()}"]) for field in cls._fields))
 
-def place(hosts: Sequence[Hashable]) -> list[Placement]:
+
+def place(hosts: Sequence[Hashable], local_ranks: Sequence[int] = ()) -> list[Placement]:
     """Place every rank, given the host of each. A cross rank counts the hosts that have the same local rank."""
-    local_sizes = Counter(hosts)
-    cross_sizes = Counter(local_rank for size in local_sizes.values() for local_rank in range(size))
-    seen_on_host: Counter[Hashable] = Counter()
-    seen_at_level: Counter[int] = Counter()
-    placements = []
-    for rank, host in enumerate(hosts):
-        level = seen_on_host[host]
-        placements.append(
-            Placement(rank, len(hosts), level, local_sizes[host], seen_at_level[level], cross_sizes[level])
+    local_ranks = local_ranks or _count_off(hosts)
+    local_sizes, cross_sizes = Counter(hosts), Counter(local_ranks)
+    return [
+        Placement(rank, len(hosts), local_rank, local_sizes[host], cross_rank, cross_sizes[local_rank])
+        for rank, (host, local_rank, cross_rank) in enumerate(
+            zip(hosts, local_ranks, _count_off(local_ranks), strict=True)
         )
-        seen_on_host[host] += 1
-        seen_at_level[level] += 1
-    return placements
+    ]
+
+
+def _count_off(labels: Sequence[Hashable]) -> list[int]:
+    """Number the items that have the same label."""
+    counters: defaultdict[Hashable, Iterator[int]] = defaultdict(itertools.count)
+    return [next(counters[label]) for label in labels]
 
 
 class Ticket(NamedTuple):

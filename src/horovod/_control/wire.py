@@ -27,6 +27,7 @@ _NONCE_BYTES = 16
 _PROOF_BYTES = 32
 _HEADER = struct.Struct(f"!I{_PROOF_BYTES}s")
 _HANDSHAKE_SECONDS = 10.0
+_DEAD_LINK_SECONDS = 12
 _MAX_STRANGERS = 256
 
 Message = dict[str, Any]
@@ -111,6 +112,17 @@ class Link:
         if timeout and not self._wait(select.POLLIN, timeout):
             return []
         return [json.loads(frame) for frame in self.receive_frames()]
+
+    def probe_when_idle(self) -> None:
+        """Break if the other host stops answering. Its kernel answers, so a busy or stopped process is no matter."""
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in (
+            ("TCP_KEEPIDLE", 4),
+            ("TCP_KEEPINTVL", 2),
+            ("TCP_USER_TIMEOUT", _DEAD_LINK_SECONDS * 1000),
+        ):
+            if hasattr(socket, option):
+                self.socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from horovod._control.levels import STRICT
 from horovod._core.operation import Operation
-from horovod._core.planner import STRICT
 from horovod._core.reduction import Reduction, reduction_of
 from horovod._core.streams import StreamOrder
 from horovod._core.tensors import DTYPES, form_facts, form_of, sources_of, targets_for

@@ -9,9 +9,10 @@ from typing import Any
 import cloudpickle
 import torch
 
+from horovod._control.levels import JOIN, STRICT
 from horovod._core.collectives import Allgather, Allreduce
 from horovod._core.operation import Operation
-from horovod._core.planner import JOIN, STRICT, Key
+from horovod._core.planner import Key
 from horovod._core.process_sets import ProcessSet, engine_of, root_in
 from horovod._core.streams import StreamOrder
 from horovod._core.transport.base import offsets
@@ -38,6 +39,18 @@ class Agreement(Barrier):
         return dict(spec)
 
 
+class ChangeCheck(Operation):
+    """A barrier, whose result says whether any rank has heard that workers are to come or go."""
+
+    kind = "check_host_updates"
+
+    def __init__(self, has_heard: bool) -> None:
+        self.detail = has_heard
+
+    def execute(self, channels: Channels, details: dict[int, Any]) -> bool:
+        return any(details.values())
+
+
 class Join(Operation):
     """Stands in for this rank until all have joined. Its result is the rank that came last."""
 
@@ -58,7 +71,8 @@ class Join(Operation):
     def stand_in(self, key: Key, spec: Hashable) -> Operation:
         if key[0] == Allreduce.kind:
             return Allreduce.neutral(self._channels, spec, self._device_for)
-        return Barrier() if key[0] == Barrier.kind or self._others is None else self._others(key)
+        is_barrier = key[0] in (Barrier.kind, ChangeCheck.kind)
+        return Barrier() if is_barrier or self._others is None else self._others(key)
 
     def _device_for(self, kind: str) -> torch.device:
         return torch.device(kind, self._gpu) if kind == "cuda" and self._gpu >= 0 else torch.device(kind)

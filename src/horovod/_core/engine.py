@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
+from horovod._control.levels import JOIN, PASS
 from horovod._control.wire import TICK_SECONDS
 from horovod._core.mismatch import explain
 from horovod._core.operation import Operation
-from horovod._core.planner import JOIN, PASS, Key, News, Planner, Ready, Withdrawn
+from horovod._core.planner import ELSEWHERE, Key, News, Planner, Ready, Withdrawn
 from horovod._core.transport.channels import Channels
-from horovod._errors import ArgumentError, HorovodInternalError, MismatchError
+from horovod._errors import ArgumentError, DeadlockError, HorovodInternalError, MismatchError
 
 _MARSHAL_VERSION = 2  # the last in which equal values give equal bytes
 _REQUESTS_PER_ROUND = 256
@@ -38,6 +39,11 @@ class Engine:
         self.failure: BaseException | None = None
         self.waiters: dict[int, Operation] = {}  # by thread
         self.pending: dict[Key, Operation] = {}
+        # For the watchdog.
+        self.users: set[int] = set()  # the threads that have made requests
+        self.is_moving = False
+        self.stand_ins = 0
+        self.explain_loss: Callable[[], str | None] = lambda: None
         self._planner = Planner(len(ranks))
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -55,7 +61,7 @@ class Engine:
 
     def run(self, operation: Operation) -> Any:
         """Submit and wait. With nothing else in flight, that is one exchange on the calling thread."""
-        thread = get_ident()
+        self.users.add(thread := get_ident())
         with self._lock:
             alone = self._driver is None and not self.pending and not self._planner.unmatched
             self._admit(operation, thread)
@@ -76,14 +82,25 @@ class Engine:
         return operation.collect()
 
     def submit(self, operation: Operation) -> None:
+        self.users.add(get_ident())
         with self._lock:
             self._admit(operation, None)
             self._news.append(operation)
-            self._wake_driver()
-            if self._progress is None:
-                self._progress = threading.Thread(target=self._make_progress, name="roundel-progress", daemon=True)
-                self._progress.start()
-            self._has_work.notify()
+            self._start_progress()
+
+    def declare_blocked_elsewhere(self) -> None:
+        """Let the planner withdraw soft waits, as if the training thread were blocked in this process set."""
+        with self._lock:
+            if self.failure is None:
+                self._blocked_on = ELSEWHERE
+                self._start_progress()
+
+    def _start_progress(self) -> None:
+        self._wake_driver()
+        if self._progress is None:
+            self._progress = threading.Thread(target=self._make_progress, name="roundel-progress", daemon=True)
+            self._progress.start()
+        self._has_work.notify()
 
     def wait(self, operation: Operation) -> Any:
         if not operation.done:
@@ -195,12 +212,15 @@ class Engine:
         except BaseException as error:
             # This rank is now out of step with its peers.
             interrupted = not isinstance(error, Exception)
+            is_loss = isinstance(error, HorovodInternalError)
+            cause = self.explain_loss() if is_loss and self.failure is None else None
             with self._lock:
-                self.failure, self._listening = self.failure or error, False
+                self.failure = self.failure or (HorovodInternalError(cause) if cause else error)
+                self._listening = False
                 # Ctrl-C is on its way to the peers too. They should see that first, and not a lost rank.
                 if not interrupted:
                     self._hang_up()
-            if interrupted or (thread in self.waiters and not isinstance(error, HorovodInternalError)):
+            if interrupted or (thread in self.waiters and not is_loss):
                 raise
         finally:
             with self._lock:
@@ -269,12 +289,14 @@ class Engine:
     def _stand_in(self, action: Ready) -> None:
         with self._lock:
             host = max(self.pending.values(), key=lambda operation: operation.level)
+        self.stand_ins += 1
         substitute = host.stand_in(action.key, action.spec)
         substitute.order = substitute.order or host.order
         self._execute(substitute, action.details)
         host.error = host.error or substitute.error
 
     def _execute(self, operation: Operation, details: dict[int, Any]) -> None:
+        self.is_moving = True
         try:
             if operation.order is None:
                 operation.result = operation.execute(self.channels, details)
@@ -283,6 +305,7 @@ class Engine:
                     operation.result = operation.execute(self.channels, details)
         except MismatchError as error:
             operation.error = error
+        self.is_moving = False
 
     def _retire(self, operation: Operation) -> None:
         key = operation.key
@@ -317,8 +340,8 @@ class Engine:
 
     def _error_for(self, operation: Operation) -> BaseException:
         failure = self.failure
-        if isinstance(failure, HorovodInternalError):
-            return HorovodInternalError(f"{operation.describe()} failed: {failure}")
+        if isinstance(failure, HorovodInternalError | DeadlockError):
+            return type(failure)(f"{operation.describe()} failed: {failure}")
         error = RuntimeError(
             f"{operation.describe()} cannot run, because an earlier collective was cut short by {failure!r}. "
             "Call shutdown() and init() on every rank to go on."

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib.metadata
 import operator
 import os
 import secrets
 import socket
+import sys
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from horovod._control.addresses import address_of, is_loopback
 from horovod._control.client import Client
-from horovod._control.placement import Placement, Ticket, place
+from horovod._control.placement import ELASTIC_WORKER, Placement, Ticket, place
 from horovod._control.wording import name_ranks
 from horovod._core.launchers import mpi
 from horovod._core.launchers.admission import obtain_ticket
@@ -22,7 +22,9 @@ from horovod._core.launchers.detection import EXPORTED, HOROVODRUN, Launch, dete
 from horovod._core.launchers.layout import address_towards, number_hosts
 from horovod._core.launchers.patience import Patience
 from horovod._core.settings import Settings
+from horovod._core.watchdog import watchdog_of
 from horovod._errors import ArgumentError, HorovodInternalError, MismatchError
+from horovod._installation import roundel_version
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Membership:
     key: str = ""  # unique to this generation
     is_homogeneous: bool = True
     launched: int = 1  # how many processes the launcher started
+    generation: int | None = None  # None unless the job is elastic
+    is_provisional: bool = False  # a newcomer's, which sets itself up before it holds the others up
 
 
 class _Introduction(NamedTuple):
@@ -45,7 +49,20 @@ class _Introduction(NamedTuple):
     nonce: str
 
 
+def own_host() -> str:
+    return os.environ.get("HOROVOD_HOSTNAME") or socket.gethostname()
+
+
 def meet(comm: Any, settings: Settings) -> Membership:
+    if ELASTIC_WORKER in os.environ:
+        if comm is not None:
+            raise ArgumentError(
+                "init(comm=...) cannot choose ranks in an elastic job, where they change. Leave it out."
+            )
+        client = _elastic_client(settings)
+        if not _generations and client.ask("is_under_way", lambda: None):
+            return Membership(Placement.from_environment(os.environ), client, generation=-1, is_provisional=True)
+        return meet_next_generation(settings, has_state=True)
     launch = detect()
     if launch is None:
         _chosen_workers(comm, 0, 1)
@@ -55,10 +72,48 @@ def meet(comm: Any, settings: Settings) -> Membership:
     if launch.size > 1 or launch.launcher == HOROVODRUN:
         patience, address = Patience(settings.start_timeout), _chosen_address(settings, launch.rank)
         client = _connect(obtain_ticket(launch, comm, address, patience), launch.rank, address)
-        membership = _introduce(client, launch, workers, patience, has_chosen_address=address is not None)
+        membership = _introduce(client, launch, workers, patience, settings)
     if launch.launcher != HOROVODRUN:
         os.environ.update(membership.placement.to_environment() | {EXPORTED: launch.launcher})
     return membership
+
+
+_generations: list[int] = []  # that this process has been in
+
+
+def meet_next_generation(settings: Settings, has_state: bool) -> Membership:
+    """Wait for the other workers of an elastic job. Exits, with code 0, if the job no longer wants this one."""
+    client, patience = _elastic_client(settings), Patience(settings.start_timeout)
+    is_first = not client.ask("is_under_way", lambda: None)
+
+    def describe() -> str | None:
+        absent = client.ask("absent", lambda: None)
+        return f"{name_ranks(absent)} did not arrive" if absent else None
+
+    def keep_waiting() -> None:
+        if is_first:  # after that, the watchdog and the launcher's elastic timeout bound the wait
+            patience.check(describe, speaks=lambda: client.worker == 0)
+
+    # The local rank chooses a GPU, so it stays what the launcher made it.
+    own = _introduction(client, settings, int(os.environ["HOROVOD_LOCAL_RANK"]))
+    with watchdog_of(client).between_generations():
+        answer = client.ask("apply", keep_waiting, introduction=own, has_state=has_state)
+    if answer is None:
+        sys.exit(0)
+    number, workers, answers = answer
+    _generations.append(number)
+    everyone = _hear_everyone(client, own, answers, workers)
+    placements = place([each.host for each in everyone], [each.local_rank or 0 for each in everyone])
+    membership = dataclasses.replace(_seat(client, workers, everyone, placements, len(workers)), generation=number)
+    os.environ.update(membership.placement.to_environment())
+    return membership
+
+
+def _elastic_client(settings: Settings) -> Client:
+    worker, ticket = int(os.environ[ELASTIC_WORKER]), Ticket.from_environment(os.environ)
+    if ticket is None:
+        raise ArgumentError(f"{ELASTIC_WORKER} is set, though horovodrun did not start this process. Unset it.")
+    return _connect(ticket, worker, _chosen_address(settings, worker))
 
 
 def _chosen_workers(comm: Any, worker: int, size: int) -> list[int]:
@@ -90,19 +145,13 @@ def _chosen_address(settings: Settings, worker: int) -> str | None:
 def _connect(ticket: Ticket, worker: int, address: str | None) -> Client:
     """One line serves every init() of a process."""
     try:
-        return Client(ticket, worker, address)
+        client = Client(ticket, worker, address)
     except OSError as error:
         raise HorovodInternalError(
             f"rank {worker} cannot reach its job's coordinator at {ticket.host}:{ticket.port} ({error})."
         ) from None
-
-
-@functools.cache
-def _version() -> str:
-    try:
-        return importlib.metadata.version("roundel")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
+    watchdog_of(client)
+    return client
 
 
 @functools.cache  # since the client's address changes afterwards
@@ -111,23 +160,34 @@ def _is_beside_coordinator(client: Client) -> bool:
 
 
 def _introduce(
-    client: Client, launch: Launch, workers: list[int], patience: Patience, has_chosen_address: bool
+    client: Client, launch: Launch, workers: list[int], patience: Patience, settings: Settings
 ) -> Membership:
-    host = os.environ.get("HOROVOD_HOSTNAME") or socket.gethostname()
-    lacks_route = not has_chosen_address and _is_beside_coordinator(client)
-    own = _Introduction(
-        _version(), host, "" if lacks_route else client.address, launch.local_rank, secrets.token_hex(8)
-    )
-    answers = _gather_at_start(client, workers, own, patience)
+    own = _introduction(client, settings, launch.local_rank)
+    everyone = _hear_everyone(client, own, _gather_at_start(client, workers, own, patience), workers)
+    placements = place(_hosts_of(everyone, launch, is_whole=workers == list(range(launch.size))))
+    return _seat(client, workers, everyone, placements, launch.size)
+
+
+def _introduction(client: Client, settings: Settings, local_rank: int | None) -> _Introduction:
+    lacks_route = not (settings.interfaces or settings.torch_interfaces) and _is_beside_coordinator(client)
+    address = "" if lacks_route else client.address
+    return _Introduction(roundel_version(), own_host(), address, local_rank, secrets.token_hex(8))
+
+
+def _hear_everyone(client: Client, own: _Introduction, answers: list[Any], workers: list[int]) -> list[_Introduction]:
     _refuse_mixed_versions([answer[0] for answer in answers], workers)
     everyone = [_Introduction(*answer) for answer in answers]
-    if lacks_route:
+    if not own.address:
         client.address = address_towards([each.address for each in everyone]) or client.address
+    return everyone
 
-    placements = place(_hosts_of(everyone, launch, is_whole=workers == list(range(launch.size))))
+
+def _seat(
+    client: Client, workers: list[int], everyone: list[_Introduction], placements: list[Placement], launched: int
+) -> Membership:
     is_homogeneous = len({each.local_size for each in placements}) == 1
-    placement = placements[workers.index(launch.rank)]
-    return Membership(placement, client, workers, everyone[0].nonce, is_homogeneous, launch.size)
+    placement = placements[workers.index(client.worker)]
+    return Membership(placement, client, workers, everyone[0].nonce, is_homogeneous, launched)
 
 
 def _hosts_of(everyone: Sequence[_Introduction], launch: Launch, is_whole: bool) -> Sequence[Hashable]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from horovod._core.planner import PLAIN, Key
+from horovod._control.levels import PLAIN
+from horovod._core.planner import Key
 from horovod._core.streams import StreamOrder
 from horovod._core.transport.channels import Channels
 

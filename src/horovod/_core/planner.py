@@ -6,14 +6,7 @@ import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-# A request's level says who may stand in for a rank that has not made it.
-STRICT = 0  # nobody: it fails beside a joined rank
-PLAIN = 1  # a joined rank
-BUCKET = 2  # from here on, a rank that waits at any higher level
-PASS = 3
-STEP = 4
-JOIN = 5
-_SOFT = (BUCKET, PASS)  # withdrawn when every rank is blocked and nothing matches
+from horovod._control.levels import BUCKET, PASS, PLAIN, SOFT, STRICT, least_to_stand_in
 
 Key = tuple[str, Hashable]  # the kind of operation, and its name or number
 Request = tuple[Key, Hashable, int, Any]  # key; the spec, which ranks must agree on; level; the rank's own detail
@@ -92,7 +85,7 @@ class Planner:
     def _is_complete(self, entry: _Entry, standing: dict[int, int]) -> bool:
         if (absent := self._size - len(entry.specs)) > len(standing):
             return False
-        least = entry.level + 1 if entry.level >= BUCKET else JOIN
+        least = least_to_stand_in(entry.level)
         return absent == sum(level >= least and rank not in entry.specs for rank, level in standing.items())
 
     def _judge(self, key: Key, entry: _Entry) -> Action:
@@ -113,7 +106,7 @@ class Planner:
     def _break_tie(self) -> list[Action]:
         """Every rank is blocked and nothing matches, so waiting longer cannot help."""
         awaited = sorted({key for key in self._blocked.values() if key in self.unmatched}, key=repr)
-        if soft := [level for key in awaited if (level := self.unmatched[key].level) in _SOFT]:
+        if soft := [level for key in awaited if (level := self.unmatched[key].level) in SOFT]:
             return [Withdrawn(key) for key, entry in self.unmatched.items() if BUCKET <= entry.level <= min(soft)]
         names = {name for _, name in self._blocked.values()}
         if len(names) == 1 and isinstance(names.pop(), str):  # one name, in different collectives

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from horovod._control.wording import name_ranks
@@ -67,6 +67,7 @@ global_process_set.process_set_id = 0
 registered: dict[int, ProcessSet] = {}
 own_rank: int | None = None
 is_fork = False
+join_job: Callable[[], None] | None = None  # set while a newcomer to an elastic job has yet to join it
 
 
 def _registered_set(ranks: list[int] | None) -> ProcessSet:
@@ -96,6 +97,9 @@ def engine_of(process_set: ProcessSet) -> Engine:
         raise ArgumentError(f"process_set must be an hvd.ProcessSet, not {process_set!r}.")
     if is_fork:
         raise ArgumentError("A forked process, such as a data loader's worker, cannot run collectives. Its parent can.")
+    if join_job is not None:
+        join_job()
+        return engine_of(process_set)
     if process_set.process_set_id is None:
         raise ArgumentError(f"{process_set} is not registered. Pass it to hvd.add_process_set() on every rank.")
     raise _outsider(process_set)

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from horovod._control import last_words
+from horovod._control.generation import StallLimits
 from horovod._core import process_sets
-from horovod._core.coordination import Agreement
+from horovod._core.coordination import Agreement, broadcast_object
 from horovod._core.engine import Engine
 from horovod._core.launchers import mpi
 from horovod._core.launchers.hosting import finish_step
-from horovod._core.membership import Membership, meet
+from horovod._core.membership import Membership, meet, meet_next_generation, own_host
 from horovod._core.process_sets import NOT_INITIALIZED, ProcessSet, engine_of, global_process_set, registered
 from horovod._core.settings import Settings
 from horovod._core.transport.channels import Channels
 from horovod._core.transport.meeting import Meeting
+from horovod._core.watchdog import watchdog_of
 from horovod._errors import ArgumentError
 
 
@@ -26,6 +30,10 @@ class Session:
     def __init__(self, settings: Settings, membership: Membership) -> None:
         self.settings, self.membership, self.placement = settings, membership, membership.placement
         self._serials = itertools.count()
+        self.watchdog = watchdog_of(membership.client) if membership.client else None
+        if self.watchdog and not membership.is_provisional:
+            limits = StallLimits(not settings.is_stall_check_off, settings.stall_warning, settings.stall_limit)
+            self.watchdog.enter(membership.key, membership.workers, own_host(), limits)
 
     def add(self, process_set: ProcessSet) -> None:
         """Register a set. Every rank does so in the same order, and the set's members connect."""
@@ -34,17 +42,28 @@ class Session:
             raise ArgumentError(f"A process set needs one or more distinct ranks below {size}, and got {ranks}.")
         if any(other.ranks == ranks for other in registered.values()):
             raise ArgumentError(f"A process set of ranks {ranks} is a duplicate. Use the one that exists.")
-        key = f"{self.membership.key}/{next(self._serials)}"
+        number = next(number for number in itertools.count() if number not in registered)
+        if not self.membership.is_provisional:
+            self.connect(process_set)
+        process_set.process_set_id, registered[number] = number, process_set
 
-        def connect(keep_waiting: Callable[[], None]) -> Channels:
+    def connect(self, process_set: ProcessSet) -> None:
+        key, ranks = f"{self.membership.key}/{next(self._serials)}", process_set.ranks or []
+
+        def open_channels(check_engine: Callable[[], None]) -> Channels:
+            def keep_waiting() -> None:
+                check_engine()
+                if self.watchdog and process_set._engine is None:
+                    self.watchdog.check(ranks)
+
             client, workers = self.membership.client, [self.membership.workers[rank] for rank in ranks]
             meeting = Meeting(client, key, workers, ranks, keep_waiting) if client else None
             return Channels(meeting, only_gloo=self.settings.transport == "gloo")
 
         if self.placement.rank in ranks:
-            process_set._engine = Engine(tuple(ranks), connect)
-        process_set.process_set_id = next(number for number in itertools.count() if number not in registered)
-        registered[process_set.process_set_id] = process_set
+            process_set._engine = Engine(tuple(ranks), open_channels)
+            if self.watchdog:
+                self.watchdog.watch(process_set._engine)
         if self.membership.client:
             finish_step(self.membership.client, key, self.membership.workers)
 
@@ -71,11 +90,15 @@ class Session:
 
     def remove(self, number: int) -> None:
         process_set = registered.pop(number)
-        engine, process_set._engine = process_set._engine, None
         if process_set is not global_process_set:
             process_set.process_set_id = None
-        if engine is not None:
-            engine.close()
+        _disconnect(process_set)
+
+
+def _disconnect(process_set: ProcessSet) -> None:
+    engine, process_set._engine = process_set._engine, None
+    if engine is not None:
+        engine.close()
 
 
 _session: Session | None = None
@@ -128,15 +151,52 @@ def _begin(session: Session | None) -> None:
     global _session
     _session = session
     process_sets.own_rank = session.placement.rank if session else None
+    is_provisional = session is not None and session.membership.is_provisional
+    process_sets.join_job = functools.partial(renew, has_state=False) if is_provisional else None
+
+
+def renew(has_state: bool) -> None:
+    """Move to an elastic job's next generation. Process sets keep their ranks, and go if the job has too few.
+
+    A HorovodInternalError means that a worker was lost meanwhile: call again.
+    """
+    with _lifecycle:
+        settings = current().settings
+        for process_set in registered.values():
+            _disconnect(process_set)
+        _begin(session := Session(settings, meet_next_generation(settings, has_state)))
+        global_process_set.ranks = list(range(size := session.placement.size))
+        session.connect(global_process_set)
+        # A newcomer has not seen the sets that were added or removed since the start.
+        own = {number: each.ranks for number, each in registered.items() if number}
+        agreed = dict(broadcast_object(own, 0, "process sets", global_process_set))
+        for number, ranks in own.items():
+            if agreed.get(number) != ranks or (ranks or [0])[-1] >= size:
+                session.remove(number)
+        for number, ranks in sorted(agreed.items()):
+            if ranks[-1] < size:
+                registered.setdefault(number, ProcessSet(ranks)).process_set_id = number
+                session.connect(registered[number])
 
 
 def shutdown() -> None:
     """Leave the job. Operations in flight fail, here and on the ranks that wait for this one."""
+    _leave("called hvd.shutdown()")
+
+
+def _leave(how: str) -> None:
     with _lifecycle:
         if _session is not None:
+            if _session.watchdog and not process_sets.is_fork:
+                _session.watchdog.leave(how)
             for number in list(registered):
                 _session.remove(number)
             _begin(None)
+
+
+def _exit() -> None:
+    last_words.report_if_crashed()
+    _leave("exited")
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
@@ -145,7 +205,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
         process_set = ProcessSet(process_set)
     is_listed = process_set.mpi_comm is None
     described = str(process_set.ranks) if is_listed else "a communicator"
-    engine_of(global_process_set).run(Agreement("add_process_set", {"the set": described}))
+    _agree("add_process_set", described)
     if is_listed:
         current().add(process_set)
     else:
@@ -157,9 +217,14 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     """Unregister a set, and say whether that was possible. Every rank of the job must make the same call."""
     if not (number := process_set.process_set_id):
         return False
-    engine_of(global_process_set).run(Agreement("remove_process_set", {"the set": str(process_set.ranks)}))
+    _agree("remove_process_set", str(process_set.ranks))
     current().remove(number)
     return True
+
+
+def _agree(kind: str, described: str) -> None:
+    if not current().membership.is_provisional:  # a newcomer repeats what the others did when they started
+        engine_of(global_process_set).run(Agreement(kind, {"the set": described}))
 
 
 def _disown_after_fork() -> None:
@@ -172,4 +237,4 @@ def _disown_after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_disown_after_fork)
-atexit.register(shutdown)
+atexit.register(_exit)

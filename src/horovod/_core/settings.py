@@ -20,6 +20,11 @@ def _amount(text: str) -> float:
     return value
 
 
+def _switch(text: str) -> bool:
+    return ("0", "false", "no", "off", "1", "true", "yes", "on").index(text.lower()) >= 4
+
+
+_SWITCH = _switch, "0 or 1"
 _SECONDS = _amount, "a number of seconds"
 _INTERFACES = str, "the names of network interfaces"
 _BYTES = lambda text: int(_amount(text)), "a number of bytes"
@@ -35,6 +40,9 @@ class Settings:
     overlap: str = _setting("ROUNDEL_OVERLAP", "auto", _choice("auto", "always", "never"))
     bucket_bytes: int | None = _setting("HOROVOD_FUSION_THRESHOLD", None, _BYTES)
     start_timeout: float = _setting("HOROVOD_START_TIMEOUT", 600.0, _SECONDS)
+    is_stall_check_off: bool = _setting("HOROVOD_STALL_CHECK_DISABLE", False, _SWITCH)
+    stall_warning: float = _setting("HOROVOD_STALL_CHECK_TIME_SECONDS", 60.0, _SECONDS)
+    stall_limit: float = _setting("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", 0.0, _SECONDS)
     interfaces: str | None = _setting("HOROVOD_GLOO_IFACE", None, _INTERFACES)
     torch_interfaces: str | None = _setting("GLOO_SOCKET_IFNAME", None, _INTERFACES)
 

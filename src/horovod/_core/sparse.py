@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from horovod._control.levels import STRICT
 from horovod._core.collectives import TensorOperation, gather_rows
-from horovod._core.planner import STRICT
 from horovod._core.reduction import Reduction
 from horovod._core.tensors import form_facts, form_of
 from horovod._core.transport.arithmetic import ReduceOp

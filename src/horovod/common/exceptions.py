@@ -1,5 +1,21 @@
 """The errors that Roundel raises."""
 
-from horovod._errors import ArgumentError, HorovodInternalError, MismatchError, TensorTypeError
+from horovod._errors import (
+    ArgumentError,
+    DeadlockError,
+    HorovodInternalError,
+    HostsUpdatedInterrupt,
+    MismatchError,
+    StallError,
+    TensorTypeError,
+)
 
-__all__ = ["ArgumentError", "HorovodInternalError", "MismatchError", "TensorTypeError"]
+__all__ = [
+    "ArgumentError",
+    "DeadlockError",
+    "HorovodInternalError",
+    "HostsUpdatedInterrupt",
+    "MismatchError",
+    "StallError",
+    "TensorTypeError",
+]

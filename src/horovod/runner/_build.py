@@ -2,15 +2,7 @@
 
 from __future__ import annotations
 
-
-def roundel_version() -> str:
-    """Every host of a job must have the same. Other versions call this by name, so it must not move."""
-    import importlib.metadata
-
-    try:
-        return importlib.metadata.version("roundel")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
+from horovod._installation import roundel_version
 
 
 def describe_build() -> str:

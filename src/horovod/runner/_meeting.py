@@ -13,7 +13,7 @@ from typing import NamedTuple
 from horovod._control import wire
 from horovod._control.coordinator import Coordinator
 from horovod._errors import ArgumentError
-from horovod.runner._build import roundel_version
+from horovod._installation import roundel_version
 from horovod.runner._host import Line, Seat, start_local_agent
 from horovod.runner._network import local_end, wait_for_frames
 from horovod.runner._text import read_text

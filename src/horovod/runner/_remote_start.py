@@ -9,8 +9,8 @@ GREETING = "roundel-agent-follows "
 def start(job_id: str, search_path: "list[str]") -> None:
     sys.path[:0] = search_path
     try:
+        from horovod._installation import roundel_version
         from horovod.runner._agent import main
-        from horovod.runner._build import roundel_version
     except Exception as error:
         _greet(error=f"{type(error).__name__}: {error}")
     else:

@@ -13,8 +13,8 @@ import tempfile
 from typing import NamedTuple
 
 from horovod._errors import ArgumentError
+from horovod._installation import roundel_version
 from horovod.runner import _remote_start
-from horovod.runner._build import roundel_version
 from horovod.runner._host import ProcessLine
 
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=8", "ServerAliveInterval=5", "ServerAliveCountMax=6")

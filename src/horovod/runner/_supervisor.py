@@ -190,7 +190,7 @@ class Supervisor:
 
     def _forget(self, worker: int, how: str) -> None:
         self._running.discard(worker)
-        self._coordinator.worker_exited(worker, how)
+        self._coordinator.worker_exited(worker, how, how == describe_exit(0))
 
     def _fail(self, verdict: Verdict) -> None:
         """End the job, unless it is ending already: the first cause stands."""

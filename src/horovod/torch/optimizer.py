@@ -17,6 +17,7 @@ import torch
 
 from horovod._core import session
 from horovod._core.engine import Engine
+from horovod._core.observer import Steps
 from horovod._core.process_sets import ProcessSet, engine_of, global_process_set
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._errors import ArgumentError
@@ -130,10 +131,13 @@ class _DistributedOptimizer(torch.optim.Optimizer):
         if (precision := precision_of(self)) is not None:
             step = functools.partial(precision.step, self, step)
         if (closure := args[0] if args else kwargs.get("closure")) is None or not callable(closure):
-            return self._stepper.step(self, lambda _: step(*args, **kwargs), None)
-        if args:
-            return self._stepper.step(self, lambda wrapped: step(wrapped, *args[1:], **kwargs), closure)
-        return self._stepper.step(self, lambda wrapped: step(**{**kwargs, "closure": wrapped}), closure)
+            result = self._stepper.step(self, lambda _: step(*args, **kwargs), None)
+        elif args:
+            result = self._stepper.step(self, lambda wrapped: step(wrapped, *args[1:], **kwargs), closure)
+        else:
+            result = self._stepper.step(self, lambda wrapped: step(**{**kwargs, "closure": wrapped}), closure)
+        Steps.taken += 1
+        return result
 
     def synchronize(self) -> None:
         """Complete the gradients now. Every rank must call it. Needed only before editing a short group's."""

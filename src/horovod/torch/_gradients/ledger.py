@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from horovod._control.levels import JOIN, PASS, STEP
 from horovod._core.mismatch import differences
-from horovod._core.planner import JOIN, PASS, STEP
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._core.transport.channels import Channels
 from horovod._errors import MismatchError

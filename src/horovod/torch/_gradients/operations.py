@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from horovod._control.levels import BUCKET, PASS, STEP
 from horovod._core.operation import Operation
-from horovod._core.planner import BUCKET, PASS, STEP, Key
+from horovod._core.planner import Key
 from horovod._core.transport.channels import Channels
 from horovod.torch._gradients.ledger import Ledger
 from horovod.torch._gradients.reports import Report

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
+from horovod._control.levels import JOIN, PASS, STEP
 from horovod._core import session
 from horovod._core.engine import Engine
 from horovod._core.operation import Operation
-from horovod._core.planner import JOIN, PASS, STEP, Key
+from horovod._core.planner import Key
 from horovod._core.process_sets import ProcessSet
 from horovod._core.streams import order_for
 from horovod._torch_private import current_graph_task, version_of

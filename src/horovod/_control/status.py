@@ -1,0 +1,41 @@
+"""What a worker's heartbeat says about it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+HEARTBEAT_SECONDS = 0.5
+NEXT_GENERATION = "next generation"  # the key of the wait between two generations of an elastic job
+
+
+class Wait(NamedTuple):
+    group: str  # the process set, from name_group()
+    key: str
+    level: int
+    what: str
+    where: str
+    seconds: float
+
+
+class Status(NamedTuple):
+    steps: int = 0
+    step_seconds: float | None = None
+    waiting_share: float = 0.0
+    where: str = ""  # the training thread's place in the user's code
+    waits: Sequence[Wait] = ()
+    asked: Mapping[str, Sequence[str]] = {}  # the keys of all that is pending, by group, once a wait is long
+    blocked_seconds: float = 0.0  # for which nothing on this rank could have made a new request
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> Status:
+        status = cls(*fields)
+        return status._replace(waits=[Wait(*wait) for wait in status.waits])
+
+
+def name_group(ranks: Sequence[int], size: int) -> str:
+    return "" if len(ranks) == size else ",".join(map(str, ranks))
+
+
+def ranks_of(group: str, size: int) -> Sequence[int]:
+    return [int(rank) for rank in group.split(",")] if group else range(size)

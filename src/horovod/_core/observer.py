@@ -1,0 +1,72 @@
+"""Sampling what this rank is doing, from outside, so that the hot path records nothing."""
+
+from __future__ import annotations
+
+import collections
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from horovod._control.levels import PASS
+from horovod._control.status import Status, Wait
+from horovod._core.engine import Engine
+from horovod._core.operation import Operation
+from horovod._core.whereabouts import is_delegating, locate
+
+_WINDOW_SAMPLES = 200
+_LONG_WAIT_SECONDS = 0.9
+
+
+class Steps:
+    """Each framework's optimizer counts here."""
+
+    taken = 0
+
+
+class Observer:
+    def __init__(self) -> None:
+        self._samples: collections.deque[bool] = collections.deque(maxlen=_WINDOW_SAMPLES)
+        self._step_ends: collections.deque[tuple[float, int]] = collections.deque(maxlen=_WINDOW_SAMPLES // 4)
+        self._first_seen: dict[tuple[Operation, int], float] = {}
+        self._blockage: tuple[Any, float] = (None, 0.0)
+
+    def sample(self, engines: Sequence[Engine], now: float) -> None:
+        self._samples.append(any(engine.waiters for engine in engines))
+        if not self._step_ends or self._step_ends[-1][1] != Steps.taken:
+            self._step_ends.append((now, Steps.taken))
+
+    def status(self, engines: dict[str, Engine], now: float) -> Status:
+        frames = sys._current_frames()
+        training = frames.get(Engine.training_thread or 0)
+        waits, first_seen, waiting_threads = [], {}, set[int]()
+        for group, engine in engines.items():
+            waiters = {thread: each for thread, each in dict(engine.waiters).items() if not each.done}
+            waiting_threads.update(waiters)
+            oldest = list(engine.pending.values())[:1]  # of a rank that only polls
+            for thread, operation in waiters.items() or [(0, each) for each in oldest]:
+                # A rank that serves the others while it waits, as in join(), is not stalled.
+                mark = operation, engine.stand_ins if operation.level >= PASS else 0
+                since = first_seen[mark] = self._first_seen.get(mark, now)
+                where = locate(frames.get(thread), training)
+                waits.append(
+                    Wait(group, repr(operation.key), operation.level, operation.describe(), where, now - since)
+                )
+        self._first_seen = first_seen
+
+        users = {Engine.training_thread, threading.main_thread().ident}.union(
+            *(e.users.copy() for e in engines.values())
+        )
+        could_act = any(thread in frames and not is_delegating(frames[thread]) for thread in users - waiting_threads)
+        is_blocked = waiting_threads and not could_act and not any(engine.is_moving for engine in engines.values())
+        if not is_blocked or self._blockage[0] != set(first_seen):
+            self._blockage = (set(first_seen) if is_blocked else None), now
+        is_long = any(wait.seconds >= _LONG_WAIT_SECONDS for wait in waits)
+        asked = {group: list(map(repr, list(engine.pending))) for group, engine in engines.items()} if is_long else {}
+        share = sum(self._samples) / max(1, len(self._samples))
+        waits.sort(key=lambda wait: -wait.seconds)
+        return Status(Steps.taken, self._step_seconds(), share, locate(training), waits, asked, now - self._blockage[1])
+
+    def _step_seconds(self) -> float | None:
+        ends = [end for end in self._step_ends if end[1]]
+        return (ends[-1][0] - ends[0][0]) / (ends[-1][1] - ends[0][1]) if len(ends) > 1 else None

@@ -1,0 +1,48 @@
+"""Where in the user's code a thread is."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sysconfig
+from types import FrameType
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_USER, _LIBRARY, _OURS = range(3)
+# A thread in one of these only waits for other threads: autograd's, TensorFlow's, or one that it joins.
+_DELEGATING = {"_engine_run_backward", "quick_execute", "_wait_for_tstate_lock", "join", "_shutdown"}
+
+
+@functools.lru_cache(maxsize=1024)
+def _owner(path: str) -> int:
+    if path.startswith(_PACKAGE):
+        return _OURS
+    is_installed = "site-packages" in path or "dist-packages" in path or path.startswith((_STANDARD_LIBRARY, "<frozen"))
+    return _LIBRARY if is_installed else _USER
+
+
+def locate(*stacks: FrameType | None) -> str:
+    """The innermost `file:line` of the user's in the first stack that has one, or else a library's."""
+    fallback = ""
+    for frame in stacks:
+        while frame is not None:
+            path = frame.f_code.co_filename
+            if (owner := _owner(path)) == _USER:
+                return f"{_shorten(path)}:{frame.f_lineno}"
+            if owner == _LIBRARY and not fallback:
+                fallback = f"{path}:{frame.f_lineno}"
+            frame = frame.f_back
+    return fallback
+
+
+@functools.lru_cache(maxsize=256)
+def _shorten(path: str) -> str:
+    try:
+        return path.removeprefix(os.getcwd() + os.sep)
+    except OSError:
+        return path
+
+
+def is_delegating(frame: FrameType) -> bool:
+    return frame.f_code.co_name in _DELEGATING and _owner(frame.f_code.co_filename) == _LIBRARY
