@@ -14,7 +14,7 @@ import signal
 import sys
 
 from horovod.runner import _process_tree, _resources
-from horovod.runner._protocol import READ_SIZE, Check, Exited, Output, Ready, Signal, Start, Stop
+from horovod.runner._protocol import READ_SIZE, Check, Exited, Frozen, Output, Probe, Ready, Signal, Start, Stop
 from horovod.runner._uplink import Uplink
 from horovod.runner._worker import Worker, explain_start_failure
 
@@ -61,6 +61,8 @@ class Agent:
             elif isinstance(order, Signal) and order.worker in self._workers:
                 self._workers[order.worker].send_signal(signal.Signals[order.name])
                 self._report_exits()
+            elif isinstance(order, Probe) and _process_tree.is_stopped_descendant(order.pid):
+                self._uplink.send(Frozen(order.worker, order.seconds))
             elif isinstance(order, Check):
                 from horovod.runner._network import run_check  # a job on one host starts quicker without it
 

@@ -40,6 +40,7 @@ def run(
 
     The options are horovodrun's; `executable` is the workers' Python. When a rank raises, the job ends, and this
     raises a RuntimeError with the rank and its traceback that is also, where possible, of the worker's error's type.
+    With `min_num_proc` or `host_discovery_script` the job is elastic, and the results are its last generation's.
     """
     from horovod.runner._function_job import run_function
 

@@ -32,7 +32,7 @@ _FLAG: dict[str, Any] = {"action": "store_true"}
 def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser = build_parser()
     options = parser.parse_args(words)
-    if options.check_build:
+    if options.check_build or options.status:
         return options
     if options.command[:1] == ["--"]:
         del options.command[0]
@@ -60,6 +60,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("-np", "--num-proc", **_COUNT, help="how many ranks to start")
     add("-v", "--version", action="version", version=horovod.__version__, help="print the Horovod API level")
     add("-cb", "--check-build", **_FLAG, help="list the frameworks and transports that can be used")
+    add("--status", **_FLAG, help="show each rank of your running jobs on this host")
     add("--config-file", metavar="FILE", help="YAML settings; flags win over it")
     add("--start-timeout", **_SECONDS, help="how long to wait for hosts, and then for hvd.init()")
     add("--output-filename", metavar="FOLDER", help="also write FOLDER/rank.N/stdout and stderr")
@@ -93,10 +94,11 @@ def _add_meeting_options(add: Callable[..., Any]) -> None:
 def _add_elastic_options(add: Callable[..., Any]) -> None:
     add("--min-np", "--min-num-proc", dest="min_num_proc", **_COUNT, help="the fewest ranks to go on with")
     add("--max-np", "--max-num-proc", dest="max_num_proc", **_COUNT, help="the most ranks to grow to")
-    add("--host-discovery-script", metavar="FILE", help="prints the hosts (not supported yet)")
-    add("--elastic-timeout", **_SECONDS)
-    add("--reset-limit", type=_typed(whole_number), metavar="N")
-    add("--blacklist-cooldown-range", dest="cooldown_range", nargs=2, **_SECONDS)
+    add("--host-discovery-script", metavar="FILE", help="prints a host:slots line for each host; run every second")
+    add("--elastic-timeout", **_SECONDS, help="how long to wait for enough slots (default 600)")
+    add("--reset-limit", type=_typed(whole_number), metavar="N", help="the most changes of membership to allow")
+    cooldown = "the least and most time before a failed host gets a new worker (default: never)"
+    add("--blacklist-cooldown-range", dest="cooldown_range", nargs=2, **_SECONDS, help=cooldown)
 
 
 def _add_tunables(add: Callable[..., Any]) -> None:

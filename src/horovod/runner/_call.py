@@ -13,27 +13,25 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from horovod._control import wire
-from horovod._control.placement import Ticket
-from horovod._errors import HorovodInternalError
+from horovod._control import last_words, wire
+from horovod._control.attendance import Error
+from horovod._control.placement import ELASTIC_WORKER, Ticket
 from horovod.runner._network import wait_for_frames
 
 _CHUNK_BYTES = 1 << 18
 
 
 class Failure(NamedTuple):
-    summary: str
-    traceback: str
+    error: Error
     pickled: bytes
-    is_consequence: bool  # of another rank's end
 
 
 class Exchange:
     """The caller's side. `outcomes` holds each worker's pickled result or its Failure, in order of arrival."""
 
-    def __init__(self, call: bytes, search_path: list[str], on_failure: Callable[[int, Failure], None]) -> None:
+    def __init__(self, call: bytes, search_path: list[str], on_error: Callable[[int, Error], None]) -> None:
         self.outcomes: dict[int, bytes | Failure] = {}
-        self._parcels, self._on_failure = [pickle.dumps(search_path), call], on_failure
+        self._parcels, self._on_error = [pickle.dumps(search_path), call], on_error
 
     def admit(self, link: wire.Link, visit: wire.Message) -> None:
         threading.Thread(target=self._serve, args=(link, visit["worker"]), name="roundel-call", daemon=True).start()
@@ -43,7 +41,7 @@ class Exchange:
             _send(link, self._parcels)
             outcome = self.outcomes[worker] = pickle.loads(_receive(link, 1)[0])
             if isinstance(outcome, Failure):
-                self._on_failure(worker, outcome)
+                self._on_error(worker, outcome.error)
             _send(link, [b""])
 
 
@@ -52,7 +50,8 @@ def work() -> None:
     ticket = Ticket.from_environment(os.environ)
     assert ticket is not None
     with contextlib.closing(wire.connect(ticket.host, ticket.port, ticket.secret)) as link:
-        link.send({"type": "visit", "purpose": "call", "worker": int(os.environ["HOROVOD_RANK"])})
+        worker = int(os.environ.get(ELASTIC_WORKER) or os.environ["HOROVOD_RANK"])
+        link.send({"type": "visit", "purpose": "call", "worker": worker})
         parcels = _receive(link, 2)
         sys.path[:] = dict.fromkeys([*pickle.loads(parcels.pop(0)), *sys.path])
         outcome: bytes | Failure
@@ -60,22 +59,25 @@ def work() -> None:
             function, args, kwargs = pickle.loads(parcels.pop())
             outcome = cloudpickle.dumps(function(*args, **kwargs))
         except SystemExit as error:
-            outcome = _describe(error) if error.code else pickle.dumps(None)
+            outcome = _report(error) if error.code else pickle.dumps(None)
         except Exception as error:
-            outcome = _describe(error)
+            outcome = _report(error)
         _send(link, [pickle.dumps(outcome)])
         _receive(link, 1)  # the caller must have the outcome before it hears of the exit
     sys.exit(isinstance(outcome, Failure))
 
 
-def _describe(error: BaseException) -> Failure:
+def _report(error: BaseException) -> Failure:
+    last_words.report(error)
     pickled = b""
     # An error whose __init__ takes other arguments than its `args` does not survive plain pickling.
     for parts in ((type(error), error.args, vars(error)), (type(error), (), {})):
         with contextlib.suppress(Exception):
             pickled = pickled or cloudpickle.dumps(parts)
     summary = "".join(traceback.format_exception_only(error)).strip()
-    return Failure(summary, traceback.format_exc(), pickled, isinstance(error, HorovodInternalError))
+    return Failure(
+        Error(type(error).__name__, summary, traceback.format_exc(), last_words.is_consequence(error)), pickled
+    )
 
 
 def rebuild_error(message: str, failure: Failure) -> RuntimeError:

@@ -12,16 +12,13 @@ from typing import Any, TextIO
 
 import cloudpickle
 
-from horovod._control.coordinator import Coordinator
-from horovod._control.placement import new_secret
 from horovod._errors import ArgumentError
 from horovod.runner._arguments import build_parser
 from horovod.runner._call import Exchange, Failure, rebuild_error
 from horovod.runner._console import Console
 from horovod.runner._host import PACKAGE_PARENT
-from horovod.runner._job import Verdict, describe_job
-from horovod.runner._listed_hosts import ListedHosts
-from horovod.runner._supervisor import Supervisor
+from horovod.runner._job import describe_job
+from horovod.runner._supervision import supervision
 
 _WORKER = (
     "import sys; sys.path = [*filter(None, sys.path), sys.argv.pop()]; from horovod.runner._call import work; work()"
@@ -33,33 +30,31 @@ def run_function(func: Callable[..., Any], args: Any, kwargs: Any, executable: s
     python = os.fspath(executable or sys.executable)
     options = build_parser().parse_args([])
     vars(options).update(chosen, command=[python, "-c", _WORKER, PACKAGE_PARENT])
-    job, hosts, call = describe_job(options), ListedHosts(options, python), _pack(func, args, kwargs)
+    job = describe_job(options)._replace(title=f"horovod.run({getattr(func, '__name__', type(func).__name__)})")
+    call = _pack(func, args, kwargs)
     with contextlib.ExitStack() as stack:
         console = stack.enter_context(contextlib.closing(Console(_outlet(sys.stdout), _outlet(sys.stderr))))
         if options.output_filename:
             console.copy_to(options.output_filename, job.size)
-        coordinator = stack.enter_context(contextlib.closing(Coordinator(new_secret(), hosts.listen_address)))
-        supervisor = Supervisor(job, console, coordinator)
-
-        def on_failure(worker: int, failure: Failure) -> None:
-            if not failure.is_consequence:  # a thread left running could put off the worker's exit for ever
-                supervisor.end(Verdict(1, failure.summary, worker))
-
-        exchange = Exchange(call, _search_path(python), on_failure)
+        supervisor, coordinator = stack.enter_context(supervision(job, options, console, python))
+        exchange = Exchange(call, _search_path(python), supervisor.report_error)
         coordinator.welcome("call", exchange.admit)
-        verdict = supervisor.run(hosts)
+        verdict = supervisor.run()
     if supervisor.stopped_by:
         signal.raise_signal(supervisor.stopped_by)  # for the caller's own handler, now that the workers have saved
     if verdict.worker is not None and isinstance(failure := exchange.outcomes.get(verdict.worker), Failure):
         who = supervisor.name_of(verdict.worker)
-        raise rebuild_error(f"{who} raised {failure.summary}\n\n{failure.traceback}", failure)
+        raise rebuild_error(f"{who} raised {failure.error.summary}\n\n{failure.error.traceback}", failure)
     if verdict.exit_code:
         raise RuntimeError(verdict.message)
     results = []
-    for rank in range(job.size):
-        if not isinstance(result := exchange.outcomes.pop(rank, None), bytes):
-            raise RuntimeError(f"{supervisor.name_of(rank)} exited before its function returned")
-        results.append(pickle.loads(result))
+    for worker in supervisor.members:
+        if isinstance(result := exchange.outcomes.pop(worker, None), bytes):
+            results.append(pickle.loads(result))
+        elif supervisor.is_lost(worker):
+            results.append(None)
+        else:
+            raise RuntimeError(f"{supervisor.name_of(worker)} exited before its function returned")
     return results
 
 

@@ -27,6 +27,14 @@ def parse_hostfile(text: str, source: str, default_slots: int = 1) -> dict[str, 
     return _collect(entries, source, default_slots, counts_add_up=False)
 
 
+def parse_discovered(text: str, source: str, default_slots: int = 1) -> dict[str, int]:
+    """Read a discovery script's output: a hostfile, but that a line which is repeated counts once."""
+    lines = [line.strip() for line in text.split("\n")]
+    firsts = {line: number for number, line in reversed(list(enumerate(lines)))}
+    once = (line if firsts[line] == number else "" for number, line in enumerate(lines))
+    return parse_hostfile("\n".join(once), source, default_slots)
+
+
 def fill(slots: dict[str, int], size: int) -> dict[str, int]:
     """Give ranks to the hosts in order. Hosts that get none are left out."""
     if size > (total := sum(slots.values())):

@@ -15,12 +15,12 @@ from horovod._control.addresses import is_loopback
 from horovod._control.coordinator import Coordinator
 from horovod.runner import _network
 from horovod.runner._console import Console
+from horovod.runner._fixed_job import FixedSupervisor
 from horovod.runner._host import start_local_agent
 from horovod.runner._job import Job, Verdict
 from horovod.runner._meeting import PATIENCE_SECONDS, Door, LinkLine, Meeting
 from horovod.runner._protocol import SILENCE_SECONDS, Check, Decoder, Interrupt, Message, Start, Stop, encode
 from horovod.runner._signals import stop_signals_sent_to
-from horovod.runner._supervisor import Supervisor
 
 _RETRY_SECONDS = 0.25
 _CONNECT_SECONDS = 3.0
@@ -37,7 +37,7 @@ def take_part(job: Job, meeting: Meeting, console: Console) -> Verdict:
             return Verdict(1, f"cannot listen as {where}: {error.strerror}; choose another port")
         if coordinator:
             with contextlib.closing(coordinator):
-                return Supervisor(job, console, coordinator).run(Door(meeting, coordinator))
+                return FixedSupervisor(job, console, coordinator, Door(meeting, coordinator)).run()
         try:
             link, answer, early = _knock(meeting)
             break

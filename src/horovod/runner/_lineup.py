@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from horovod._control.addresses import is_loopback
-from horovod._control.placement import Ticket, place
+from horovod._control.placement import ELASTIC_WORKER, Placement, Ticket, place
 from horovod._errors import ArgumentError
 from horovod.runner._environment import worker_defaults, worker_identity
 from horovod.runner._host import Host
@@ -22,14 +22,21 @@ def line_up(job: Job, ticket: Ticket, hosts: Mapping[Host, Ready], survey: Surve
     master = survey.source_of(by_rank[0]), hosts[by_rank[0]].free_port
     interfaces = "" if is_loopback(ticket.host) else job.interfaces
     for host, placement in zip(by_rank, place(by_rank), strict=True):
-        environment = {
-            **host.seat.environment,
-            **job.variables,
-            **({"HOROVOD_GLOO_IFACE": interfaces} if job.interfaces else {}),
-            **worker_identity(placement, host.seat.redact(ticket), host.name),
-        }
         defaults = worker_defaults(hosts[host].cores, crowds[hosts[host].machine], master, interfaces)
-        yield host, Start(placement.rank, job.command, job.directory, environment, defaults)
+        yield host, start_order(job, host, placement, ticket, interfaces, defaults)
+
+
+def start_order(
+    job: Job, host: Host, placement: Placement, ticket: Ticket, interfaces: str, defaults: dict[str, str]
+) -> Start:
+    environment = {
+        **host.seat.environment,
+        **job.variables,
+        **({"HOROVOD_GLOO_IFACE": interfaces} if job.interfaces else {}),
+        **worker_identity(placement, host.seat.redact(ticket), host.name),
+        **dict.fromkeys([ELASTIC_WORKER, "HOROVOD_ELASTIC"]),  # or a job started by an elastic worker inherits them
+    }
+    return Start(placement.rank, job.command, job.directory, environment, defaults)
 
 
 def _host_of_each_rank(hosts: list[Host], size: int) -> list[Host]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import socket
-import sys
 from argparse import Namespace
 from collections.abc import Callable
+from typing import NamedTuple
 
 from horovod._errors import ArgumentError
 from horovod.runner import _network
@@ -15,35 +15,51 @@ from horovod.runner._host import Line, Seat, start_local_agent
 from horovod.runner._hostlist import fill, parse_hostfile, parse_hosts
 from horovod.runner._text import read_text
 
+PATIENCE_SECONDS = 30.0
+
+
+class Access(NamedTuple):
+    """How to start an agent on a host."""
+
+    python: str
+    port: int | None
+    key: str | None
+
+    @classmethod
+    def from_options(cls, options: Namespace, python: str) -> Access:
+        key = options.ssh_identity_file
+        return cls(python, options.ssh_port, key and os.path.expanduser(key))
+
+    def reach(self, name: str, order: int, slots: int | None, is_remote: bool, job_id: str) -> tuple[Seat, Line]:
+        if not is_remote:
+            return Seat(name, order, slots, True), start_local_agent(job_id)
+        from horovod.runner._ssh import Login, SshLine
+
+        if self.key and not os.path.exists(self.key):
+            raise ArgumentError(f"the ssh identity file {self.key} does not exist; check the path after -i")
+        return Seat(name, order, slots, False, portable(os.environ)), SshLine(name, Login(*self), job_id)
+
 
 class ListedHosts:
-    patience = 30.0
+    patience = PATIENCE_SECONDS
 
-    def __init__(self, options: Namespace, python: str = sys.executable) -> None:
-        self._ranks = fill(_listed_slots(options), options.num_proc)
-        self._remote = _remote_among(list(self._ranks))
+    def __init__(self, options: Namespace, python: str) -> None:
+        self._ranks = fill(listed_slots(options), options.num_proc)
+        self._remote = remote_among(list(self._ranks))
+        self._access = Access.from_options(options, python)
         self.count = len(self._ranks)
         self.listen_address = _network.every_address() if self._remote else _network.LOOPBACK
-        key = options.ssh_identity_file and os.path.expanduser(options.ssh_identity_file)
-        if key and self._remote and not os.path.exists(key):
-            raise ArgumentError(f"the ssh identity file {key} does not exist; check the path after -i")
-        self._login = (python, options.ssh_port, key)
 
-    def open(self, job_id: str, add: Callable[[Seat, Line], None]) -> None:
+    def open(self, job_id: str, add: Callable[[Seat, Line], object]) -> None:
         for order, (name, ranks) in enumerate(self._ranks.items()):
-            if name in self._remote:
-                from horovod.runner._ssh import Login, SshLine
-
-                add(Seat(name, order, ranks, False, portable(os.environ)), SshLine(name, Login(*self._login), job_id))
-            else:
-                add(Seat(name, order, ranks, True), start_local_agent(job_id))
+            add(*self._access.reach(name, order, ranks, name in self._remote, job_id))
 
     def explain_absence(self, present: list[Seat]) -> str:
         absent = [name for name in self._ranks if name not in {seat.name for seat in present}]
         return f"{', '.join(absent)} did not; check that `ssh {absent[0]} true` returns at once"
 
 
-def _listed_slots(options: Namespace) -> dict[str, int]:
+def listed_slots(options: Namespace) -> dict[str, int]:
     if options.hosts is not None:
         return parse_hosts(options.hosts, options.slots or 1)
     if options.hostfile is not None:
@@ -51,7 +67,7 @@ def _listed_slots(options: Namespace) -> dict[str, int]:
     return {socket.gethostname(): options.num_proc}
 
 
-def _remote_among(names: list[str]) -> set[str]:
+def remote_among(names: list[str]) -> set[str]:
     if len(names) == 1:
         return set() if _network.is_this_host(names[0]) else set(names)
     from concurrent.futures import ThreadPoolExecutor

@@ -88,7 +88,7 @@ class Door:
         self._own = meeting.introduction()
         self._seats = [Seat(self._own["name"], 0, meeting.slots, True)]
 
-    def open(self, job_id: str, add: Callable[[Seat, Line], None]) -> None:
+    def open(self, job_id: str, add: Callable[[Seat, Line], object]) -> None:
         def admit(link: wire.Link, caller: wire.Message) -> None:
             if refusal := self._refusal(caller):
                 link.send({"refusal": refusal})

@@ -66,6 +66,11 @@ def end_descendants() -> None:
         time.sleep(_POLL_SECONDS)
 
 
+def is_stopped_descendant(pid: int) -> bool:
+    """Stopped by a signal, that is. A debugger's stop has another letter."""
+    return _descendants().get(pid) == b"T"
+
+
 def _has_children() -> bool:
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
@@ -76,23 +81,24 @@ def _has_children() -> bool:
 
 
 def _signal_descendants(number: int) -> None:
-    children = _children_by_parent()
-    pending = children.pop(os.getpid(), [])
-    while pending:
-        pid = pending.pop()
-        pending += children.pop(pid, [])
+    for pid in _descendants():
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
 
 
-def _children_by_parent() -> dict[int, list[int]]:
+def _descendants() -> dict[int, bytes]:
+    """The state of each, by pid."""
     # /proc/PID/task/TID/children would be quicker, but many kernels are built without it.
     children = defaultdict(list)
-    for pid in filter(str.isdecimal, os.listdir("/proc") if os.path.isdir("/proc") else []):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
-            after_name = stat.read().rpartition(b")")[2].split()
-            children[int(after_name[1])].append(int(pid))
-    return children
+    for name in filter(str.isdecimal, os.listdir("/proc") if os.path.isdir("/proc") else []):
+        with contextlib.suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as stat:
+            state, parent, *_ = stat.read().rpartition(b")")[2].split()
+            children[int(parent)].append((int(name), state))
+    states, pending = {}, children.pop(os.getpid(), [])
+    while pending:
+        pid, states[pid] = pending.pop()
+        pending += children.pop(pid, [])
+    return states
 
 
 def _prctl(option: int, value: int) -> None:

@@ -18,12 +18,15 @@ _MAX_FRAME_BYTES = 1 << 26
 
 
 class Start(NamedTuple):
-    """Start a worker. `environment` is laid over the agent's own, and `defaults` fill what is then unset or empty."""
+    """Start a worker. `environment` is laid over the agent's own, where None unsets a variable.
+
+    `defaults` fill what is then unset or empty.
+    """
 
     worker: int
     command: list[str]
     directory: str
-    environment: dict[str, str]
+    environment: dict[str, str | None]
     defaults: dict[str, str]
 
 
@@ -32,6 +35,19 @@ class Signal(NamedTuple):
 
     worker: int
     name: str
+
+
+class Probe(NamedTuple):
+    """A worker's process has been silent this long. Answer with Frozen if a signal has stopped it."""
+
+    worker: int
+    pid: int
+    seconds: float
+
+
+class Frozen(NamedTuple):
+    worker: int
+    seconds: float
 
 
 class Stop(NamedTuple):
@@ -97,7 +113,9 @@ class Exited(NamedTuple):
     status: int
 
 
-Message = Start | Signal | Stop | Heartbeat | Check | Checked | Interrupt | Ready | Output | StartFailed | Exited
+_Order = Start | Signal | Probe | Stop | Check
+_Report = Ready | Checked | Output | StartFailed | Frozen | Exited | Interrupt
+Message = _Order | _Report | Heartbeat
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 
 

@@ -22,7 +22,7 @@ class Worker:
 
     def __init__(self, request: Start, stdout: int, stderr: int) -> None:
         self._signals_sent: set[int] = set()
-        environment = os.environ | request.environment
+        environment = {name: text for name, text in {**os.environ, **request.environment}.items() if text is not None}
         environment |= {name: value for name, value in request.defaults.items() if not environment.get(name)}
         self._process = subprocess.Popen(
             request.command,

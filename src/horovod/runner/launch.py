@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import signal
 import sys
 from typing import NoReturn
 
-from horovod._control.coordinator import Coordinator
-from horovod._control.placement import new_secret
 from horovod._errors import ArgumentError
 from horovod.runner._arguments import parse
 from horovod.runner._build import describe_build
 from horovod.runner._console import Console
 from horovod.runner._job import Verdict, describe_job
-from horovod.runner._listed_hosts import ListedHosts
-from horovod.runner._supervisor import Supervisor
+from horovod.runner._status import describe_jobs
+from horovod.runner._supervision import supervision
 
 __all__ = ["parse_args", "run_commandline"]
 
@@ -29,6 +28,8 @@ def run_commandline() -> NoReturn:
     if options.check_build:
         print(describe_build())
         sys.exit(0)
+    if options.status:
+        _show_status()
     try:
         with contextlib.closing(Console(timestamps=options.prefix_output_with_timestamp)) as console:
             try:
@@ -60,6 +61,16 @@ def _run(options: argparse.Namespace, console: Console) -> Verdict:
         from horovod.runner._meeting import Meeting
 
         return take_part(job, Meeting.from_options(options), console)
-    hosts = ListedHosts(options)
-    with contextlib.closing(Coordinator(new_secret(), hosts.listen_address)) as coordinator:
-        return Supervisor(job, console, coordinator).run(hosts)
+    with supervision(job, options, console) as (supervisor, _):
+        return supervisor.run()
+
+
+def _show_status() -> NoReturn:
+    try:
+        jobs = describe_jobs()
+    except OSError as error:
+        sys.exit(f"horovodrun: {error}")
+    if not jobs:
+        sys.exit("horovodrun: no job of yours is running on this host; ask on the host where it was launched")
+    sys.stdout.buffer.write(os.fsencode("\n\n".join(jobs) + "\n"))
+    sys.exit(0)

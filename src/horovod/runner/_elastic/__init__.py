@@ -1,0 +1,1 @@
+"""Supervising a job whose hosts and workers come and go."""
