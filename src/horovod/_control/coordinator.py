@@ -9,6 +9,7 @@ import selectors
 import socket
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -125,10 +126,13 @@ class Coordinator:
 
     def _serve(self) -> None:
         while self._serving:
-            for key, _ in self._selector.select(REVIEW_SECONDS):
-                key.data()
-            if self._monitor.review() and self._roster:
-                self._roster.review()
+            try:
+                for key, _ in self._selector.select(REVIEW_SECONDS):
+                    key.data()
+                if self._monitor.review() and self._roster:
+                    self._roster.review()
+            except Exception:  # without this thread, the job could hang with nobody to say so
+                self._publish(Notice(f"the coordinator met an error, and goes on:\n{traceback.format_exc()}"))
         for link in list(self._workers):
             self._send(link, {"type": "goodbye"})
             self._drop(link)

@@ -94,7 +94,7 @@ class Monitor:
         self._reviewed_at = now
         if pause > diagnosis.SILENT_SECONDS:  # this process was suspended, so the silence is not the workers'
             for member in self._workers.values():
-                member.heard_at, member.status = now, member.status._replace(waits=(), blocked_seconds=0.0)
+                member.heard_at, member.status = now, member.status.without_waits()
         for member in [each for each in self._unexplained if each.is_explained(now)]:
             self._unexplained.remove(member)
             self._lose(member, is_news=True)
@@ -123,7 +123,7 @@ class Monitor:
         self._generations[member.worker] = generation
         generation.entered.add(member.worker)
         member.rank, member.host = workers.index(member.worker), message["host"]
-        member.parting, member.has_seen_a_loss = None, False
+        member.parting, member.has_seen_a_loss, member.status = None, False, member.status.without_waits()
         for lost in self._lost.intersection(workers):  # since the ranks met
             generation.note_departure(self._workers[lost])
             generation.abort(LOST, self._workers[lost].fault().describe())

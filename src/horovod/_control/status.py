@@ -32,6 +32,9 @@ class Status(NamedTuple):
         status = cls(*fields)
         return status._replace(waits=[Wait(*wait) for wait in status.waits])
 
+    def without_waits(self) -> Status:
+        return self._replace(waits=(), asked={}, blocked_seconds=0.0)
+
 
 def name_group(ranks: Sequence[int], size: int) -> str:
     return "" if len(ranks) == size else ",".join(map(str, ranks))

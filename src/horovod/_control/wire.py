@@ -113,14 +113,19 @@ class Link:
             return []
         return [json.loads(frame) for frame in self.receive_frames()]
 
-    def probe_when_idle(self) -> None:
-        """Break if the other host stops answering. Its kernel answers, so a busy or stopped process is no matter."""
+    def probe_when_idle(self, is_always_read: bool = True) -> None:
+        """Break if the other host stops answering. Its kernel answers, so a busy or stopped process is no matter.
+
+        A limit on unanswered data also ends a link whose reader lets its buffer fill, hence `is_always_read`.
+        """
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option, value in (
-            ("TCP_KEEPIDLE", 4),
-            ("TCP_KEEPINTVL", 2),
-            ("TCP_USER_TIMEOUT", _DEAD_LINK_SECONDS * 1000),
-        ):
+        limit = _DEAD_LINK_SECONDS * 1000 * is_always_read
+        for option, value in {
+            "TCP_KEEPIDLE": 4,
+            "TCP_KEEPINTVL": 2,
+            "TCP_KEEPCNT": 4,
+            "TCP_USER_TIMEOUT": limit,
+        }.items():
             if hasattr(socket, option):
                 self.socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 

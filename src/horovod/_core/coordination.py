@@ -40,15 +40,15 @@ class Agreement(Barrier):
 
 
 class ChangeCheck(Operation):
-    """A barrier, whose result says whether any rank has heard that workers are to come or go."""
+    """A barrier, whose result says whether any rank has heard that workers are to come or go, and all are ready."""
 
     kind = "check_host_updates"
 
-    def __init__(self, has_heard: bool) -> None:
-        self.detail = has_heard
+    def __init__(self, has_heard: bool, is_ready: bool) -> None:
+        self.detail = has_heard, is_ready
 
     def execute(self, channels: Channels, details: dict[int, Any]) -> bool:
-        return any(details.values())
+        return any(has_heard for has_heard, _ in details.values()) and all(ready for _, ready in details.values())
 
 
 class Join(Operation):

@@ -16,8 +16,8 @@ def is_newcomer() -> bool:
     return session.current().membership.is_provisional
 
 
-def has_membership_changed() -> bool:
-    """A collective, with the same answer on every rank."""
+def has_membership_changed(is_ready: bool = True) -> bool:
+    """A collective, with the same answer on every rank. The news waits until all of them are ready for a reset."""
     engine, current = engine_of(global_process_set), session.current()
     has_heard = current.watchdog is not None and current.watchdog.outdated_generation == current.membership.generation
-    return engine.run(ChangeCheck(has_heard))
+    return engine.run(ChangeCheck(has_heard, is_ready))

@@ -45,7 +45,7 @@ class Watchdog:
         self._tell("enter", key=key, workers=list(workers), host=host, limits=limits)
 
     def leave(self, how: str) -> None:
-        self._tell("leave", how=how, status=self._status._replace(steps=Steps.taken, waits=(), asked={}))
+        self._tell("leave", how=how, status=self._status.without_waits()._replace(steps=Steps.taken))
 
     def watch(self, engine: Engine) -> None:
         engine.explain_loss = self._ask_cause

@@ -59,6 +59,8 @@ class _Links(Rounds):
         # The hub sends every payload to every rank.
         self.payload_bytes = min(2**12, 2**16 // meeting.size**2)
         self._meeting, self._links = meeting, links
+        for link in links.values():
+            link.probe_when_idle(is_always_read=False)
         self._frames = {peer: collections.deque((early or {}).get(peer, ())) for peer in links}
         self._peer_of = {link.socket.fileno(): peer for peer, link in links.items()}
         self._bell, self._ear = socket.socketpair()

@@ -1,0 +1,77 @@
+from horovod._control.events import Dismissed, Formed, Shortage, StateLost
+from horovod._control.roster import Roster
+
+
+class Job:
+    def __init__(self, size, least):
+        self.events, self.told, self.answers = [], [], {}
+        self.roster = Roster(least, self.events.append, lambda worker, _: self.told.append(worker))
+        self.roster.expect(list(range(size)))
+        self.apply(*range(size))
+
+    def apply(self, *workers, has_state=True):
+        for worker in workers:
+            self.roster.apply(
+                worker, None, has_state, lambda answer, worker=worker: self.answers.update({worker: answer})
+            )
+
+    def add(self, *workers):
+        self.roster.expect(list(workers))
+        self.apply(*workers, has_state=False)
+
+
+def test_survivors_do_not_wait_for_a_worker_that_is_starting():
+    job = Job(3, least=2)
+    job.roster.remove(0)
+    job.roster.expect([3])
+    job.apply(2, 1)
+    assert job.events == [Formed(0, [0, 1, 2]), Formed(1, [1, 2])]
+
+
+def test_newcomers_that_start_together_cost_one_reset():
+    job = Job(2, least=1)
+    job.roster.expect([2, 3])
+    job.apply(3, has_state=False)
+    assert not job.told
+    job.apply(2, has_state=False)
+    assert job.told == [0, 1]
+    job.apply(1, 0)
+    assert job.events[-1] == Formed(1, [0, 1, 2, 3])
+
+
+def test_too_few_wait_for_more():
+    job = Job(2, least=2)
+    job.roster.remove(0)
+    job.apply(1)
+    assert job.events[-1] == Shortage(1)
+    job.add(2)
+    assert job.events[-1] == Formed(1, [1, 2])
+
+
+def test_the_last_holder_hands_the_state_over_before_it_leaves():
+    job = Job(2, least=1)
+    job.roster.retire(0)
+    job.roster.retire(1)
+    job.apply(0, 1)
+    job.add(2)
+    job.roster.review()
+    job.apply(0, 2)
+    assert job.events[1:] == [Dismissed(1), Shortage(0), Formed(1, [0, 2]), Dismissed(0), Formed(2, [2])]
+    assert job.answers[0] == {"value": None}
+
+
+def test_training_never_restarts_from_a_newcomer():
+    job = Job(1, least=1)
+    job.add(1)
+    job.apply(0)
+    job.roster.remove(0)
+    job.apply(1, has_state=False)
+    assert job.events[-1] == StateLost()
+
+
+def test_once_a_member_has_finished_nobody_joins_and_the_rest_may_be_few():
+    job = Job(2, least=2)
+    job.roster.remove(0, succeeded=True)
+    job.add(2)
+    job.apply(1)
+    assert job.events[1:] == [Dismissed(2), Formed(1, [1])]
