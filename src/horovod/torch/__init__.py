@@ -1,6 +1,6 @@
 """Horovod's PyTorch API: `import horovod.torch as hvd`."""
 
-from horovod.torch import amp, mpi_ops
+from horovod.torch import amp, elastic, mpi_ops
 from horovod.torch.compression import Compression
 from horovod.torch.functions import allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from horovod.torch.mpi_ops import *  # noqa: F403
@@ -16,5 +16,6 @@ __all__ = [
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "elastic",
 ]
 __all__ += mpi_ops.__all__

@@ -13,6 +13,7 @@ import torch
 
 from horovod._core.collectives import Allreduce
 from horovod._core.engine import Engine
+from horovod._core.observer import Steps
 from horovod._core.process_sets import ProcessSet, engine_of
 from horovod._core.reduction import Reduction
 from horovod._core.session import is_initialized
@@ -62,6 +63,14 @@ class Stepper(abc.ABC):
     @abc.abstractmethod
     def land(self) -> None:
         """Wait until no gradient is in flight."""
+
+    @abc.abstractmethod
+    def abandon(self, optimizer: Any) -> None:
+        """The gradients are about to be dropped, wherever an error has left them."""
+
+    @abc.abstractmethod
+    def is_accumulating(self) -> bool:
+        """Whether gradients are known to be waiting for a step."""
 
 
 class GradientStepper(Stepper):
@@ -121,6 +130,15 @@ class GradientStepper(Stepper):
     def land(self) -> None:
         self._reducer.land()
 
+    def abandon(self, optimizer: Any) -> None:
+        self._reducer.abandon(self.adopt(optimizer))
+        self._restart()
+
+    def is_accumulating(self) -> bool:
+        # A pass that another optimizer has stepped with, as in a GAN, only strayed into these parameters.
+        is_unused = self.policy.passes > 0 and self._reducer.steps_at_last_pass == Steps.taken
+        return is_unused and any(slot.gradient() is not None for slot in self._slots)
+
     def _restart(self) -> None:
         self.policy.passes, self.policy.cleared_at, self._synchronized = 0, self._reducer.clock, None
 
@@ -128,6 +146,7 @@ class GradientStepper(Stepper):
         self._refuse_if_disbanded()
         drop_placeholders(optimizer)
         if (engine := self._reducer.engine()) is None:
+            self.policy.passes = 0
             return loss
         if self._era != (engine, engine.joins):
             self._era, self._steps = (engine, engine.joins), 0
@@ -189,6 +208,13 @@ class AdasumStepper(Stepper):
 
     def land(self) -> None:
         """Nothing is in flight."""
+
+    def abandon(self, optimizer: Any) -> None:
+        """Nothing is kept between steps."""
+
+    def is_accumulating(self) -> bool:
+        """Without hooks, there is no telling."""
+        return False
 
     def _engine(self) -> Engine | None:
         self._refuse_if_disbanded()

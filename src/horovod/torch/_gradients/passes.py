@@ -24,10 +24,13 @@ class PassWatcher:
             self._watched.add(task)
             after_backward(self._task_ended)
 
+    def forget(self) -> None:
+        self._watched.clear()
+        self.task = None
+
     def _task_ended(self) -> None:
         if (node := current_autograd_node()) is None:
-            self._watched.clear()
-            self.task = None
+            self.forget()
             self._on_end()
             return
 

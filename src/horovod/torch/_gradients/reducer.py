@@ -14,6 +14,7 @@ import torch
 from horovod._control.levels import JOIN, PASS, STEP
 from horovod._core import session
 from horovod._core.engine import Engine
+from horovod._core.observer import Steps
 from horovod._core.operation import Operation
 from horovod._core.planner import Key
 from horovod._core.process_sets import ProcessSet
@@ -40,6 +41,7 @@ class Reducer:
         self._numbers = itertools.count()
         self.clock = 0  # counts reductions
         self.passes = 0
+        self.steps_at_last_pass = -1  # of all optimizers
         self.handovers = 0  # of parameters from one optimizer to another
         self._watcher = PassWatcher(self._pass_ended)
         self._touched: list[Slot] = []  # in this pass
@@ -90,18 +92,20 @@ class Reducer:
     def engine(self) -> Engine | None:
         """The engine to reduce with, or None where gradients are complete as they are."""
         engine = self._process_set._engine
-        if engine is None or len(engine.ranks) == 1:
-            return None
+        if engine is not None and len(engine.ranks) == 1:
+            engine = None
         if engine is not self._engine:
             self._begin_generation(engine)
         return engine
 
-    def _begin_generation(self, engine: Engine) -> None:
+    def _begin_generation(self, engine: Engine | None) -> None:
         self._engine, self._armed = engine, (0, [])
         self._flights.clear()
         self._full.clear()
         for slot in list(self._by_number.values()):
             slot.bucket = slot.flight = slot.leader = None
+        if engine is None:
+            return
         bucket_bytes = session.current().settings.bucket_bytes
         self._ledger = Ledger(
             self._by_number,
@@ -138,16 +142,16 @@ class Reducer:
             engine.submit(flight)
 
     def _before_accumulating(self, slot: Slot) -> None:
-        if (flight := slot.flight) is not None:
-            slot.flight = None
-            if self._engine is not None:
-                self._engine.wait(flight)
+        if slot.flight is not None and (engine := self.engine()) is not None:
+            flight, slot.flight = slot.flight, None
+            if flight is not None:  # unless it went with an earlier generation
+                engine.wait(flight)
         if slot.share != 1:
             slot.take_own_share()
 
     def _pass_ended(self) -> None:
         touched = self._collect_touched()
-        self.passes += 1
+        self.passes, self.steps_at_last_pass = self.passes + 1, Steps.taken
         policies = {slot.policy for slot in touched}
         for policy in policies:
             policy.passes += 1
@@ -213,6 +217,17 @@ class Reducer:
             flights, self._flights = self._flights, []
             for flight in flights:
                 engine.wait(flight)
+
+    def abandon(self, slots: Sequence[Slot]) -> None:
+        """Forget these gradients, and any pass that an error has cut short."""
+        self.land()
+        self._watcher.forget()
+        self._collect_touched()
+        for slot in slots:
+            slot.is_local, slot.share, slot.flight = False, 1.0, None
+            self._unreduced.pop(slot, None)
+        if self.engine() is not None:
+            self._arm()
 
     def synchronize(
         self, engine: Engine, slots: Sequence[Slot], policy: Policy, step: int, loss: float | None

@@ -145,6 +145,13 @@ class Precision:
             master.drop_gradient()
         return result if closure is None else loss
 
+    def abandon_step(self, optimizer: Any) -> None:
+        """The gradients are about to be dropped, wherever an error has left them."""
+        self._carried, self._was_finite, self._must_skip = None, True, False
+        self._used.clear()
+        for master in self.masters.of(optimizer).values():
+            master.drop_gradient()
+
     def _agree(self, optimizer: Any, ranks: ProcessSet) -> None:
         def highest(values: torch.Tensor, name: str) -> torch.Tensor:
             return allreduce_(values, name=f"amp.{name}", op=ReduceOp.Max, process_set=ranks)

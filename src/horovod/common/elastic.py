@@ -1,0 +1,212 @@
+"""The part of the elastic API that is the same for every framework."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from horovod._core import elastic, session
+from horovod._core.coordination import Agreement
+from horovod._core.observer import Steps
+from horovod._core.process_sets import engine_of, global_process_set
+from horovod._errors import ArgumentError, HorovodInternalError, HostsUpdatedInterrupt
+
+__all__ = ["ObjectState", "State", "run_fn"]
+
+
+class State:
+    """What an elastic job keeps when workers come and go. A subclass provides save(), restore() and sync().
+
+    `bcast_object` and `get_rank` are the framework's broadcast_object() and rank().
+    """
+
+    _is_watching_hosts = False  # only `run` can handle the interrupt
+    _is_saved_afterwards = False
+    _steps_at_commit = 0
+
+    def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int]) -> None:
+        self._bcast_object, self._rank = bcast_object, get_rank
+        self._reset_callbacks: list[Callable[[], object]] = []
+
+    def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
+        """Have each function called when the ranks have changed, before the sync. A newcomer does not call them."""
+        listed = list(callbacks) if isinstance(callbacks, Iterable) else None
+        if listed is None or not all(map(callable, listed)):
+            raise ArgumentError(f"register_reset_callbacks needs a list of functions, not {callbacks!r}.")
+        self._reset_callbacks.extend(listed)
+
+    def on_reset(self) -> None:
+        self.reset()
+        for callback in self._reset_callbacks:
+            callback()
+
+    def commit(self) -> None:
+        """Save the state, then check_host_updates(). Every rank must call it.
+
+        Between a backward pass and its step it saves nothing, since the samples would count and their gradients not.
+        """
+        if self._is_between_steps():
+            self.save()
+            self._steps_at_commit = Steps.taken
+        elif Steps.taken != self._steps_at_commit:
+            warnings.warn(
+                "state.commit() saved nothing, because gradients are waiting for a step. Call it after "
+                "optimizer.step(), or after optimizer.zero_grad() if they are not wanted.",
+                stacklevel=2,
+            )
+        self.check_host_updates()
+
+    def check_host_updates(self) -> None:
+        """Raise HostsUpdatedInterrupt, on every rank, if workers are to come or go. Every rank must call it."""
+        if self._is_watching_hosts and elastic.has_membership_changed(is_ready=self._is_between_steps()):
+            raise HostsUpdatedInterrupt
+
+    def save(self) -> None:
+        """Copy the state, without communicating."""
+        raise NotImplementedError(f"{type(self).__name__} must define save().")
+
+    def restore(self) -> None:
+        """Go back to the last copy, without communicating."""
+        raise NotImplementedError(f"{type(self).__name__} must define restore().")
+
+    def sync(self) -> None:
+        """Give every rank the present state of rank 0."""
+        raise NotImplementedError(f"{type(self).__name__} must define sync().")
+
+    def reset(self) -> None:
+        """Called when the ranks have changed, before the reset callbacks."""
+
+    def _is_between_steps(self) -> bool:
+        return True
+
+    def _sync_and_save(self) -> None:
+        # A subclass may sync more after its base has. If that failed, an early save would hold a mix of two states.
+        self._is_saved_afterwards = True
+        try:
+            self.sync()
+        finally:
+            self._is_saved_afterwards = False
+        self.save()
+        self._steps_at_commit = Steps.taken
+
+
+class ObjectState(State):
+    """Plain Python values, each an attribute named by its keyword. A restore or a sync replaces them with copies."""
+
+    def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int], **kwargs: Any) -> None:
+        super().__init__(bcast_object, get_rank)
+        self._refuse_taken_names(kwargs)
+        self._saved_state = self._copy(kwargs)
+        self._assign(kwargs)
+
+    def save(self) -> None:
+        self._saved_state = self._copy(self._present_values())
+
+    def restore(self) -> None:
+        self._assign(self._copy(self._saved_state))
+
+    def sync(self) -> None:
+        if elastic.is_newcomer():  # called ahead of `run`, which will sync when the others do
+            return
+        self._broadcast()
+        if not self._is_saved_afterwards:
+            self.save()
+
+    def _broadcast(self) -> None:
+        if self._saved_state:
+            self._assign(self._bcast_object(self._present_values()))
+
+    def _present_values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._saved_state}
+
+    def _assign(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            setattr(self, name, value)
+
+    def _copy(self, values: dict[str, Any]) -> dict[str, Any]:
+        copies: dict[str, Any] = {}
+        shared: dict[int, Any] = {}
+        for name, value in values.items():
+            try:
+                copies[name] = copy.deepcopy(value, shared)
+            except TypeError as error:
+                raise ArgumentError(f"state.{name} cannot be copied ({error}). Keep it out of the state.") from error
+        return copies
+
+    def _refuse_taken_names(self, names: Iterable[str]) -> None:
+        for name in names:
+            if callable(getattr(type(self), name, None)):
+                raise ArgumentError(f"{name!r} is a method of {type(self).__name__}. Give the value another name.")
+
+
+def run_fn(func: Callable[..., Any], reset: Callable[[], object]) -> Callable[..., Any]:
+    """Build a framework's `run` decorator. `reset` is its own work each time that the ranks have met anew."""
+    if not callable(func):
+        raise ArgumentError(f"hvd.elastic.run decorates a function, and got {func!r}.")
+
+    @functools.wraps(func)
+    def run(state: State, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(state, State):
+            raise ArgumentError(
+                "The first argument of a function under hvd.elastic.run must be an hvd.elastic.State, "
+                f"not a {type(state).__name__}."
+            )
+        if not elastic.is_elastic():
+            state._sync_and_save()
+            return func(state, *args, **kwargs)
+        was_watching, state._is_watching_hosts = state._is_watching_hosts, True
+        try:
+            return _see_through(lambda: func(state, *args, **kwargs), state, reset)
+        finally:
+            state._is_watching_hosts = was_watching
+
+    return run
+
+
+_has_state = False  # this worker has been in the first generation, or has completed a sync
+
+
+def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], object]) -> Any:
+    global _has_state
+    _has_state |= session.current().membership.generation == 0
+    if elastic.is_newcomer():
+        _meet_again()
+    is_reset, loss = False, None
+    while True:
+        try:
+            if is_reset:
+                # The old engines close first, so that nothing in flight writes over what is restored.
+                _meet_again()
+                if loss is None:
+                    state.save()  # check_host_updates() alone has not, and the sync may yet fail
+                else:
+                    _roll_back(state, loss)
+                reset()
+                state.on_reset()
+            state._sync_and_save()
+            _has_state = True
+            result = train()
+            # A rank that left early would be missed if the rest had to go back.
+            engine_of(global_process_set).run(Agreement("return from hvd.elastic.run", {}))
+            return result
+        except HorovodInternalError as error:
+            is_reset, loss = True, str(error)
+        except HostsUpdatedInterrupt:
+            is_reset, loss = True, None
+
+
+def _meet_again() -> None:
+    while True:
+        with contextlib.suppress(HorovodInternalError):
+            return session.renew(_has_state)
+
+
+def _roll_back(state: State, loss: str) -> None:
+    if session.current().placement.rank == 0:
+        print(f"Roundel: going back to the last commit, since {loss}", file=sys.stderr, flush=True)
+    state.restore()

@@ -1,0 +1,185 @@
+"""How each kind of object is saved, restored and synced in place."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+from horovod._core.basics import rank
+from horovod.torch import _optimizer_state
+from horovod.torch._optimizer_options import parameters_of
+from horovod.torch._placeholders import drop_placeholders
+from horovod.torch._stepping import precision_of
+from horovod.torch.elastic._snapshots import snapshot
+from horovod.torch.functions import broadcast_object, broadcast_optimizer_state, broadcast_parameters
+from horovod.torch.optimizer import _DistributedOptimizer
+
+
+class StateHandler:
+    """Looks after one object of a TorchState, `value`. Only sync() may communicate."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def save(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define save().")
+
+    def restore(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define restore().")
+
+    def sync(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define sync().")
+
+    def set_value(self, value: Any) -> None:
+        self.value = value
+        self.save()
+
+    def _is_between_steps(self) -> bool:
+        return True
+
+
+class StateDictHandler(StateHandler):
+    """For anything with state_dict() and load_state_dict(), such as a scheduler."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._saved = snapshot(self._read())
+
+    def save(self) -> None:
+        self._saved = snapshot(self._read(), self._saved)
+
+    def restore(self) -> None:
+        self._load(snapshot(self._saved))  # a load may keep the tensors that it is given
+
+    def sync(self) -> None:
+        # Rank 0 loads as well, so that any side effect is the same everywhere.
+        self._load(snapshot(broadcast_object(self._read())))
+
+    def _read(self) -> Any:
+        return self.value.state_dict()
+
+    def _load(self, state: Any) -> None:
+        self.value.load_state_dict(state)
+
+
+class SamplerStateHandler(StateDictHandler):
+    """Loading shares the rest of the epoch among the present ranks."""
+
+    def __init__(self, sampler: Any) -> None:
+        super().__init__(sampler)
+
+
+class ModelStateHandler(StateDictHandler):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__(model)
+
+    def sync(self) -> None:
+        state = self._read()
+        dense = {name: value for name, value in state.items() if _has_fixed_shape(name, value)}
+        broadcast_parameters(dense, root_rank=0)
+        state.update(broadcast_object({name: value for name, value in state.items() if name not in dense}))
+        if rank() != 0:  # state_dict() may have given copies
+            self._load(state)
+
+
+def _has_fixed_shape(name: str, value: Any) -> bool:
+    is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized
+    return is_dense and not name.endswith("_extra_state")
+
+
+class ParameterHandler(StateDictHandler):
+    """An optimizer may hold a lone parameter, so a copy cannot take its place."""
+
+    def sync(self) -> None:
+        broadcast_parameters([self._read()], root_rank=0)
+
+    def _read(self) -> torch.Tensor:
+        return self.value.detach()
+
+    def _load(self, state: torch.Tensor) -> None:
+        self._read().copy_(state)
+
+
+class ScalerHandler(StateDictHandler):
+    def _load(self, state: Any) -> None:
+        # Only update() makes a GradScaler forget a half-done step. It asserts that the scaler has been used.
+        with contextlib.suppress(AssertionError):
+            self.value.update(1.0)
+        super()._load(state)
+
+
+class OptimizerStateHandler(StateDictHandler):
+    """Includes amp's loss scales. Its master weights are in the optimizer's own state."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(optimizer)
+
+    def restore(self) -> None:
+        self._abandon_step()
+        super().restore()
+
+    def sync(self) -> None:
+        broadcast_optimizer_state(self.value, root_rank=0)
+        self._abandon_step()
+        self._load_scales(broadcast_object(self._scales()))
+
+    def _read(self) -> Any:
+        return self.value.state_dict(), self._scales()
+
+    def _load(self, state: Any) -> None:
+        _optimizer_state.load_exactly(self.value, state[0])
+        self._load_scales(state[1])
+
+    def _scalers(self) -> list[Any]:
+        return precision.scalers if (precision := precision_of(self.value)) else []
+
+    def _scales(self) -> list[tuple[float, int]]:
+        return [(scaler.scale, scaler.unskipped) for scaler in self._scalers()]
+
+    def _load_scales(self, scales: list[tuple[float, int]]) -> None:
+        for scaler, (scale, unskipped) in zip(self._scalers(), scales, strict=False):
+            scaler.scale, scaler.unskipped, scaler.overflowed = scale, unskipped, False
+
+    def _abandon_step(self) -> None:
+        optimizer = self.value
+        if isinstance(optimizer, _DistributedOptimizer):
+            optimizer._stepper.abandon(optimizer)
+        if precision := precision_of(optimizer):
+            precision.abandon_step(optimizer)
+        for name in ("grad_scale", "found_inf"):  # which GradScaler leaves on a fused optimizer whose step raises
+            vars(optimizer).pop(name, None)
+        drop_placeholders(optimizer)
+        for parameter in parameters_of(optimizer):
+            parameter.grad = None
+
+    def _is_between_steps(self) -> bool:
+        return not (isinstance(self.value, _DistributedOptimizer) and self.value._stepper.is_accumulating())
+
+
+class CollectionHandler(StateHandler):
+    """For a list, tuple or dict of objects that all have handlers."""
+
+    def __init__(self, value: Any, members: list[StateHandler]) -> None:
+        super().__init__(value)
+        self._members = members
+
+    def save(self) -> None:
+        for member in self._members:
+            member.save()
+
+    def restore(self) -> None:
+        for member in self._members:
+            member.restore()
+
+    def sync(self) -> None:
+        for member in self._members:
+            member.sync()
+
+    def _is_between_steps(self) -> bool:
+        return are_between_steps(self._members)
+
+
+def are_between_steps(handlers: Any) -> bool:
+    return all(each._is_between_steps() for each in handlers if isinstance(each, StateHandler))

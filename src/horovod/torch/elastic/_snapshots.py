@@ -1,0 +1,56 @@
+"""Copies of state that share no memory with it."""
+
+from __future__ import annotations
+
+import collections
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from horovod._torch_private import copy_each
+
+
+def snapshot(value: Any, previous: Any = None) -> Any:
+    """Copy a state_dict(). The tensors of `previous`, an earlier snapshot, are overwritten and reused."""
+    targets: list[torch.Tensor] = []
+    sources: list[torch.Tensor] = []
+
+    def visit(new: Any, old: Any) -> Any:
+        if _is_ordinary(new):
+            if not (_is_ordinary(old) and (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)):
+                return new.detach().clone()
+            targets.append(old)
+            sources.append(new)
+            return old
+        if type(new) in (dict, collections.OrderedDict):
+            olds, copied = old if isinstance(old, dict) else {}, copy.copy(new)  # keeps a module's `_metadata`
+            for key, item in new.items():
+                copied[key] = visit(item, olds.get(key))
+            return copied
+        if type(new) in (list, tuple):
+            is_alike = type(old) is type(new) and len(old) == len(new)
+            return type(new)(map(visit, new, old if is_alike else [None] * len(new)))
+        return copy.deepcopy(new)
+
+    # A commit during validation must not leave tensors that a later one cannot write to.
+    with torch.inference_mode(False), torch.no_grad():
+        result = visit(value, previous)
+        if targets:
+            copy_each(targets, sources)
+    return result
+
+
+def _is_ordinary(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided and not value.is_quantized
+
+
+class DetachedCopies(TorchFunctionMode):
+    """Lets deepcopy() take a tensor that has a graph, such as the last loss."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,125 @@
+"""The state of a PyTorch training job, and the choice of a handler for each of its parts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from horovod._core.basics import rank
+from horovod._errors import ArgumentError
+from horovod.common.elastic import ObjectState
+from horovod.torch.elastic import _handlers
+from horovod.torch.elastic._handlers import (
+    ModelStateHandler,
+    OptimizerStateHandler,
+    SamplerStateHandler,
+    StateHandler,
+)
+from horovod.torch.elastic._snapshots import DetachedCopies
+from horovod.torch.elastic.sampler import ElasticSampler
+from horovod.torch.functions import broadcast_object
+
+__all__ = [
+    "ModelStateHandler",
+    "OptimizerStateHandler",
+    "SamplerStateHandler",
+    "StateHandler",
+    "TorchState",
+    "get_handler_registry",
+    "set_handler_registry",
+]
+
+
+class TorchState(ObjectState):
+    """Everything that training must agree on, each an attribute named by its keyword.
+
+    Models, optimizers, samplers, parameters, and whatever else has a state_dict() or a registered handler are
+    changed in place. Other values are replaced with copies, so reach them through the state.
+    """
+
+    def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
+        values = {"model": model, "optimizer": optimizer, **kwargs}
+        self._refuse_taken_names(values)
+        handlers = {name: handler for name, value in values.items() if (handler := _handler_for(value)) is not None}
+        super().__init__(broadcast_object, rank, **{name: values[name] for name in values if name not in handlers})
+        self._assign({name: handler.value for name, handler in handlers.items()})
+        self._handlers = handlers
+
+    def save(self) -> None:
+        super().save()  # first, since a value that cannot be copied must leave the last commit whole
+        for handler in self._handlers.values():
+            handler.save()
+
+    def restore(self) -> None:
+        for handler in self._handlers.values():
+            handler.restore()
+        super().restore()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        handler = vars(self).get("_handlers", {}).get(name)
+        if handler is not None and value is not handler.value:
+            if not isinstance(handler, _handlers.CollectionHandler):
+                handler.set_value(value)
+            elif (replacement := _handler_for(value)) is not None:
+                self._handlers[name] = replacement
+            else:
+                raise ArgumentError(f"state.{name} holds objects that have a state_dict(), and {value!r} does not.")
+        super().__setattr__(name, value)
+
+    def _broadcast(self) -> None:
+        for handler in self._handlers.values():
+            handler.sync()
+        super()._broadcast()
+
+    def _copy(self, values: dict[str, Any]) -> dict[str, Any]:
+        with DetachedCopies():
+            return super()._copy(values)
+
+    def _is_between_steps(self) -> bool:
+        return _handlers.are_between_steps(self._handlers.values())
+
+
+_Registry = list[tuple[Any, Callable[[Any], StateHandler]]]
+_registry: _Registry = [
+    (torch.nn.Module, ModelStateHandler),
+    (torch.optim.Optimizer, OptimizerStateHandler),
+    (ElasticSampler, SamplerStateHandler),
+]
+
+
+def get_handler_registry() -> _Registry:
+    """Pairs of a type and its handler's class. The first that fits a value is used."""
+    return _registry
+
+
+def set_handler_registry(registry: _Registry) -> None:
+    """Replace the registry, for the states that are made from now on."""
+    global _registry
+    if not isinstance(registry, list | tuple) or not all(
+        isinstance(pair, list | tuple) and len(pair) == 2 and callable(pair[1]) for pair in registry
+    ):
+        raise ArgumentError(f"set_handler_registry needs a list of (type, handler class) pairs, not {registry!r}.")
+    _registry = registry
+
+
+def _handler_for(value: Any) -> StateHandler | None:
+    for kind, handler in _registry:
+        if isinstance(value, kind):
+            return handler(value)
+    # These come after the registry, so that a handler appended to it is not shadowed.
+    if isinstance(value, torch.amp.GradScaler):
+        return _handlers.ScalerHandler(value)
+    if isinstance(value, torch.nn.Parameter):
+        return _handlers.ParameterHandler(value)
+    if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
+        return _handlers.StateDictHandler(value)
+    if isinstance(value, list | tuple | dict) and value:
+        members = []
+        for item in value.values() if isinstance(value, dict) else value:
+            if (member := _handler_for(item)) is None:
+                return None
+            members.append(member)
+        return _handlers.CollectionHandler(value, members)
+    return None
