@@ -14,7 +14,7 @@ from horovod.runner._loop import Loop, Timer
 # After a failure, the other ranks get a moment to report their own errors, and then to obey SIGTERM.
 GRACE_SECONDS = 1.0
 TERMINATE_SECONDS = 3.0
-_SAVE_SECONDS = 30.0
+SAVE_SECONDS = 30.0
 # Under a wrapper that forwards signals, one Ctrl-C arrives twice.
 _ECHO_SECONDS = 0.1
 _LEFT_EARLY = (
@@ -52,9 +52,9 @@ class Ending:
             self._cause = self._cause or Verdict(128 + received, f"the job was stopped by {received.name}")
             self._settle_blame()
             self._crew.signal(self._crew.running, received)
-            self._next(_SAVE_SECONDS, self._kill)
+            self._next(SAVE_SECONDS, self._kill)
             if self._crew.running:
-                self._say(f"{received.name}: the workers have {_SAVE_SECONDS:.0f} s to save; Ctrl-C kills them now")
+                self._say(f"{received.name}: the workers have {SAVE_SECONDS:.0f} s to save; Ctrl-C kills them now")
         elif received == signal.SIGINT and at - self._interrupted_at > _ECHO_SECONDS:
             self._kill()
 

@@ -143,7 +143,7 @@ class ElasticSupervisor(Supervisor):
         if isinstance(event, Formed):
             self._on_formed(event)
         elif isinstance(event, Dismissed):
-            self._staffing.active.discard(event.worker)
+            self._staffing.see_off(event.worker)
         elif isinstance(event, Shortage):
             self._begin_shortage()
             self._review_shortage()

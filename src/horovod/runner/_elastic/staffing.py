@@ -11,7 +11,7 @@ from horovod._control.placement import ELASTIC_WORKER, place
 from horovod.runner._crew import Crew
 from horovod.runner._elastic.pool import Pool, Slot
 from horovod.runner._elastic.terms import Terms
-from horovod.runner._ending import GRACE_SECONDS, TERMINATE_SECONDS
+from horovod.runner._ending import GRACE_SECONDS, SAVE_SECONDS, TERMINATE_SECONDS
 from horovod.runner._environment import worker_defaults
 from horovod.runner._job import Job
 from horovod.runner._lineup import start_order
@@ -63,8 +63,11 @@ class Staffing:
 
     def drop(self, worker: int, how: str, grace: float = GRACE_SECONDS) -> None:
         """Go on without a worker, and see that it ends."""
-        self.active.discard(worker)
         self._coordinator.worker_exited(worker, how)
+        self.see_off(worker, grace)
+
+    def see_off(self, worker: int, grace: float = SAVE_SECONDS) -> None:
+        self.active.discard(worker)
         self._loop.after(grace, lambda: self._crew.signal([worker], signal.SIGTERM))
         self._loop.after(grace + TERMINATE_SECONDS, lambda: self._crew.signal([worker], signal.SIGKILL))
 
