@@ -45,7 +45,8 @@ def jobs(draw):
     size = draw(st.integers(2, 6))
     statuses = []
     for rank in range(size):
-        group = name_group(sorted(draw(st.sets(st.integers(0, size - 1))) | {rank}), size)
+        members = sorted(draw(st.sets(st.integers(0, size - 1))) | {rank})
+        group = name_group(members, len(members) == size)
         statuses.append(draw(st.sampled_from([RUNNING, blocked("a", group), blocked("b", group)])))
     return statuses
 

@@ -36,8 +36,8 @@ class Status(NamedTuple):
         return self._replace(waits=(), asked={}, blocked_seconds=0.0)
 
 
-def name_group(ranks: Sequence[int], size: int) -> str:
-    return "" if len(ranks) == size else ",".join(map(str, ranks))
+def name_group(ranks: Sequence[int], is_global: bool) -> str:
+    return "" if is_global else ",".join(map(str, ranks))
 
 
 def ranks_of(group: str, size: int) -> Sequence[int]:

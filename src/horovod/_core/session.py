@@ -38,14 +38,20 @@ class Session:
     def add(self, process_set: ProcessSet) -> None:
         """Register a set. Every rank does so in the same order, and the set's members connect."""
         ranks, size = process_set.ranks or [], self.placement.size
-        if not ranks or len(set(ranks)) != len(ranks) or ranks[0] < 0 or ranks[-1] >= size:
+        is_too_large = bool(ranks) and ranks[-1] >= size and not self.membership.is_provisional
+        if not ranks or len(set(ranks)) != len(ranks) or ranks[0] < 0 or is_too_large:
             raise ArgumentError(f"A process set needs one or more distinct ranks below {size}, and got {ranks}.")
-        if any(other.ranks == ranks for other in registered.values()):
+        if self.has_set(ranks):
             raise ArgumentError(f"A process set of ranks {ranks} is a duplicate. Use the one that exists.")
         number = next(number for number in itertools.count() if number not in registered)
         if not self.membership.is_provisional:
             self.connect(process_set)
         process_set.process_set_id, registered[number] = number, process_set
+
+    def has_set(self, ranks: list[int] | None) -> bool:
+        """A newcomer repeats the sets of the job's start, when the global one may have had another size."""
+        sets = [each for number, each in registered.items() if number or not self.membership.is_provisional]
+        return any(each.ranks == ranks for each in sets)
 
     def connect(self, process_set: ProcessSet) -> None:
         key, ranks = f"{self.membership.key}/{next(self._serials)}", process_set.ranks or []
@@ -139,8 +145,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
             current().add(global_process_set)
             for process_set in process_sets or ():
                 # Horovod leaves a repeated set unregistered, and goes on.
-                is_repeated = any(process_set.ranks == other.ranks for other in registered.values())
-                if process_set.mpi_comm is not None or not is_repeated:
+                if process_set.mpi_comm is not None or not current().has_set(process_set.ranks):
                     add_process_set(process_set)
         except BaseException:
             shutdown()

@@ -28,7 +28,7 @@ class Watchdog:
         self._client = client
         self._observer = Observer()
         self._lock = threading.Lock()
-        self._key, self._size = "", 0
+        self._key = ""
         self._engines: dict[str, Engine] = {}
         self._aborts: list[tuple[BaseException, int | None]] = []
         self._status = Status()
@@ -41,7 +41,7 @@ class Watchdog:
 
     def enter(self, key: str, workers: Sequence[int], host: str, limits: StallLimits) -> None:
         with self._lock:
-            self._key, self._size, self._engines, self._aborts = key, len(workers), {}, []
+            self._key, self._engines, self._aborts = key, {}, []
         self._tell("enter", key=key, workers=list(workers), host=host, limits=limits)
 
     def leave(self, how: str) -> None:
@@ -50,7 +50,8 @@ class Watchdog:
     def watch(self, engine: Engine) -> None:
         engine.explain_loss = self._ask_cause
         with self._lock:
-            self._engines = self._engines | {name_group(engine.ranks, self._size): engine}
+            # The global set comes first. Once an elastic job has shrunk, another may have the same ranks.
+            self._engines = self._engines | {name_group(engine.ranks, is_global=not self._engines): engine}
         if error := self._abort_for(engine.ranks):
             engine.fail(error)
 
