@@ -9,15 +9,21 @@ ARGS ?=
 BIN := $(abspath $(VENV))/bin
 # Named after the requirement, so that asking for another PyTorch installs it.
 STAMP := $(VENV)/.installed-$(firstword $(shell echo '$(TORCH)' | cksum))
+INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
+# Or every rank would compile its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-extras lint bench
 
 demo: $(STAMP)
 	"$(BIN)/horovodrun" -np 2 python examples/digits.py
 
 test: $(STAMP)
 	"$(BIN)/python" -m pytest $(ARGS)
+
+test-extras: $(STAMP)-extras
+	"$(BIN)/python" -m pytest tests/extras $(ARGS)
 
 lint: $(STAMP)
 	"$(BIN)/ruff" check .
@@ -30,5 +36,11 @@ bench: $(STAMP)
 $(STAMP): pyproject.toml
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv "$(VENV)"
 	rm -f "$(VENV)"/.installed-*
-	"$(BIN)/python" -m pip install --disable-pip-version-check '$(TORCH)' --editable '.[dev]'
+	$(INSTALL) '$(TORCH)' --editable '.[dev]'
+	touch "$@"
+
+# Compiling every file would take minutes, and few are imported. tf-keras would bring a second build of TensorFlow.
+$(STAMP)-extras: $(STAMP)
+	$(INSTALL) --no-compile '$(TORCH)' --editable '.[dev,dev-extras]'
+	$(INSTALL) --no-compile --no-deps tf-keras
 	touch "$@"

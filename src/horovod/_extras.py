@@ -1,0 +1,21 @@
+"""Importing the libraries that only some of Roundel's modules need."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+
+def require(module: str, extra: str) -> Any:
+    """Import `module`, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name is None or not f"{module}.".startswith(f"{error.name}."):
+            raise  # it is there, and lacks something of its own
+        raise ModuleNotFoundError(
+            f"This part of Roundel needs {error.name}, which is not installed. In a clone of Roundel, run:\n"
+            f'    {sys.executable} -m pip install ".[{extra}]"',
+            name=error.name,
+        ) from None
