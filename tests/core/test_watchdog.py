@@ -109,3 +109,10 @@ def test_under_torchrun_a_peer_names_the_first_failure(tmp_path):
     prefix = [*torchrun, "--nproc-per-node=3", "--no-python"]
     code, output = run_script(tmp_path, body, ranks=0, prefix=prefix, ROUNDEL_TRANSPORT="gloo")
     assert code and len(re.findall(r"failed: rank 2 on \S+ raised KeyError: 'bad row'", output)) == 2, output
+
+
+def test_an_uncaught_deadlock_is_the_launchers_last_word(tmp_path):
+    code, output = run_script(tmp_path, "hvd.init()\nhvd.allreduce(torch.ones(1), name=f'loss{hvd.rank()}')")
+    *_, first, second, fix = output.splitlines()
+    assert code == 1 and "allreduce 'loss0'" in first and "allreduce 'loss1'" in second, output
+    assert fix.startswith("horovodrun: Every rank must make the same calls")

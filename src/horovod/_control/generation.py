@@ -75,8 +75,9 @@ class Generation:
         graph = WaitGraph(statuses, len(self.members))
         if stuck := graph.deadlocked(_DEADLOCK_SECONDS):
             self._give_up(DEADLOCK, diagnosis.explain_deadlock(self.members, stuck, now), [], now)
+        elif stuck := graph.deadlocked(_RELEASE_SECONDS):
+            self._release_soft_waits(stuck, statuses)
         else:
-            self._release_soft_waits(graph.deadlocked(_RELEASE_SECONDS), statuses)
             self._check_lateness(graph, statuses, now)
 
     def _release_soft_waits(self, stuck: set[int], statuses: dict[int, Status]) -> None:

@@ -10,6 +10,7 @@ from horovod._control.attendance import Fault
 from horovod._control.coordinator import Coordinator
 from horovod._control.events import Event, Stuck
 from horovod._control.wording import name_ranks
+from horovod._errors import DeadlockError
 from horovod.runner._console import Console
 from horovod.runner._host import Host, Line, Seat
 from horovod.runner._job import Job, Verdict
@@ -37,6 +38,7 @@ class FixedSupervisor(Supervisor):
         self._source = source
         self._patience = job.start_timeout or source.patience
         self._ready: dict[Host, Ready] = {}
+        self._deadlock = ""
         self._survey: Survey  # once all are ready
 
     def _begin(self, stack: contextlib.ExitStack) -> None:
@@ -83,11 +85,15 @@ class FixedSupervisor(Supervisor):
         self._ending.fail(verdict)
 
     def _on_failure(self, fault: Fault) -> None:
+        if self._deadlock and fault.error and DeadlockError.__name__ in fault.error.traceback:
+            self._ending.fail(Verdict(1, self._deadlock))
         self._ending.fail_through(fault.worker)
 
     def _on_exit(self, worker: int, succeeded: bool) -> None:
         """An early exit is a failure only when another rank fails of it."""
 
     def _on_job_news(self, event: Event) -> None:
-        if isinstance(event, Stuck):
+        if isinstance(event, Stuck) and event.is_deadlock:
+            self._deadlock = event.text  # the ranks raise it, and may yet catch it
+        elif isinstance(event, Stuck):
             self._ending.fail(Verdict(1, event.text))
