@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import gc
 import sys
 import threading
 from collections.abc import Sequence
@@ -24,6 +25,17 @@ class Steps:
     taken = 0
 
 
+def _current_frames() -> dict[int, Any]:
+    """Before Python 3.12, a collection inside this call can deadlock with a thread that starts or ends."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
+
+
 class Observer:
     def __init__(self) -> None:
         self._samples: collections.deque[bool] = collections.deque(maxlen=_WINDOW_SAMPLES)
@@ -37,7 +49,7 @@ class Observer:
             self._step_ends.append((now, Steps.taken))
 
     def status(self, engines: dict[str, Engine], now: float) -> Status:
-        frames = sys._current_frames()
+        frames = _current_frames()
         training = frames.get(Engine.training_thread or 0)
         waits, first_seen, waiting_threads = [], {}, set[int]()
         for group, engine in engines.items():
