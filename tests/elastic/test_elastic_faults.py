@@ -1,0 +1,73 @@
+"""Faults at chosen ranks and steps. Each job ends with the bits of one process on the committed samples."""
+
+import itertools
+
+import pytest
+from elastic_job import HOSTS, ElasticJob, elastic_flags
+
+from ranks import run_script
+
+# Buckets are tiny and leave early, so that a kill in backward() finds some in flight.
+OVERLAP = {"ROUNDEL_OVERLAP": "always", "HOROVOD_FUSION_THRESHOLD": "128"}
+
+
+def sizes(steps):
+    return [size for size, _ in itertools.groupby(step["size"] for step in steps)]
+
+
+@pytest.mark.parametrize("transport", ["auto", "gloo"])
+def test_kills_in_every_phase(tmp_path, transport):
+    faults = [
+        {"rank": 0, "at": "backward 2", "step": 4, "size": 3},
+        {"rank": 1, "at": "callback"},  # which leaves one rank
+        {"rank": 0, "at": "commit", "step": 2, "size": 3},
+        {"rank": 1, "at": "renew"},
+        {"rank": 2, "at": "backward 1", "step": 3, "size": 3},
+        {"rank": 0, "at": "sync"},
+        {"rank": 0, "at": "return", "size": 3},
+    ]
+    variables = OVERLAP | {"ROUNDEL_TRANSPORT": transport}
+    with ElasticJob(tmp_path, HOSTS[:3], variables=variables, faults=faults, loaders=int(transport == "gloo")) as job:
+        steps = job.audit()
+    assert sizes(steps)[:2] == [3, 1] and 3 in sizes(steps)[2:]
+    assert len(list(tmp_path.glob("fault-*"))) == len(faults)
+    assert len(job.journal("started")) == 3 + len(faults), "a survivor lost its process"
+
+
+def test_hosts_come_and_go_with_no_commit(tmp_path):
+    faults = [
+        {"rank": 0, "at": "step", "step": 2, "size": 3, "hosts": HOSTS[1:3]},
+        {"rank": 0, "at": "step", "step": 2, "size": 2, "hosts": HOSTS[1:4]},
+        {"rank": 0, "at": "step", "step": 2, "size": 3, "hosts": HOSTS[4:6]},
+    ]
+    with ElasticJob(tmp_path, HOSTS[:3], least=2, faults=faults, commits=False, has_pair=True) as job:
+        steps = job.audit()
+    assert sizes(steps)[:3] == [3, 2, 3] and sizes(steps)[-1] == 2
+    assert "going back" not in (tmp_path / "output").read_text()
+    for worker in job.journal("started"):
+        events = [entry["event"] for entry in job.journal() if entry["pid"] == worker["pid"]]
+        assert events == ["started", "synced", *["reset", "synced"] * (len(events) // 2 - 1)]
+
+
+def test_bugs_are_not_retried(tmp_path):
+    body = """
+    from horovod.common.exceptions import MismatchError
+    hvd.init()
+    calls = []
+
+    @hvd.elastic.run
+    def train(state, bug):
+        calls.append(bug)
+        bug()
+
+    state = hvd.elastic.TorchState()
+    bugs = {ZeroDivisionError: lambda: 1 / 0, MismatchError: lambda: hvd.allreduce(torch.ones(1 + hvd.rank()))}
+    for error, bug in bugs.items():
+        try:
+            train(state, bug)
+        except error:
+            print(error.__name__, "after call", len(calls))
+    """
+    code, output = run_script(tmp_path, body, flags=elastic_flags(tmp_path, HOSTS[:2], least=1))
+    assert code == 0, output
+    assert output.count("ZeroDivisionError after call 1") == output.count("MismatchError after call 2") == 2

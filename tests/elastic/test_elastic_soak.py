@@ -1,0 +1,66 @@
+"""Workers are killed at random moments. SOAK_KILLS and SOAK_SEED make it longer, or different."""
+
+import collections
+import os
+import random
+import time
+
+import pytest
+from elastic_job import HOSTS, ElasticJob
+
+KILLS, SEED = int(os.environ.get("SOAK_KILLS", 5)), int(os.environ.get("SOAK_SEED", 0))
+WORKERS = 4
+
+
+def living(job, event):
+    """The processes of the workers that have noted `event`, oldest first."""
+    processes = {process.pid: process for process in job.processes()}
+    return [processes[pid] for pid in dict.fromkeys(entry["pid"] for entry in job.journal(event)) if pid in processes]
+
+
+def wait_for_holders(job, count, killed):
+    deadline = time.monotonic() + 120
+    while len(holders := [each for each in living(job, "synced") if each not in killed]) < count:
+        assert job.launcher.poll() is None and time.monotonic() < deadline, "the job has ended, or hangs"
+        time.sleep(0.2)
+    return holders
+
+
+def kill_at_random(job, chance):
+    killed = []
+    wait_for_holders(job, WORKERS, killed)
+    while len(killed) < KILLS:
+        # The second of a pair finds the others in their recovery.
+        pauses = [chance.uniform(0, 1), chance.uniform(0, 0.1)][: min(chance.choice([1, 1, 2]), KILLS - len(killed))]
+        holders = wait_for_holders(job, len(pauses) + 1, killed)
+        # One must keep the state. In the second half it is always the same, so that a leak can add up.
+        spared = holders[0] if len(killed) >= KILLS / 2 else chance.choice(holders)
+        for pause in pauses:
+            victims = [each for each in living(job, "started") if each != spared and each not in killed]
+            time.sleep(pause)
+            killed.append(chance.choice(victims))
+            killed[-1].kill()
+
+
+def audit_descriptors(syncs):
+    """A loader closes its pipes in the background, so a worker may be above the usual count, but not stay there."""
+    usual, excesses = {}, collections.defaultdict(list)
+    seats = [(sync["rank"] == 0, sync["size"]) for sync in syncs]
+    for seat, sync in zip(seats, syncs, strict=True):
+        usual[seat] = min(usual.get(seat, sync["descriptors"]), sync["descriptors"])
+    for seat, sync in zip(seats, syncs, strict=True):
+        excesses[sync["pid"]].append(sync["descriptors"] - usual[seat])
+    print("descriptors above the usual, at each sync of the longest-lived:", max(excesses.values(), key=len))
+    assert all(min(each[-3:]) <= 2 for each in excesses.values() if len(each) >= 3)
+
+
+@pytest.mark.timeout(180 + 20 * KILLS)
+def test_soak(tmp_path):
+    (tmp_path / "hold").touch()
+    with ElasticJob(tmp_path, HOSTS[:WORKERS], loaders=1) as job:
+        kill_at_random(job, random.Random(SEED))
+        (tmp_path / "hold").unlink()
+        steps = job.audit()
+    assert len(job.journal("started")) == WORKERS + KILLS, "a survivor lost its process"
+    audit_descriptors(job.journal("synced"))
+    print(f"{KILLS} kills, {len(steps)} steps and {steps[-1]['epoch'] + 1} epochs are in order")
