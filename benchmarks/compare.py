@@ -5,10 +5,12 @@
     python benchmarks/compare.py deep wide --turns 5 --json figures.json
     python benchmarks/compare.py allreduce --link 1gbit --ranks 4 --bytes 16777216
     python benchmarks/compare.py startup control
+    python benchmarks/compare.py recovery --link 1gbit
 
 Each figure is the median over the turns. A ratio is the peer's figure over Roundel's, so above 1
 Roundel is ahead. "alone" is the same training step with no communication. "startup" times the
 launchers alone. "control" times a round of simulated ranks, and a barrier in jobs of 2, 4 and 8.
+"recovery" kills rank 0 of an elastic job, and times the next step of the --ranks that are left.
 """
 
 import argparse
@@ -25,7 +27,7 @@ from link import Host, two_hosts
 from models import MODELS
 from simulated_round import measure_rounds
 
-WORKLOADS = ["allreduce", *MODELS, "startup", "control"]
+WORKLOADS = ["allreduce", *MODELS, "startup", "control", "recovery"]
 BARRIER_RANKS = (2, 4, 8)
 
 # The medians by figure, then by contender.
@@ -50,6 +52,8 @@ def measure(workload: str, args: argparse.Namespace, hosts: Sequence[Host]) -> T
         return take_turns([ROUNDEL, BARE_TORCHRUN], lambda each: each.start_up(args.ranks), args.turns)
     if workload == "control":
         return measure_control(args.turns, hosts)
+    if workload == "recovery":
+        return take_turns([ROUNDEL], lambda each: each.recover(args.ranks, hosts), args.turns)
     if workload == "allreduce":
         peers, script, arguments = [GLOO], "allreduce.py", ["--bytes", *map(str, args.bytes)]
     else:

@@ -6,13 +6,13 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
 
 from figures import Figures, extract
-from link import Host, rank_launchers
+from link import Host, elastic_launcher, rank_launchers
 
 # A launcher is the start of a command line, up to the number of ranks.
 HOROVODRUN = (str(Path(sysconfig.get_path("scripts"), "horovodrun")), "-np")
@@ -37,8 +37,19 @@ class Contender(NamedTuple):
 
     def run(self, script: str, arguments: Sequence[str], ranks: int, hosts: Sequence[Host]) -> Figures:
         """Run one job, on `hosts` if there are any, and return its figures. If it fails, exit with its output."""
-        worker = [sys.executable, str(Path(__file__).with_name(script)), *self.arguments, *arguments]
         launchers = rank_launchers(hosts, ranks) if hosts else [[*self.launcher, str(ranks)]]
+        return self._figures(launchers, script, [*self.arguments, *arguments])
+
+    def recover(self, survivors: int, hosts: Sequence[Host]) -> Figures:
+        """Run an elastic job whose rank 0 dies. That rank has a host name to itself, so that it goes alone."""
+        with tempfile.TemporaryDirectory() as folder:
+            prefix, names = elastic_launcher(hosts, Path(folder)) if hosts else ([], ["localhost"])
+            slots = ["127.0.0.1:1", *(f"{name}:{survivors // len(names)}" for name in names)]
+            flags = [str(survivors + 1), "--min-np", str(survivors), "-H", ",".join(slots)]
+            return self._figures([[*prefix, *self.launcher, *flags]], "recovery.py", [f"{folder}/killed"])
+
+    def _figures(self, launchers: Iterable[Sequence[str]], script: str, arguments: Sequence[str]) -> Figures:
+        worker = [sys.executable, str(Path(__file__).with_name(script)), *arguments]
         output = self._complete([[*launcher, *worker] for launcher in launchers])
         if (figures := extract(output)) is None:
             raise SystemExit(f"{output}\n{self.name} gave no figures in {script}")

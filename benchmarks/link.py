@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import shlex
 import subprocess
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 # The start of a command line that runs the rest on a host.
 Host = Sequence[str]
@@ -37,6 +39,20 @@ def two_hosts(rate: str) -> Iterator[list[Host]]:
             _do(f"tc -n {name} qdisc add dev {_DEVICE} root tbf rate {rate} burst 256kb latency 50ms")
         # `ip netns exec` gives each command a mount namespace of its own.
         yield [("ip", "netns", "exec", name, *_OWN_MEMORY, f"/dev/shm/{name}") for name in names]
+
+
+def elastic_launcher(hosts: Sequence[Host], folder: Path) -> tuple[list[str], list[str]]:
+    """The start of horovodrun's command line on the first host, and the hosts' names.
+
+    A script in `folder` takes the place of ssh, which only starts the second host's agent.
+    """
+    ssh = folder / "ssh"
+    # It first leaves the first host's mounts, which hide the second's memory.
+    second = shlex.join(["nsenter", "--target", str(os.getpid()), "--mount", *hosts[1]])
+    ssh.write_text(f'#!/bin/sh\nfor command; do :; done\nexec {second} sh -c "$command"\n')
+    ssh.chmod(0o700)
+    variables = [f"PATH={folder}:{os.environ['PATH']}", f"GLOO_SOCKET_IFNAME={_DEVICE}"]
+    return [*hosts[0], "env", *variables], [f"{_NETWORK}.1", f"{_NETWORK}.2"]
 
 
 def rank_launchers(hosts: Sequence[Host], ranks: int) -> Iterator[list[str]]:
