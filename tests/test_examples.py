@@ -15,12 +15,13 @@ import torch
 from ranks import HOROVODRUN, load
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+TWO_HOSTS = "127.0.0.1:1,127.0.0.2:1"
 mnist = load(EXAMPLES / "mnist.py")
 
 
-def run_example(name, *arguments):
+def run_example(name, *arguments, flags=()):
     done = subprocess.run(
-        [*HOROVODRUN, "-np", "2", sys.executable, EXAMPLES / name, *map(str, arguments)],
+        [*HOROVODRUN, "-np", "2", *flags, sys.executable, EXAMPLES / name, *map(str, arguments)],
         env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -113,3 +114,10 @@ def test_gan_learns_the_circle():
     before, after = re.findall(r"circle ([\d.]+), (\d+) of 12 sectors", run_example("gan.py"))
     assert float(after[0]) < float(before[0]) / 4
     assert int(after[1]) >= 10
+
+
+def test_elastic_goes_on_without_rank_zero():
+    output = run_example("elastic.py", "--epochs", 3, "--kill-at-step", 30, flags=["--min-np", "1", "-H", TWO_HOSTS])
+    epochs = re.findall(r"epoch (\d): (\d+) samples, now at size (\d), error ([\d.]+)", output)
+    assert [each[:3] for each in epochs] == [("0", "640", "2"), ("1", "640", "1"), ("2", "640", "1")]
+    assert float(epochs[-1][3]) < 0.01

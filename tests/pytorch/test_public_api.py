@@ -63,9 +63,24 @@ OPTIMIZER = {
         f"gradient_predivide_factor=1.0, num_groups=0, groups=None, sparse_as_dense=False, {SET}, wait_in_backward=True"
     )
 }
+STATES = {"State": "bcast_object, get_rank", "ObjectState": "bcast_object, get_rank, kwargs"}
+TORCH_STATE = {"TorchState": "model=None, optimizer=None, kwargs"}
+SAMPLER = {"ElasticSampler": "dataset, shuffle=True, seed=0"}
 # For each module: names, and their signature or None where it is not pinned here.
 SURFACE = {
-    "horovod.torch": MPI_OPS | FUNCTIONS | OPTIMIZER | {"Compression SyncBatchNorm amp": None},
+    "horovod.torch": MPI_OPS | FUNCTIONS | OPTIMIZER | {"Compression SyncBatchNorm amp elastic": None},
+    "horovod.torch.elastic": STATES | TORCH_STATE | SAMPLER | {"run": "func"},
+    "horovod.torch.elastic.sampler": SAMPLER,
+    "horovod.torch.elastic.state": {
+        **TORCH_STATE,
+        "StateHandler": "value",
+        "ModelStateHandler": "model",
+        "OptimizerStateHandler": "optimizer",
+        "SamplerStateHandler": "sampler",
+        "get_handler_registry": "",
+        "set_handler_registry": "registry",
+    },
+    "horovod.common.elastic": STATES | {"run_fn": "func, reset"},
     "horovod.torch.amp": {
         "initialize scale_loss master_params state_dict load_state_dict convert_syncbn_model disable_casts": None,
         "half_function float_function promote_function": "fn",
@@ -78,7 +93,10 @@ SURFACE = {
     "horovod.torch.functions": FUNCTIONS,
     "horovod.torch.optimizer": OPTIMIZER,
     "horovod.torch.compression": {"Compression Compressor FP16Compressor NoneCompressor": None},
-    "horovod.common.exceptions": {"ArgumentError HorovodInternalError MismatchError TensorTypeError": None},
+    "horovod.common.exceptions": {
+        "ArgumentError HorovodInternalError MismatchError TensorTypeError": None,
+        "DeadlockError HostsUpdatedInterrupt StallError": None,
+    },
     "horovod.common.process_sets": {"ProcessSet add_process_set global_process_set remove_process_set": None},
     "horovod.common.util": {
         "ccl_built ddl_built gloo_built mpi_built nccl_built": "verbose=False",
