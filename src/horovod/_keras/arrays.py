@@ -1,0 +1,40 @@
+"""NumPy arrays as the engine's tensors and back, without a copy."""
+
+from __future__ import annotations
+
+import importlib
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from horovod._errors import TensorTypeError
+
+HostFunction = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]  # must not write to its inputs
+Form = tuple[Any, Any]  # the dtype and shape of an output, which a graph must know beforehand
+
+
+def to_torch(value: Any) -> torch.Tensor:
+    array = np.asarray(value, order="C")
+    if array.dtype.name == "bfloat16":
+        return to_torch(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype.kind not in "biufc":
+        raise TensorTypeError(
+            f"A collective needs numbers, and got dtype {array.dtype}. Use broadcast_object() or allgather_object()."
+        )
+    if not array.flags.writeable:  # PyTorch would warn, though nothing writes to it
+        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=array))
+    return torch.from_numpy(array)
+
+
+def to_numpy(tensor: torch.Tensor) -> Any:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(importlib.import_module("ml_dtypes").bfloat16)
+    return tensor.numpy()
+
+
+def call_on_arrays(function: HostFunction, *arrays: Any) -> list[Any]:
+    return [to_numpy(tensor) for tensor in function([to_torch(array) for array in arrays])]

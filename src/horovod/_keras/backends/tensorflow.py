@@ -1,0 +1,125 @@
+"""TensorFlow, eager and inside tf.function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from horovod._errors import ArgumentError, MismatchError
+from horovod._extras import require
+from horovod._keras.arrays import Form, HostFunction, call_on_arrays
+from horovod._keras.backends import Backend, Sampler
+
+tf = require("tensorflow", extra="tensorflow")
+
+NO_SESSIONS = (
+    "Roundel does not support TensorFlow 1 graphs and sessions. Leave eager execution on, put the step in a "
+    "tf.function, and use hvd.DistributedGradientTape and hvd.broadcast_variables(model.variables, root_rank=0)."
+)
+_NO_XLA = (
+    "XLA cannot compile a Horovod operation. Leave out jit_compile=True here (in Model.compile, pass "
+    'jit_compile="auto" or False), and put it on an inner tf.function that computes the loss or the local gradients.'
+)
+_FailedPrecondition: Any = tf.errors.FailedPreconditionError
+_InvalidArgument: Any = tf.errors.InvalidArgumentError
+
+
+class _Mismatch(_FailedPrecondition, MismatchError):
+    """A handler for TensorFlow's type, which Horovod raises, or for Roundel's catches it."""
+
+
+class _BadArgument(_InvalidArgument, ArgumentError):
+    """As _Mismatch."""
+
+
+def refuse_unsupported_graph() -> None:
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        raise NotImplementedError(NO_SESSIONS)
+    if tf.__internal__.get_enclosing_xla_context() is not None:
+        raise NotImplementedError(_NO_XLA)
+
+
+@functools.cache
+def _baton() -> Any:
+    with tf.init_scope(), tf.device("/cpu:0"):
+        return tf.Variable(False, trainable=False, name="horovod_baton")
+
+
+def _add_in_order(function: HostFunction, inputs: Sequence[Any], forms: Sequence[Form]) -> list[Any]:
+    """A collective blocks its thread, so every rank must run a graph's collectives in one order.
+
+    A control edge orders those of one graph, even a gradient's, where TensorFlow adds none. Writing to a variable
+    before and after makes TensorFlow order the calls, branches and loops that contain them.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    earlier = graph.get_collection_ref("horovod_last_collective")
+    with tf.control_dependencies(earlier[:] if earlier and earlier[0].graph is graph else []):
+        taken = _baton().assign(True, read_value=False)
+    with tf.control_dependencies([taken]):
+        call = functools.partial(call_on_arrays, function)
+        outputs = tf.numpy_function(call, list(inputs), [tf.as_dtype(dtype) for dtype, _ in forms], name="Horovod")
+    with tf.control_dependencies(outputs[:1]):
+        passed = _baton().assign(False, read_value=False)
+    # A nested graph starts with its parent's list, which must stay as it is.
+    graph.clear_collection("horovod_last_collective")
+    graph.add_to_collection("horovod_last_collective", passed)
+    for output, (_, shape) in zip(outputs, forms, strict=True):
+        output.set_shape(shape)
+    return list(outputs)
+
+
+class TensorFlow(Backend):
+    def run(self, function: HostFunction, inputs: Sequence[Any], forms: Sequence[Form]) -> list[Any]:
+        if not tf.executing_eagerly():
+            refuse_unsupported_graph()
+            return _add_in_order(function, inputs, forms)
+        try:
+            return [tf.convert_to_tensor(array) for array in call_on_arrays(function, *inputs)]
+        except MismatchError as error:
+            raise _Mismatch(None, None, str(error)) from None
+        except ArgumentError as error:
+            raise _BadArgument(None, None, str(error)) from None
+
+    def convert(self, value: Any) -> Any:
+        return tf.convert_to_tensor(value)
+
+    def cast(self, tensor: Any, dtype: Any) -> Any:
+        return tf.cast(tensor, dtype)
+
+    def is_floating(self, tensor: Any) -> bool:
+        return tf.as_dtype(tensor.dtype).is_floating
+
+    def zeros_like(self, variable: Any) -> Any:
+        return tf.zeros_like(variable)
+
+    def is_tracing(self, tensors: Sequence[Any]) -> bool:
+        return not tf.executing_eagerly()
+
+    def is_sparse(self, gradient: Any) -> bool:
+        return isinstance(gradient, tf.IndexedSlices)
+
+    def cond(self, flag: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        return tf.cond(flag, if_true, if_false)
+
+    def key(self, variable: Any) -> int:
+        return id(_unwrapped(variable))
+
+    def sampler(self, variables: Sequence[Any]) -> tuple[list[Any], Sampler]:
+        return super().sampler([each for each in map(_unwrapped, variables) if isinstance(each, tf.Variable)])
+
+    def outside_graph(self, function: Callable[[], None]) -> None:
+        with tf.init_scope():
+            function()
+
+    def unconverted(self, function: Any) -> Any:
+        return tf.autograph.experimental.do_not_convert(function)
+
+
+def _unwrapped(variable: Any) -> Any:
+    """The tf.Variable inside one of Keras 3."""
+    value = getattr(variable, "value", None)
+    return value if isinstance(value, tf.Variable) else variable
+
+
+BACKEND = TensorFlow()

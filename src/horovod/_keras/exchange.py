@@ -1,0 +1,160 @@
+"""The host's side of a step: adding up passes, reducing, and checking that the ranks still agree."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import warnings
+import weakref
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from horovod._core import elastic
+from horovod._core.collectives import Allgather, Allreduce
+from horovod._core.engine import Engine
+from horovod._core.observer import Steps
+from horovod._core.process_sets import ProcessSet, engine_of
+from horovod._core.reduction import Reduction
+from horovod._core.transport.arithmetic import ReduceOp
+from horovod._errors import MismatchError
+
+_FIRST_COMPARISONS = (9, 100)  # late enough for a script that broadcasts after its first step
+_COMPARISON_PERIOD = 1001  # odd, so that two optimizers that take turns are both seen
+_FINGERPRINTS = 1021  # few, so that a float32 mean shows whether they differ
+_exchanges: weakref.WeakKeyDictionary[Engine, tuple[int, int]] = weakref.WeakKeyDictionary()
+
+
+class Slot(NamedTuple):
+    """One tensor of a step. A sparse gradient has two."""
+
+    key: int
+    label: str
+    part: str  # "dense", "values" or "indices"
+    is_local: bool
+    is_present: bool  # otherwise the gradient is None, and the tensor is zeros
+
+
+class Step(NamedTuple):
+    slots: list[Slot]
+    is_traced: bool  # so a None cannot become a tensor
+    skips_on_overflow: bool
+    sample_weights: Callable[[list[torch.Tensor]], list[Any]]
+
+
+@dataclasses.dataclass
+class _Passes:
+    totals: list[torch.Tensor]
+    present: list[bool]
+    count: int = 0
+
+
+@dataclasses.dataclass
+class Exchange:
+    name: str
+    reduction: Reduction
+    process_set: ProcessSet
+    is_fp16: bool
+    passes_per_step: int
+    averages_passes: bool
+    scales_local: bool
+    waiting: dict[tuple[int, ...], _Passes] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, step: Step, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Return a tensor for each slot, whether each has a gradient, and whether the optimizer is to step."""
+        tensors, extras = inputs[: len(step.slots)], inputs[len(step.slots) :]
+        present = [slot.is_present for slot in step.slots]
+        is_step = True
+        if self.passes_per_step > 1:
+            tensors, present, is_step = self._accumulate(step, tensors)
+        if is_step:
+            if elastic.is_newcomer() or not self.process_set.included() or self.process_set.size() == 1:
+                tensors = [tensor.clone() for tensor in tensors]
+            else:
+                tensors, present = self._reduce(step, tensors, present, extras)
+            Steps.taken += 1
+        return [*tensors, torch.tensor(present, device="cpu"), torch.tensor(is_step, device="cpu")]
+
+    def _accumulate(self, step: Step, tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[bool], bool]:
+        key = tuple(slot.key for slot in step.slots)
+        if key not in self.waiting:
+            zeros = [torch.zeros_like(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in tensors]
+            self.waiting[key] = _Passes(zeros, [False] * len(tensors))
+        passes = self.waiting[key]
+        passes.count += 1
+        for at, tensor in enumerate(tensors):
+            passes.totals[at] += tensor
+            passes.present[at] |= step.slots[at].is_present
+        if passes.count < self.passes_per_step:
+            return [torch.empty_like(tensor) for tensor in tensors], passes.present, False
+        del self.waiting[key]
+        divisor = passes.count if self.averages_passes else 1
+        totals = [total.div_(divisor).to(like.dtype) for total, like in zip(passes.totals, tensors, strict=True)]
+        return totals, passes.present, True
+
+    def _reduce(
+        self, step: Step, tensors: list[torch.Tensor], present: list[bool], extras: list[torch.Tensor]
+    ) -> tuple[list[torch.Tensor], list[bool]]:
+        engine, slots, results = engine_of(self.process_set), step.slots, list(tensors)
+        local = [at for at, slot in enumerate(slots) if slot.is_local]
+        dense = [at for at, slot in enumerate(slots) if not slot.is_local and slot.part == "dense"]
+        sparse = [at for at, slot in enumerate(slots) if not slot.is_local and slot.part != "dense"]
+
+        # What the ranks must know about each other travels with the gradients, and costs no round of its own.
+        is_comparing = self.reduction.op != ReduceOp.Adasum and _is_time_to_compare(engine)
+        fingerprint = _fingerprint(step.sample_weights(extras)) if is_comparing else 0
+        has_overflow = step.skips_on_overflow and not all(tensors[at].isfinite().all() for at in local)
+        facts = [1, is_comparing, fingerprint, has_overflow, *(present[at] for at in dense)]
+        facts += [step.is_traced and not slots[at].is_present for at in dense]
+        census = torch.tensor(facts, dtype=torch.float32, device=tensors[0].device)
+        sent = [tensors[at].half() if self.is_fp16 and tensors[at].is_floating_point() else tensors[at] for at in dense]
+        *reduced, census = engine.run(Allreduce(engine.channels, [*sent, census], self.name, self.reduction, False))
+        everyone, comparing, fingerprints, overflows, *counts = census.tolist()
+
+        present = list(present)
+        for at, tensor, given, refused in zip(dense, reduced, counts, counts[len(dense) :], strict=False):
+            if given and refused:
+                raise MismatchError(
+                    f"The gradient of {slots[at].label} is None in some ranks' traced step and not in others'. Make "
+                    "the loss depend on it on every rank, or pass unconnected_gradients='zero' to tape.gradient()."
+                )
+            results[at], present[at] = tensor.to(tensors[at].dtype), bool(given)
+        if sparse:
+            gathered = engine.run(Allgather([tensors[at] for at in sparse], self.name))
+            for at, tensor in zip(sparse, gathered, strict=True):
+                is_values = slots[at].part == "values"
+                results[at] = tensor.div_(self.reduction.divisor(len(engine.ranks))) if is_values else tensor
+        for at in local:
+            is_scaled = self.scales_local and slots[at].part != "indices"
+            results[at] = tensors[at] / len(engine.ranks) if is_scaled else tensors[at].clone()
+        if overflows:  # of a local gradient, for which one rank alone would skip the step
+            for result in filter(torch.is_floating_point, results):
+                result.fill_(math.nan)
+        if is_comparing and math.isclose(comparing, everyone, rel_tol=1e-5):
+            _warn_if_apart(fingerprint, fingerprints / everyone)
+        return results, present
+
+
+def _is_time_to_compare(engine: Engine) -> bool:
+    joins, count = _exchanges.get(engine, (0, 0))
+    count = count + 1 if joins == engine.joins else 1  # a rank that joined early has counted fewer
+    _exchanges[engine] = engine.joins, count
+    return count in _FIRST_COMPARISONS or count % _COMPARISON_PERIOD == 0
+
+
+def _fingerprint(arrays: list[Any]) -> int:
+    return sum(zlib.crc32(np.asarray(array).tobytes()) for array in arrays) % _FINGERPRINTS
+
+
+def _warn_if_apart(own: int, mean: float) -> None:
+    if abs(own - mean) > 0.01:
+        warnings.warn(
+            "The ranks share gradients, but their weights differ. Once every variable exists, and again after join(), "
+            "call hvd.broadcast_variables() or use BroadcastGlobalVariablesCallback. Register a variable that is "
+            "meant to differ as local.",
+            RuntimeWarning,
+            stacklevel=1,
+        )

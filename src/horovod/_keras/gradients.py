@@ -1,0 +1,128 @@
+"""Handing all of a step's gradients to the engine in one call, for tapes and optimizers."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from horovod._core.process_sets import ProcessSet
+from horovod._core.reduction import reduction_of
+from horovod._core.transport.arithmetic import ReduceOp
+from horovod._errors import ArgumentError
+from horovod._keras.backends import Backend
+from horovod._keras.compression import Compression
+from horovod._keras.exchange import Exchange, Slot, Step
+
+accumulating: weakref.WeakSet[Reducer] = weakref.WeakSet()  # an elastic state must know of gradients that wait
+
+
+class Reducer:
+    def __init__(
+        self,
+        backend: Backend,
+        name: str,
+        compression: Any,
+        sparse_as_dense: bool,
+        op: Any,
+        predivide: float,
+        groups: Any,
+        process_set: ProcessSet,
+        scale_local_gradients: bool,
+        passes: int = 1,
+        average_passes: bool = False,
+    ) -> None:
+        op, is_fp16 = reduction_of(op).op, compression is Compression.fp16
+        self._compression = Compression.none if is_fp16 else compression  # fp16 comes after passes are added up
+        if op not in (ReduceOp.Average, ReduceOp.Sum, ReduceOp.Adasum):
+            raise ArgumentError(f"Gradients are reduced with op=Average, Sum or Adasum, not {op.name}.")
+        if not predivide > 0 or (predivide != 1 and op != ReduceOp.Average):
+            raise ArgumentError(
+                f"gradient_predivide_factor must be positive, and needs op=Average. Got {predivide} with {op.name}."
+            )
+        if not (groups is None or isinstance(groups, list | tuple) or (isinstance(groups, int) and groups > 0)):
+            raise ArgumentError(f"groups must be a positive number or a list of lists of variables, not {groups!r}.")
+        if not hasattr(passes, "__index__") or passes < 1:
+            raise ArgumentError(f"backward_passes_per_step must be a whole number of 1 or more, not {passes!r}.")
+        if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
+            raise ArgumentError(f"compression must be like hvd.Compression.fp16, not {compression!r}.")
+        if passes > 1 and self._compression is not Compression.none:
+            raise ArgumentError(
+                "backward_passes_per_step works with Compression.none and Compression.fp16. With a compressor of "
+                "your own, pass gradient_accumulation_steps to the Keras optimizer instead."
+            )
+        if not isinstance(process_set, ProcessSet):
+            raise ArgumentError(f"process_set must be an hvd.ProcessSet, not {process_set!r}.")
+        reduction = reduction_of(op, 1 / predivide, predivide)
+        self.backend = backend
+        self.exchange = Exchange(name, reduction, process_set, is_fp16, passes, average_passes, scale_local_gradients)
+        self.local: dict[int, Any] = {}
+        self.is_applying = False  # an optimizer's methods call each other, and only the first is to reduce
+        self._densifies = sparse_as_dense or passes > 1 or op == ReduceOp.Adasum
+        if passes > 1:
+            accumulating.add(self)
+
+    def add_local(self, variable: Any) -> None:
+        self.local[self.backend.key(variable)] = variable
+
+    def is_local(self, variable: Any) -> bool:
+        return self.backend.key(variable) in self.local
+
+    def reduce(
+        self, gradients: Sequence[Any], variables: Sequence[Any], skips_on_overflow: bool = False
+    ) -> tuple[list[Any], Any]:
+        """Return the gradients to apply, and a tensor that says whether this pass is the last of its step."""
+        if len(gradients) != len(variables):
+            raise ArgumentError(f"Got {len(gradients)} gradients for {len(variables)} variables. Pass one for each.")
+        backend, slots, inputs, contexts = self.backend, [], [], {}
+        for at, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
+            label = getattr(variable, "path", None) or getattr(variable, "name", f"source {at}")
+            slot = Slot(backend.key(variable), label, "dense", self.is_local(variable), gradient is not None)
+            if backend.is_sparse(gradient) and not self._densifies:
+                slots += [slot._replace(part="values"), slot._replace(part="indices")]
+                inputs += [gradient.values, gradient.indices]
+                continue
+            tensor = backend.zeros_like(variable) if gradient is None else backend.convert(gradient)
+            if not slot.is_local:
+                tensor, contexts[at] = self._compression.compress(tensor)
+            slots.append(slot)
+            inputs.append(tensor)
+
+        extras, sample = backend.sampler([each for each in variables if not self.is_local(each)])
+        step = Step(slots, backend.is_tracing(inputs), skips_on_overflow, sample)
+        forms = [
+            (each.dtype, each.shape if slot.part == "dense" else _with_any_rows(each.shape))
+            for each, slot in zip(inputs, slots, strict=True)
+        ]
+        forms += [("bool", (len(slots),)), ("bool", ())]
+        *outputs, present, is_step = backend.run(functools.partial(self.exchange, step), [*inputs, *extras], forms)
+
+        wanted = [slot.is_present for slot in slots] if step.is_traced else np.asarray(present).tolist()
+        parts, reduced = zip(slots, outputs, wanted, strict=True), []
+        for at, gradient in enumerate(gradients):
+            slot, output, is_wanted = next(parts)
+            if slot.part == "values":
+                output = type(gradient)(output, next(parts)[1], gradient.dense_shape)
+            elif at in contexts:
+                output = self._compression.decompress(output, contexts[at])
+            reduced.append(output if is_wanted else None)
+        return reduced, is_step
+
+
+def _with_any_rows(shape: Any) -> Any:
+    return None if shape.rank is None else [None, *shape[1:]]
+
+
+def weights_of(local_layers: Any) -> list[Any]:
+    """The trainable weights of None, a layer, or a list of layers."""
+    is_single = hasattr(local_layers, "trainable_weights") or not hasattr(local_layers, "__iter__")
+    layers = [] if local_layers is None else [local_layers] if is_single else list(local_layers)
+    for layer in layers:
+        if not hasattr(layer, "trainable_weights"):
+            raise ArgumentError(f"local_layers must be a Keras layer or a list of them, and has {layer!r}.")
+        if not layer.built:
+            raise ArgumentError(f"The local layer {layer.name!r} has no weights yet. Build the model first.")
+    return [weight for layer in layers for weight in layer.trainable_weights]

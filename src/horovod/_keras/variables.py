@@ -1,0 +1,62 @@
+"""Finding, copying and broadcasting the variables of models and optimizers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from horovod._core.collectives import Broadcast
+from horovod._core.coordination import Agreement
+from horovod._core.process_sets import ProcessSet, engine_of, root_in
+from horovod._keras import hooks
+from horovod._keras.arrays import to_numpy, to_torch
+
+_BATCH_BYTES = 256 << 20  # the most that is copied to the host at once, but for one large variable
+
+
+def variables_of(optimizer: Any) -> list[Any]:
+    """The property is a method in Keras 2, where the learning rate and the loss scale are kept apart."""
+    if hooks.is_keras_3(optimizer):
+        return list(optimizer.variables)
+    inner = hooks.innermost(optimizer)
+    found = [inner.iterations, *inner.variables(), getattr(inner, "learning_rate", None)]
+    if scale := getattr(optimizer, "_loss_scale", None):
+        found += [getattr(scale, "current_loss_scale", None), getattr(scale, "counter", None)]
+    return list({id(each): each for each in found if hasattr(each, "assign")}.values())
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    """The compiled one, and those that a model with its own train_step holds as attributes."""
+    return list({id(each): each for _, each in sorted(vars(model).items()) if hooks.is_optimizer(each)}.values())
+
+
+def shared_variables(model: Any, optimizers: Sequence[Any], local: Iterable[Any] = ()) -> list[Any]:
+    """Those that are to be equal on all ranks: not random seeds, local variables, or their optimizer slots."""
+    reducers = filter(None, map(hooks.reducer_of, optimizers))
+    local = [*local, *(each for reducer in reducers for each in reducer.local.values())]
+    own = {id(each) for each in local} | {id(getattr(each, "value", each)) for each in local}
+    weights = [each for each in model.weights if id(each) not in own and id(getattr(each, "_value", each)) not in own]
+    # Keras names a slot after its variable, and keeps no other link between them.
+    stems = [_flat_name(each) for each in local]
+    slots = [each for optimizer in optimizers for each in variables_of(optimizer)]
+    return weights + [slot for slot in slots if not any(stem in _flat_name(slot) for stem in stems)]
+
+
+def _flat_name(variable: Any) -> str:
+    return f"_{getattr(variable, 'path', variable.name).partition(':')[0].replace('/', '_')}_"
+
+
+def broadcast(variables: Sequence[Any], root_rank: int, process_set: ProcessSet) -> None:
+    engine = engine_of(process_set)
+    root = root_in(engine, root_rank)
+    engine.run(Agreement("broadcast_variables", {"the number of variables": str(len(variables))}))
+    waiting, tensors, size = [], [], 0
+    for count, variable in enumerate(variables, 1):
+        waiting.append(variable)
+        tensors.append(to_torch(variable.numpy()))
+        size += tensors[-1].nbytes
+        if size >= _BATCH_BYTES or count == len(variables):
+            received = engine.run(Broadcast(tensors, "variables", root, in_place=False))
+            for each, tensor in zip(waiting, received, strict=True):
+                each.assign(to_numpy(tensor))
+            waiting, tensors, size = [], [], 0

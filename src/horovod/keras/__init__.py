@@ -1,0 +1,33 @@
+"""Horovod's Keras API, on TensorFlow, PyTorch or JAX: `import horovod.keras as hvd`."""
+
+from horovod._keras import basics as _basics
+from horovod._keras.basics import *  # noqa: F403
+from horovod._keras.collectives import (
+    allgather,
+    allgather_object,
+    allreduce,
+    broadcast,
+    broadcast_global_variables,
+    broadcast_object,
+    reducescatter,
+)
+from horovod._keras.compression import Compression
+from horovod._keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
+from horovod.keras import callbacks, elastic
+
+__all__ = [
+    "Compression",
+    "DistributedOptimizer",
+    "PartialDistributedOptimizer",
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "broadcast",
+    "broadcast_global_variables",
+    "broadcast_object",
+    "callbacks",
+    "elastic",
+    "load_model",
+    "reducescatter",
+]
+__all__ += _basics.__all__

@@ -1,0 +1,118 @@
+"""Each collective on a list of dense tensors, with its gradient. The gradients are scaled as Horovod's are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from horovod._core.collectives import Allgather, Reducescatter
+from horovod._core.process_sets import ProcessSet, engine_of
+from horovod._core.reduction import AVERAGE, SUM, Reduction
+from horovod._core.transport.arithmetic import ReduceOp
+from horovod._errors import ArgumentError
+from horovod._keras import host
+from horovod._keras.arrays import Form, HostFunction
+from horovod._keras.backends.tensorflow import BACKEND, tf
+from horovod.tensorflow._job_ops import ask, rank_op
+
+Tensors = Sequence[Any]
+_ADDITIVE = (ReduceOp.Average, ReduceOp.Sum, ReduceOp.Adasum)
+
+
+def _run(
+    function: HostFunction, inputs: Tensors, forms: Sequence[Form], backward: Callable[[Tensors, Tensors], Tensors]
+) -> list[Any]:
+    """`backward` gets the outputs' gradients, and the outputs."""
+
+    @tf.custom_gradient
+    def collective(*tensors: Any) -> Any:
+        outputs = BACKEND.run(function, tensors, forms)
+
+        def gradient(*given: Any) -> Any:
+            pairs = zip(given, outputs, strict=True)
+            dense = [tf.zeros_like(output) if each is None else tf.convert_to_tensor(each) for each, output in pairs]
+            return list(backward(dense, outputs))
+
+        return outputs, gradient
+
+    return list(collective(*inputs))
+
+
+def _same(tensors: Tensors) -> list[Form]:
+    return [(tensor.dtype, tensor.shape) for tensor in tensors]
+
+
+def _any_rows(tensors: Tensors) -> list[Form]:
+    return [(each.dtype, None if each.shape.rank is None else [None, *each.shape[1:]]) for each in tensors]
+
+
+def _backward_name(name: str | None) -> str | None:
+    return name and f"{name}.gradient"
+
+
+def allreduce(tensors: Tensors, reduction: Reduction, name: str | None, process_set: ProcessSet) -> list[Any]:
+    def backward(gradients: Tensors, _: Tensors) -> Tensors:
+        if reduction.op in _ADDITIVE:
+            return allreduce(gradients, reduction, _backward_name(name), process_set)
+        totals = allreduce(gradients, SUM, _backward_name(name), process_set)
+        stacks = allgather([tensor[None] for tensor in tensors], _backward_name(name), process_set)
+        place = ask(process_set.rank)
+        return [total * _slope(stack, reduction)[place] for total, stack in zip(totals, stacks, strict=True)]
+
+    return _run(host.allreduce(reduction, name, process_set), tensors, _same(tensors), backward)
+
+
+def _slope(stack: Any, reduction: Reduction) -> Any:
+    """How a Min, Max or Product over the first dimension moves with each of its inputs."""
+    if not stack.dtype.is_floating:
+        return tf.zeros_like(stack)
+    fold = {ReduceOp.Min: tf.reduce_min, ReduceOp.Max: tf.reduce_max, ReduceOp.Product: tf.reduce_prod}[reduction.op]
+    with tf.GradientTape() as tape:
+        tape.watch(stack)
+        result = fold(stack * reduction.prescale, 0) * reduction.postscale
+    return tape.gradient(result, stack)
+
+
+def allgather(tensors: Tensors, name: str | None, process_set: ProcessSet) -> list[Any]:
+    def own_rows(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        engine, (*gradients, counts) = engine_of(process_set), inputs
+        rows = engine.run(Allgather([counts[None]], _backward_name(name)))[0].T.tolist()
+        return engine.run(Reducescatter(gradients, _backward_name(name), AVERAGE, rows))
+
+    def backward(gradients: Tensors, _: Tensors) -> Tensors:
+        counts = tf.stack([tf.reduce_prod(tf.shape(tensor)[:1]) for tensor in tensors])  # a scalar is one row
+        shares = BACKEND.run(own_rows, [*gradients, counts], _any_rows(gradients))
+        return [tf.reshape(share, tf.shape(tensor)) for share, tensor in zip(shares, tensors, strict=True)]
+
+    return _run(host.allgather(name, process_set), tensors, _any_rows(tensors), backward)
+
+
+def broadcast(tensors: Tensors, root_rank: int, name: str | None, process_set: ProcessSet) -> list[Any]:
+    def backward(gradients: Tensors, _: Tensors) -> Tensors:
+        means, is_root = allreduce(gradients, AVERAGE, _backward_name(name), process_set), rank_op() == root_rank
+        return [tf.where(is_root, mean, tf.zeros_like(mean)) for mean in means]
+
+    return _run(host.broadcast(root_rank, name, process_set), tensors, _same(tensors), backward)
+
+
+def alltoall(tensor: Any, splits: Any, name: str | None, process_set: ProcessSet) -> list[Any]:
+    def backward(gradients: Tensors, outputs: Tensors) -> Tensors:
+        return [alltoall(gradients[0], outputs[1], _backward_name(name), process_set)[0], None]
+
+    forms = [*_any_rows([tensor]), (tf.int32, [None])]
+    return _run(host.alltoall(name, process_set), [tensor, splits], forms, backward)
+
+
+def reducescatter(tensors: Tensors, reduction: Reduction, name: str | None, process_set: ProcessSet) -> list[Any]:
+    def backward(gradients: Tensors, _: Tensors) -> Tensors:
+        if reduction.op not in _ADDITIVE:
+            raise ArgumentError(
+                f"reducescatter with op={reduction.op.name} has no gradient. Slice an allreduce instead."
+            )
+        ranks = ask(process_set.size) if reduction.op == ReduceOp.Sum else 1
+        scale = tf.cast(ranks, tf.float64) * (reduction.prescale * reduction.postscale)
+        return allgather([each * tf.cast(scale, each.dtype) for each in gradients], _backward_name(name), process_set)
+
+    return _run(host.reducescatter(reduction, name, process_set), tensors, _any_rows(tensors), backward)

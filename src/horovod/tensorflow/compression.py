@@ -1,0 +1,5 @@
+"""Making tensors smaller for the journey."""
+
+from horovod._keras.compression import Compression, Compressor, FP16Compressor, NoneCompressor
+
+__all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]

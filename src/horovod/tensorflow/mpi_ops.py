@@ -1,0 +1,36 @@
+"""The collectives and the questions about a job, at Horovod's path for them. No MPI is involved."""
+
+from horovod._keras import basics as _basics
+from horovod._keras.basics import *  # noqa: F403
+from horovod.tensorflow._collectives import (
+    allgather,
+    allreduce,
+    alltoall,
+    broadcast,
+    broadcast_,
+    grouped_allgather,
+    grouped_allreduce,
+    grouped_reducescatter,
+    join,
+    reducescatter,
+)
+from horovod.tensorflow._job_ops import local_rank_op, local_size_op, process_set_included_op, rank_op, size_op
+
+__all__ = [
+    "allgather",
+    "allreduce",
+    "alltoall",
+    "broadcast",
+    "broadcast_",
+    "grouped_allgather",
+    "grouped_allreduce",
+    "grouped_reducescatter",
+    "join",
+    "local_rank_op",
+    "local_size_op",
+    "process_set_included_op",
+    "rank_op",
+    "reducescatter",
+    "size_op",
+]
+__all__ += _basics.__all__
