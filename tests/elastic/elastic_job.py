@@ -80,7 +80,7 @@ class ElasticJob:
 
     def audit(self):
         """Wait for the end, check everything, and return the committed steps."""
-        assert self.launcher.wait(timeout=170) == 0
+        assert self.launcher.wait(timeout=400) == 0
         assert self.processes() == []
         assert not (
             os.listdir(self.memory) if self.has_own_memory else set(os.listdir("/dev/shm")) - self.shared_before

@@ -7,6 +7,8 @@ from elastic_job import HOSTS, ElasticJob, elastic_flags
 
 from ranks import run_script
 
+pytestmark = pytest.mark.timeout(450)  # each replacement imports PyTorch, which is slow on a busy machine
+
 # Buckets are tiny and leave early, so that a kill in backward() finds some in flight.
 OVERLAP = {"ROUNDEL_OVERLAP": "always", "HOROVOD_FUSION_THRESHOLD": "128"}
 

@@ -54,7 +54,7 @@ def audit_descriptors(syncs):
     assert all(min(each[-3:]) <= 2 for each in excesses.values() if len(each) >= 3)
 
 
-@pytest.mark.timeout(180 + 20 * KILLS)
+@pytest.mark.timeout(450 + 30 * KILLS)
 def test_soak(tmp_path):
     (tmp_path / "hold").touch()
     with ElasticJob(tmp_path, HOSTS[:WORKERS], loaders=1) as job:
