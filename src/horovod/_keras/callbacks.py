@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -55,6 +56,17 @@ class BroadcastGlobalVariablesCallback(Callback):
             return
         backend().settle()
         model = self.model
+        if (
+            basics.size() > 1
+            and type(model).train_step is keras.Model.train_step
+            and not hooks.reducer_of(model.optimizer)
+        ):
+            warnings.warn(
+                "The model's optimizer does not reduce gradients, so the ranks will drift apart after the broadcast. "
+                "Compile with hvd.DistributedOptimizer(optimizer), or load the model with hvd.load_model().",
+                RuntimeWarning,
+                stacklevel=1,
+            )
         own = model.built, hooks.is_built(model.optimizer)
         models, optimizers = zip(*allgather_object(own, "built", global_process_set), strict=True)
         if all(models):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 import warnings
-import weakref
 import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,11 +20,12 @@ from horovod._core.process_sets import ProcessSet, engine_of
 from horovod._core.reduction import Reduction
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._errors import MismatchError
+from horovod._keras.host import Tally
 
 _FIRST_COMPARISONS = (9, 100)  # late enough for a script that broadcasts after its first step
 _COMPARISON_PERIOD = 1001  # odd, so that two optimizers that take turns are both seen
 _FINGERPRINTS = 1021  # few, so that a float32 mean shows whether they differ
-_exchanges: weakref.WeakKeyDictionary[Engine, tuple[int, int]] = weakref.WeakKeyDictionary()
+_exchanges = Tally()
 
 
 class Slot(NamedTuple):
@@ -139,9 +139,7 @@ class Exchange:
 
 
 def _is_time_to_compare(engine: Engine) -> bool:
-    joins, count = _exchanges.get(engine, (0, 0))
-    count = count + 1 if joins == engine.joins else 1  # a rank that joined early has counted fewer
-    _exchanges[engine] = engine.joins, count
+    count = _exchanges.next(engine)
     return count in _FIRST_COMPARISONS or count % _COMPARISON_PERIOD == 0
 
 

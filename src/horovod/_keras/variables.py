@@ -53,7 +53,7 @@ def broadcast(variables: Sequence[Any], root_rank: int, process_set: ProcessSet)
     waiting, tensors, size = [], [], 0
     for count, variable in enumerate(variables, 1):
         waiting.append(variable)
-        tensors.append(to_torch(variable.numpy()))
+        tensors.append(to_torch(variable))
         size += tensors[-1].nbytes
         if size >= _BATCH_BYTES or count == len(variables):
             received = engine.run(Broadcast(tensors, "variables", root, in_place=False))

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from horovod._core import elastic
 from horovod._core.collectives import Allgather, Reducescatter
+from horovod._core.coordination import Barrier
 from horovod._core.process_sets import ProcessSet, engine_of
 from horovod._core.reduction import AVERAGE, SUM, Reduction
 from horovod._core.transport.arithmetic import ReduceOp
@@ -19,18 +21,49 @@ from horovod.tensorflow._job_ops import ask, rank_op
 
 Tensors = Sequence[Any]
 _ADDITIVE = (ReduceOp.Average, ReduceOp.Sum, ReduceOp.Adasum)
+_serials = host.Tally()
 
 
-def _run(
-    function: HostFunction, inputs: Tensors, forms: Sequence[Form], backward: Callable[[Tensors, Tensors], Tensors]
+class _SameGradient(Barrier):
+    """Ranks whose graphs differ may reach unnamed collectives in different orders on the way back."""
+
+    def __init__(self, serial: int) -> None:
+        self.spec = serial
+
+    def describe(self) -> str:
+        return "the order of gradients (the ranks' graphs must have the same structure)"
+
+    @classmethod
+    def facts(cls, spec: Any) -> dict[str, str]:
+        return {"the next collective to differentiate": f"number {spec}"}
+
+
+def differentiable(
+    function: HostFunction,
+    inputs: Tensors,
+    forms: Sequence[Form],
+    backward: Callable[[Tensors, Tensors], Tensors],
+    name: str | None,
+    process_set: ProcessSet,
 ) -> list[Any]:
     """`backward` gets the outputs' gradients, and the outputs."""
 
+    def forward(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        results = function(tensors)
+        is_counted = name is None and not elastic.is_newcomer()
+        return [*results, torch.tensor(_serials.next(engine_of(process_set)) if is_counted else 0, device="cpu")]
+
+    def check_order(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        if serial := int(tensors[0]):
+            engine_of(process_set).run(_SameGradient(serial))
+        return [tensors[0].clone()]
+
     @tf.custom_gradient
     def collective(*tensors: Any) -> Any:
-        outputs = BACKEND.run(function, tensors, forms)
+        *outputs, serial = BACKEND.run(forward, tensors, [*forms, (tf.int64, [])])
 
         def gradient(*given: Any) -> Any:
+            BACKEND.run(check_order, [serial], [(tf.int64, [])])
             pairs = zip(given, outputs, strict=True)
             dense = [tf.zeros_like(output) if each is None else tf.convert_to_tensor(each) for each, output in pairs]
             return list(backward(dense, outputs))
@@ -61,7 +94,9 @@ def allreduce(tensors: Tensors, reduction: Reduction, name: str | None, process_
         place = ask(process_set.rank)
         return [total * _slope(stack, reduction)[place] for total, stack in zip(totals, stacks, strict=True)]
 
-    return _run(host.allreduce(reduction, name, process_set), tensors, _same(tensors), backward)
+    return differentiable(
+        host.allreduce(reduction, name, process_set), tensors, _same(tensors), backward, name, process_set
+    )
 
 
 def _slope(stack: Any, reduction: Reduction) -> Any:
@@ -86,7 +121,7 @@ def allgather(tensors: Tensors, name: str | None, process_set: ProcessSet) -> li
         shares = BACKEND.run(own_rows, [*gradients, counts], _any_rows(gradients))
         return [tf.reshape(share, tf.shape(tensor)) for share, tensor in zip(shares, tensors, strict=True)]
 
-    return _run(host.allgather(name, process_set), tensors, _any_rows(tensors), backward)
+    return differentiable(host.allgather(name, process_set), tensors, _any_rows(tensors), backward, name, process_set)
 
 
 def broadcast(tensors: Tensors, root_rank: int, name: str | None, process_set: ProcessSet) -> list[Any]:
@@ -94,7 +129,9 @@ def broadcast(tensors: Tensors, root_rank: int, name: str | None, process_set: P
         means, is_root = allreduce(gradients, AVERAGE, _backward_name(name), process_set), rank_op() == root_rank
         return [tf.where(is_root, mean, tf.zeros_like(mean)) for mean in means]
 
-    return _run(host.broadcast(root_rank, name, process_set), tensors, _same(tensors), backward)
+    return differentiable(
+        host.broadcast(root_rank, name, process_set), tensors, _same(tensors), backward, name, process_set
+    )
 
 
 def alltoall(tensor: Any, splits: Any, name: str | None, process_set: ProcessSet) -> list[Any]:
@@ -102,7 +139,7 @@ def alltoall(tensor: Any, splits: Any, name: str | None, process_set: ProcessSet
         return [alltoall(gradients[0], outputs[1], _backward_name(name), process_set)[0], None]
 
     forms = [*_any_rows([tensor]), (tf.int32, [None])]
-    return _run(host.alltoall(name, process_set), [tensor, splits], forms, backward)
+    return differentiable(host.alltoall(name, process_set), [tensor, splits], forms, backward, name, process_set)
 
 
 def reducescatter(tensors: Tensors, reduction: Reduction, name: str | None, process_set: ProcessSet) -> list[Any]:
@@ -115,4 +152,6 @@ def reducescatter(tensors: Tensors, reduction: Reduction, name: str | None, proc
         scale = tf.cast(ranks, tf.float64) * (reduction.prescale * reduction.postscale)
         return allgather([each * tf.cast(scale, each.dtype) for each in gradients], _backward_name(name), process_set)
 
-    return _run(host.reducescatter(reduction, name, process_set), tensors, _any_rows(tensors), backward)
+    return differentiable(
+        host.reducescatter(reduction, name, process_set), tensors, _any_rows(tensors), backward, name, process_set
+    )

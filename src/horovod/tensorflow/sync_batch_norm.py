@@ -13,6 +13,7 @@ from horovod._errors import ArgumentError
 from horovod._keras import host
 from horovod._keras.backends.tensorflow import BACKEND, tf
 from horovod._keras.library import keras
+from horovod.tensorflow._derivatives import differentiable
 
 __all__ = ["SyncBatchNormalization"]
 
@@ -30,6 +31,9 @@ class SyncBatchNormalization(_BatchNormalization):
             raise ArgumentError("SyncBatchNormalization cannot be fused. Leave fused=False.")
         super().__init__(**kwargs | {"synchronized": True})
         self.supports_jit = False
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"synchronized": True}  # which Keras 2 leaves out
 
     @BACKEND.unconverted
     def _moments(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,12 +74,14 @@ def _global_moments(inputs: Any, axes: Any, keep_dims: bool, mask: Any = None) -
 def _sum_on_host(tensors: list[torch.Tensor]) -> Any:
     if elastic.is_newcomer():
         return [tensors[0].clone()]
-    return host.allreduce(SUM, "SyncBatchNormalization", global_process_set)(tensors)
+    return host.allreduce(SUM, None, global_process_set)(tensors)
 
 
-@tf.custom_gradient
 def _sum(tensor: Any) -> Any:
-    return BACKEND.run(_sum_on_host, [tensor], [(tensor.dtype, tensor.shape)])[0], _sum
+    def backward(gradients: Any, _: Any) -> list[Any]:
+        return [_sum(gradients[0])]
+
+    return differentiable(_sum_on_host, [tensor], [(tensor.dtype, tensor.shape)], backward, None, global_process_set)[0]
 
 
 def _synchronize_again(model: Any) -> None:

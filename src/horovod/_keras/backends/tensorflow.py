@@ -43,27 +43,41 @@ def refuse_unsupported_graph() -> None:
 @functools.cache
 def _baton() -> Any:
     with tf.init_scope(), tf.device("/cpu:0"):
-        return tf.Variable(False, trainable=False, name="horovod_baton")
+        baton = tf.Variable(False, trainable=False, name="horovod_baton")
+    _order_gradient_graphs(baton.handle)
+    return baton
+
+
+def _order_gradient_graphs(handle: Any) -> None:
+    """TensorFlow orders the uses of a variable in a traced function, but not in the graph of its gradient.
+
+    Two collectives could then pair up crosswise. Nothing public sees that graph being built, so this chains them.
+    """
+    create = tf.__internal__.FuncGraph._create_op_internal
+
+    @functools.wraps(create)
+    def create_in_order(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        operation = create(graph, *args, **kwargs)
+        if not graph._add_control_dependencies:
+            captured = graph.function_captures.by_val_internal.get(id(handle))
+            if captured is not None and any(each is captured for each in operation.inputs):
+                operation._add_control_inputs(graph.control_outputs[-1:])
+                graph.control_outputs.append(operation)
+        return operation
+
+    tf.__internal__.FuncGraph._create_op_internal = create_in_order
 
 
 def _add_in_order(function: HostFunction, inputs: Sequence[Any], forms: Sequence[Form]) -> list[Any]:
     """A collective blocks its thread, so every rank must run a graph's collectives in one order.
 
-    A control edge orders those of one graph, even a gradient's, where TensorFlow adds none. Writing to a variable
-    before and after makes TensorFlow order the calls, branches and loops that contain them.
+    Writing to one variable before and after each orders them, and the calls, branches and loops that contain them.
     """
-    graph = tf.compat.v1.get_default_graph()
-    earlier = graph.get_collection_ref("horovod_last_collective")
-    with tf.control_dependencies(earlier[:] if earlier and earlier[0].graph is graph else []):
-        taken = _baton().assign(True, read_value=False)
-    with tf.control_dependencies([taken]):
+    with tf.control_dependencies([_baton().assign(True, read_value=False)]):
         call = functools.partial(call_on_arrays, function)
         outputs = tf.numpy_function(call, list(inputs), [tf.as_dtype(dtype) for dtype, _ in forms], name="Horovod")
     with tf.control_dependencies(outputs[:1]):
-        passed = _baton().assign(False, read_value=False)
-    # A nested graph starts with its parent's list, which must stay as it is.
-    graph.clear_collection("horovod_last_collective")
-    graph.add_to_collection("horovod_last_collective", passed)
+        _baton().assign(False, read_value=False)
     for output, (_, shape) in zip(outputs, forms, strict=True):
         output.set_shape(shape)
     return list(outputs)

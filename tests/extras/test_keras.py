@@ -1,0 +1,231 @@
+import os
+import subprocess
+import sys
+import zipfile
+from unittest import mock
+
+import numpy as np
+import pytest
+from keras_jobs import EVERY_KERAS, IS_RANK, JAX, KERAS2, TENSORFLOW, TORCH, keras_environment  # noqa: F401
+from numpy.testing import assert_allclose, assert_array_equal
+
+from ranks import on_ranks
+
+if IS_RANK:
+    if os.environ["TF_USE_LEGACY_KERAS"] == "1":
+        import tf_keras as keras
+
+        import horovod.tensorflow.keras as hvd
+    else:
+        import keras
+
+        import horovod.keras as hvd
+
+pytestmark = pytest.mark.usefixtures("keras_environment")
+X, Y = (np.random.default_rng(width).normal(size=(16, width)).astype("float32") for width in (3, 1))
+
+
+def make_model(seed=0, *extra, is_built=True):
+    keras.utils.set_random_seed(seed)
+    layers = [keras.layers.Dense(4, "tanh"), *extra, keras.layers.Dense(1)]
+    return keras.Sequential([keras.Input((3,)), *layers] if is_built else layers)
+
+
+def fit_share(model, batch_size=4, y=Y, **options):
+    rows = slice(hvd.rank(), None, 2)
+    return model.fit(X[rows], y[rows], batch_size=batch_size, shuffle=False, verbose=0, **options).history
+
+
+def broadcast():
+    return hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+
+
+def assert_same_weights(model, other):
+    for ours, expected in zip(model.get_weights(), other.get_weights(), strict=True):
+        assert_allclose(ours, expected, atol=1e-5)
+
+
+def assert_replicas_agree(arrays):
+    for ours, theirs in zip(*hvd.allgather_object(arrays), strict=True):
+        assert_array_equal(ours, theirs)
+
+
+@on_ranks(*EVERY_KERAS)
+def test_fit_save_and_resume_give_the_weights_of_one_process(tmp_path):
+    def optimizer():
+        return keras.optimizers.Adam(0.05, global_clipnorm=0.5)
+
+    alone, model, path = make_model(), make_model(hvd.rank()), str(tmp_path / "model.keras")
+    alone.compile(optimizer(), "mse")
+    losses = alone.fit(X, Y, batch_size=8, epochs=2, shuffle=False, verbose=0).history["loss"]
+    model.compile(hvd.DistributedOptimizer(optimizer()), "mse")
+    fit_share(model, callbacks=[broadcast()])
+    if hvd.rank() == 0:  # the other rank starts afresh
+        model.save(path)
+        assert b"horovod" not in zipfile.ZipFile(path).read("config.json")
+        model = hvd.load_model(path)
+    else:
+        model = make_model(5)
+        model.compile(hvd.DistributedOptimizer(optimizer()), "mse")
+    history = fit_share(model, callbacks=[broadcast(), hvd.callbacks.MetricAverageCallback()])
+    assert_same_weights(model, alone)
+    assert_allclose(history["loss"], losses[1:], rtol=1e-4)
+
+
+@on_ranks(*EVERY_KERAS)
+def test_passes_add_up_to_a_step():
+    alone, model = make_model(), make_model()
+    alone.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mse")
+    alone.fit(X, Y, batch_size=8, shuffle=False, verbose=0)
+    options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True, "gradient_predivide_factor": 2}
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1, momentum=0.9), **options), "mse")
+    fit_share(model, batch_size=2)
+    assert_same_weights(model, alone)
+    assert model.optimizer.iterations.numpy() == 4
+
+
+@on_ranks(*EVERY_KERAS)
+def test_one_ranks_overflow_skips_the_step_on_all():
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    try:
+        model = make_model()
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+    finally:
+        keras.mixed_precision.set_global_policy("float32")
+    assert "LossScale" in type(model.optimizer).__name__
+    start, calm = model.get_weights(), model.predict(X, verbose=0).astype("float32") + 0.05
+    fit_share(model, batch_size=8, y=calm + 1e4 * hvd.rank())
+    assert_array_equal(model.get_weights()[0], start[0])
+    fit_share(model, batch_size=8, y=calm)
+    assert not np.array_equal(model.get_weights()[0], start[0])
+    assert_replicas_agree(model.get_weights())
+
+
+@on_ranks(*EVERY_KERAS)
+def test_a_model_that_is_built_by_its_first_batch():
+    model = make_model(hvd.rank(), is_built=False)
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(0.1), compression=hvd.Compression.fp16), "mse")
+    fit_share(model, callbacks=[broadcast()])
+    assert_replicas_agree(model.get_weights())
+
+
+@on_ranks(*EVERY_KERAS)
+def test_local_layers_stay_apart():
+    model = make_model(hvd.rank())
+    model.compile(hvd.PartialDistributedOptimizer(keras.optimizers.Adam(0.1), local_layers=model.layers[-1]), "mse")
+    fit_share(model, callbacks=[broadcast()])
+    assert_replicas_agree(model.get_weights()[:2])
+    assert not np.allclose(*hvd.allgather_object(model.get_weights()[2]))
+
+
+@on_ranks(TORCH)
+def test_a_local_overflow_or_norm_cannot_part_the_ranks():
+    shared, local = keras.Variable(1.0), keras.Variable(1.0)
+    gradients = [keras.ops.convert_to_tensor(each) for each in (1.0, np.inf if hvd.rank() else 1.0)]
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1.0), 2.0))
+    optimizer.register_local_var(local)
+    optimizer.apply(gradients, [shared, local])
+    assert (shared.numpy(), optimizer.dynamic_scale.numpy()) == (1, 1)
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0, global_clipnorm=1.0))
+    optimizer.register_local_var(local)
+    with pytest.raises(ValueError, match="global_clipnorm"):
+        optimizer.apply(gradients, [shared, local])
+
+
+@on_ranks(*EVERY_KERAS)
+def test_schedules_correct_the_momentum():
+    """With the correction, Keras's SGD moves as one whose velocity leaves the learning rate out."""
+    sgd = keras.optimizers.legacy.SGD if keras.__name__ == "tf_keras" else keras.optimizers.SGD
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")])
+    model.compile(hvd.DistributedOptimizer(sgd(0.1, momentum=0.5)), "mse")
+    callbacks = [
+        hvd.callbacks.LearningRateWarmupCallback(0.1, warmup_epochs=2),
+        hvd.callbacks.LearningRateScheduleCallback(0.1, 0.5, start_epoch=2),
+    ]
+    log = model.fit(np.ones((2, 1)), np.ones((2, 1)), batch_size=1, epochs=4, verbose=0, callbacks=callbacks).history
+    weight = velocity = 0
+    for rate in [0.0625, 0.075, 0.0875, 0.1, 0.1, 0.1, 0.05, 0.05]:
+        velocity = 0.5 * velocity + 2 * (weight - 1)
+        weight -= rate * velocity
+    assert_allclose(model.get_weights()[0].item(), weight, rtol=1e-5)
+    assert_allclose(log["lr"], [0.075, 0.1, 0.1, 0.05], rtol=1e-5)
+
+
+@on_ranks(*EVERY_KERAS)
+def test_collectives_and_the_elastic_state(tmp_path):
+    assert float(hvd.allreduce(1.0 + hvd.rank())) == 1.5
+    assert_array_equal(hvd.allgather([hvd.rank()]), [0, 1])
+    assert_array_equal(hvd.broadcast(np.array([hvd.rank()]), 1), [1])
+    assert_array_equal(hvd.reducescatter([1.0, 2.0], op=hvd.Sum), [2 + 2 * hvd.rank()])
+    model = make_model(hvd.rank())
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(0.1)), "mse")
+    state = hvd.elastic.KerasState(model, epoch=hvd.rank(), batch=0)
+    state.sync()
+    best = hvd.callbacks.BestModelCheckpoint("loss", filepath=str(tmp_path / f"{hvd.rank()}.keras"))
+    fit_share(model, callbacks=[hvd.elastic.UpdateEpochStateCallback(state), best])
+    assert state.epoch == 1 and os.path.exists(best.filepath)
+    state.restore()
+    assert_same_weights(model, make_model(0))
+    assert state.epoch == 0 and model.optimizer.iterations.numpy() == 0
+
+
+@on_ranks(TENSORFLOW, KERAS2)
+def test_synchronized_batch_norm_in_a_saved_model(tmp_path):
+    from horovod.tensorflow import SyncBatchNormalization
+
+    model, path = make_model(0, SyncBatchNormalization()), str(tmp_path / f"{hvd.rank()}.keras")
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+    fit_share(model)
+    model.save(path)
+    model = hvd.load_model(path)
+    fit_share(model)
+    alone = make_model(0, keras.layers.BatchNormalization())
+    alone.compile(keras.optimizers.SGD(0.1), "mse")
+    alone.fit(X, Y, batch_size=8, epochs=2, shuffle=False, verbose=0)
+    assert_same_weights(model, alone)
+    if hvd.rank() == 0 and keras.__name__ == "keras":
+        script = "import sys; sys.modules['horovod'] = None; import keras; print(keras.saving.load_model(sys.argv[1]).optimizer.iterations.numpy())"  # noqa: E501
+        assert subprocess.check_output([sys.executable, "-c", script, path], text=True).split()[-1] == "2"
+
+
+@on_ranks(TENSORFLOW)
+def test_xla_is_off_unless_forced():
+    import tensorflow as tf
+
+    model = make_model()
+    with mock.patch("tensorflow.config.list_physical_devices", return_value=[tf.config.PhysicalDevice("g", "GPU")]):
+        assert make_model().jit_compile
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse", jit_compile="auto")
+    fit_share(model)
+    assert_replicas_agree(model.get_weights())
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse", jit_compile=True)
+    with pytest.raises(NotImplementedError, match="jit_compile"):
+        fit_share(model)
+
+
+@on_ranks(TORCH, JAX)
+def test_tensorflow_is_not_needed():
+    """Keras itself imports TensorFlow where it finds it."""
+    assert not [name for name in sys.modules if name.startswith("horovod") and "tensorflow" in name]
+
+
+@on_ranks(TORCH)
+def test_bad_input():
+    for options, message in [
+        ({"op": hvd.Max}, "op=hvd.Average"),
+        ({"backward_passes_per_step": 0}, "whole number"),
+        ({"op": hvd.Sum, "gradient_predivide_factor": 2}, "needs op=Average"),
+        ({"compression": "fp16"}, "Compression.fp16"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            hvd.DistributedOptimizer(keras.optimizers.SGD(), **options)
+    with pytest.raises(ValueError, match="needs a Keras optimizer"):
+        hvd.DistributedOptimizer("adam")
+    with pytest.raises(ValueError, match="no weights yet"):
+        hvd.PartialDistributedOptimizer(keras.optimizers.SGD(), local_layers=keras.layers.Dense(1))
+    model = make_model()
+    model.compile(keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.1, 10)), "mse")
+    with pytest.warns(RuntimeWarning, match="drift apart"):
+        fit_share(model, callbacks=[broadcast()])
+    with pytest.raises(ValueError, match="schedule of its own"):
+        fit_share(model, callbacks=[hvd.callbacks.LearningRateWarmupCallback(0.1)])

@@ -1,0 +1,42 @@
+"""Jobs of their own: elastic ones, and the examples."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from keras_jobs import JAX, TENSORFLOW, TORCH
+
+from ranks import HOROVODRUN
+
+HERE = Path(__file__).parent
+
+
+def launch(folder, job, flags, *script):
+    command = [*HOROVODRUN, "-np", "2", *flags, sys.executable, *script]
+    done = subprocess.run(
+        command, cwd=folder, env=os.environ | job.variables, capture_output=True, text=True, timeout=170
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("job", "loop"), [(TENSORFLOW, "tape"), (TENSORFLOW, "fit"), (JAX, "fit")], ids=str)
+def test_an_elastic_job_survives_a_kill(tmp_path, job, loop):
+    (tmp_path / "discover").write_text("#!/bin/sh\necho 127.0.0.1:1\necho 127.0.0.2:1\n")
+    (tmp_path / "discover").chmod(0o700)
+    flags = ["--min-np", "1", "--host-discovery-script", tmp_path / "discover"]
+    if is_replaced := loop == "tape":
+        flags += ["--blacklist-cooldown-range", "0.1", "0.1"]
+    output = launch(tmp_path, job, flags, HERE / "keras_trainee.py", loop)
+    assert "going back to the last commit" in output
+    size = 2 if is_replaced else 1
+    assert output.count(f"of {size} has the weights of one process") == size
+
+
+@pytest.mark.parametrize(("job", "example"), [(TENSORFLOW, "tensorflow_digits"), (TORCH, "keras_digits")], ids=str)
+def test_example(tmp_path, job, example):
+    output = launch(tmp_path, job, [], HERE.parents[1] / "examples" / f"{example}.py", "--epochs", "3")
+    assert float(re.search(r"accuracy ([\d.]+)", output)[1]) > 0.7
