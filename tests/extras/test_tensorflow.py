@@ -93,6 +93,26 @@ def test_independent_collectives_keep_their_order():
         assert_allclose(tape.gradient(loss, xs), range(4), atol=1e-3)
 
 
+@pytest.mark.parametrize("flow", ["branch", "loop", "both"])
+@on_ranks(TENSORFLOW)
+def test_gradients_through_control_flow(flow):
+    def twice(x):
+        return hvd.allreduce(x * 2)
+
+    def branch(x):
+        return tf.cond(x > 0, lambda: twice(x), lambda: x)
+
+    def loop(body):
+        return lambda x: tf.while_loop(lambda _: True, lambda x: [body(x)], [x], maximum_iterations=2)[0]
+
+    function, slope = {"branch": (branch, 2), "loop": (loop(twice), 4), "both": (loop(branch), 4)}[flow]
+    x = tf.constant(1.0 + hvd.rank())
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = tf.function(function)(x)
+    assert (float(y), float(tape.gradient(y, x))) == (1.5 * slope, slope)
+
+
 @on_ranks(TENSORFLOW)
 def test_gradients_in_different_orders_are_refused():
     @tf.function

@@ -18,9 +18,9 @@ Form = tuple[Any, Any]  # the dtype and shape of an output, which a graph must k
 
 def to_torch(value: Any) -> torch.Tensor:
     array = np.asarray(value.numpy() if hasattr(value, "numpy") else value, order="C")
-    if array.dtype.name == "bfloat16":
-        return to_torch(array.view(np.int16)).view(torch.bfloat16)
     if array.dtype.kind not in "biufc":
+        if array.dtype.name == "bfloat16":
+            return to_torch(array.view(np.int16)).view(torch.bfloat16)
         raise TensorTypeError(
             f"A collective needs numbers, and got dtype {array.dtype}. Use broadcast_object() or allgather_object()."
         )

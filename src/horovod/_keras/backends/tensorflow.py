@@ -68,16 +68,34 @@ def _order_gradient_graphs(handle: Any) -> None:
     tf.__internal__.FuncGraph._create_op_internal = create_in_order
 
 
+def _handle_in(graph: Any) -> Any:
+    """The baton as a graph has captured it: directly, or from the graph around it."""
+    handle = _baton().handle
+    if not isinstance(graph, tf.__internal__.FuncGraph):
+        return handle
+    if id(handle) not in graph.function_captures.by_val_internal:
+        handle = _handle_in(graph.outer_graph)
+    return graph.capture(handle)
+
+
+def _touch_baton() -> Any:
+    # The gradient of a branch or a loop can reach a variable only through its forward graph.
+    forward = getattr(tf.compat.v1.get_default_graph(), "_forward_graph", None)
+    if forward is None:
+        return _baton().assign(True, read_value=False)
+    return tf.raw_ops.AssignVariableOp(resource=_handle_in(forward), value=True)
+
+
 def _add_in_order(function: HostFunction, inputs: Sequence[Any], forms: Sequence[Form]) -> list[Any]:
     """A collective blocks its thread, so every rank must run a graph's collectives in one order.
 
     Writing to one variable before and after each orders them, and the calls, branches and loops that contain them.
     """
-    with tf.control_dependencies([_baton().assign(True, read_value=False)]):
+    with tf.control_dependencies([_touch_baton()]):
         call = functools.partial(call_on_arrays, function)
         outputs = tf.numpy_function(call, list(inputs), [tf.as_dtype(dtype) for dtype, _ in forms], name="Horovod")
     with tf.control_dependencies(outputs[:1]):
-        _baton().assign(False, read_value=False)
+        _touch_baton()
     for output, (_, shape) in zip(outputs, forms, strict=True):
         output.set_shape(shape)
     return list(outputs)
