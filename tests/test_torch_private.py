@@ -87,3 +87,9 @@ def test_check_and_multiply():
 def test_the_base_of_every_batch_norm():
     assert issubclass(torch.nn.BatchNorm2d, private.BatchNorm) and issubclass(torch.nn.SyncBatchNorm, private.BatchNorm)
     assert not issubclass(torch.nn.InstanceNorm2d, private.BatchNorm)
+
+
+def test_is_profiling():
+    with torch.profiler.profile():
+        assert private.is_profiling()
+    assert not private.is_profiling()

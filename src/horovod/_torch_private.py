@@ -14,6 +14,7 @@ from torch.utils import _pytree
 copy_each: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
 current_graph_task: Callable[[], int] = torch._C._current_graph_task_id
 current_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 uncoalesced_values: Callable[[torch.Tensor], torch.Tensor] = operator.methodcaller("_values")
 map_leaves: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map

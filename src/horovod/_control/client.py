@@ -24,7 +24,7 @@ class Client:
         self._ids = itertools.count()
         self._replies: dict[int, queue.SimpleQueue[wire.Message]] = {}
         self._loss: str | None = None
-        self.on_order: Callable[[wire.Message], None] = lambda _: None  # for what is no reply
+        self.handlers: dict[str, Callable[[wire.Message], None]] = {}  # for what is no reply, by type
         self.on_loss: Callable[[str], None] = lambda _: None  # unless the coordinator said goodbye
         self._link.probe_when_idle()
         self.tell("hello", worker=worker, pid=os.getpid())
@@ -64,7 +64,8 @@ class Client:
                 for message in self._link.receive(60):
                     if "reply_to" not in message:
                         is_expected |= message["type"] == "goodbye"
-                        self.on_order(message)
+                        if handle := self.handlers.get(message["type"]):
+                            handle(message)
                     elif replies := self._replies.get(message["reply_to"]):
                         replies.put(message)
         except OSError as error:

@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
+from horovod._control import traces
 from horovod._control.attendance import Fault
 from horovod._control.board import Board, Reply
 from horovod._control.events import Event, Notice
@@ -39,6 +40,7 @@ class Coordinator:
         self.on_event: Callable[[Event], None] = _print_notices  # called on the coordinator's thread; must not block
         self._board = Board()
         self._monitor = Monitor(self._publish, self._on_loss)
+        self._traces = traces.Traces(self._publish, self._tell_others)
         self._roster: Roster | None = None
         self._workers: dict[Link, int | None] = {}
         self._errands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -64,6 +66,9 @@ class Coordinator:
 
     def describe_progress(self) -> str:
         return self._now(self._monitor.describe_progress)
+
+    def describe_usage(self) -> str:
+        return self._now(self._monitor.describe_usage)
 
     def make_elastic(self, least: int) -> None:
         """Call before any worker starts. No generation has fewer than `least` workers, until one has finished."""
@@ -166,6 +171,11 @@ class Coordinator:
             if worker is not None and worker not in self._workers.values():
                 self._monitor.link_dropped(worker)
 
+    def _tell_others(self, worker: int, order: Message) -> None:
+        for link, other in self._workers.items():
+            if other not in (None, worker):
+                self._send(link, order)
+
     @staticmethod
     def _send(link: Link, message: Message) -> None:
         with contextlib.suppress(OSError):  # the next read notices
@@ -195,6 +205,8 @@ class Coordinator:
             self._board.post(message["key"], message["value"])
         elif kind == "read":
             self._board.read(message["key"], reply)
+        elif kind in traces.QUESTIONS:
+            reply({"value": self._traces.answer(worker, message)})
         elif kind in ("is_under_way", "absent", "apply"):
             self._consult_roster(worker, message, reply)
         else:

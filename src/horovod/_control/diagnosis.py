@@ -32,6 +32,10 @@ def explain_stall(
     return f"{headline} {ending}\n{_whereabouts(members, now)}"
 
 
+def explain_silence(members: Sequence[Attendance], seconds: float, now: float) -> str:
+    return f"no rank has been heard from for {seconds:.0f} s. The job goes on.\n{_whereabouts(members, now)}"
+
+
 def describe_progress(members: Sequence[Attendance], now: float) -> str:
     """The table of `horovodrun --status`."""
     rows = []

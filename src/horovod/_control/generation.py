@@ -92,6 +92,9 @@ class Generation:
         least = min(filter(None, (limits.warning, limits.shutdown)), default=float("inf"))
         longest = {rank: max(s.waits, key=lambda wait: wait.seconds) for rank, s in statuses.items() if s.waits}
         seconds = max((wait.seconds for wait in longest.values()), default=0.0)
+        if not statuses:
+            self._check_silence(now)
+            return
         if seconds < least:
             self._warn_at = limits.warning
             return
@@ -108,6 +111,13 @@ class Generation:
             self._warn_at = 2 * seconds
             ending = f"The job gives up at {limits.shutdown:g} s." if limits.shutdown else "The job goes on."
             self._publish(Notice(diagnosis.explain_stall(self.members, waits, late, now, ending)))
+
+    def _check_silence(self, now: float) -> None:
+        """When no rank is heard from, none can say that it waits."""
+        seconds = now - max(member.heard_at for member in self.members)
+        if 0 < self._warn_at <= seconds:
+            self._warn_at = 2 * seconds
+            self._publish(Notice(diagnosis.explain_silence(self.members, seconds, now)))
 
     def _give_up(self, reason: str, text: str, late: list[int], now: float) -> None:
         self._quiet_until = now + _DEADLOCK_SECONDS  # until the heartbeats no longer show these waits

@@ -10,6 +10,7 @@ from horovod._control.attendance import Attendance, Error, Fault
 from horovod._control.board import Reply
 from horovod._control.events import Event, Failed, Silent
 from horovod._control.generation import LOST, Generation, StallLimits
+from horovod._control.report import describe_usage
 from horovod._control.status import Status
 from horovod._control.wire import Message
 
@@ -24,6 +25,7 @@ class Monitor:
         self.is_elastic = False
         self._workers: dict[int, Attendance] = {}
         self._generations: dict[int, Generation] = {}  # each worker's latest
+        self._latest: Generation | None = None
         self._unexplained: set[Attendance] = set()
         self._lost: set[int] = set()
         self._reviewed_at = self._listened_at = time.monotonic()
@@ -86,6 +88,9 @@ class Monitor:
         tables = [diagnosis.describe_progress(each.members, time.monotonic()) for each in self._live_generations()]
         return "\n".join(tables) or "No rank is between hvd.init() and hvd.shutdown()."
 
+    def describe_usage(self) -> str:
+        return describe_usage(self._latest.members if self._latest else [])
+
     def review(self) -> bool:
         """Return whether a review was due."""
         now = time.monotonic()
@@ -120,7 +125,7 @@ class Monitor:
             generation = Generation(key, members, StallLimits(*message["limits"]), self._publish)
         for worker in workers:
             self._generations.setdefault(worker, generation)
-        self._generations[member.worker] = generation
+        self._generations[member.worker] = self._latest = generation
         generation.entered.add(member.worker)
         member.rank, member.host = workers.index(member.worker), message["host"]
         member.parting, member.has_seen_a_loss, member.status = None, False, member.status.without_waits()

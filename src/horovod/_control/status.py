@@ -7,6 +7,24 @@ from typing import Any, NamedTuple
 
 HEARTBEAT_SECONDS = 0.5
 NEXT_GENERATION = "next generation"  # the key of the wait between two generations of an elastic job
+REPORT = "ROUNDEL_REPORT"  # the variable that has workers measure their Usage
+SHARED_MEMORY, LINK, GLOO_ON_ONE_HOST = "shared memory", "link", "Gloo on one host"  # the paths of CPU tensors
+
+
+class Usage(NamedTuple):
+    """Where the training thread's seconds went. Measured only for `horovodrun --report`."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    transfer: float = 0.0  # that the thread was blocked for, copies included
+    waiting: float = 0.0
+    calls: int = 0  # of the user's own
+    path: str = ""
+    is_compressed: bool = False
+
+    @property
+    def compute(self) -> float:
+        return self.seconds - self.transfer - self.waiting
 
 
 class Wait(NamedTuple):
@@ -26,11 +44,12 @@ class Status(NamedTuple):
     waits: Sequence[Wait] = ()
     asked: Mapping[str, Sequence[str]] = {}  # the keys of all that is pending, by group, once a wait is long
     blocked_seconds: float = 0.0  # for which nothing on this rank could have made a new request
+    usage: Usage = Usage()
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> Status:
         status = cls(*fields)
-        return status._replace(waits=[Wait(*wait) for wait in status.waits])
+        return status._replace(waits=[Wait(*wait) for wait in status.waits], usage=Usage(*status.usage))
 
     def without_waits(self) -> Status:
         return self._replace(waits=(), asked={}, blocked_seconds=0.0)

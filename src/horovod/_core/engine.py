@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import marshal
 import threading
 from collections.abc import Callable, Sequence
@@ -13,14 +14,17 @@ import torch
 
 from horovod._control.levels import JOIN, PASS
 from horovod._control.wire import TICK_SECONDS
+from horovod._core import tracing
 from horovod._core.mismatch import explain
 from horovod._core.operation import Operation
 from horovod._core.planner import ELSEWHERE, Key, News, Planner, Ready, Withdrawn
 from horovod._core.transport.channels import Channels
 from horovod._errors import ArgumentError, DeadlockError, HorovodInternalError, MismatchError
+from horovod._torch_private import is_profiling
 
 _MARSHAL_VERSION = 2  # the last in which equal values give equal bytes
 _REQUESTS_PER_ROUND = 256
+_UNTRACED = contextlib.nullcontext()
 _SHUT_DOWN = HorovodInternalError("Horovod has been shut down on this rank")
 
 
@@ -59,9 +63,12 @@ class Engine:
         self.channels = connect(self._keep_waiting)
         self._rounds = self.channels.rounds
 
-    def run(self, operation: Operation) -> Any:
+    def run(self, operation: Operation, is_traced: bool = False) -> Any:
         """Submit and wait. With nothing else in flight, that is one exchange on the calling thread."""
         self.users.add(thread := get_ident())
+        if (tracing.recorder or is_profiling()) and not is_traced:
+            with tracing.calling(operation, is_blocking=True, is_training=thread == self.training_thread):
+                return self.run(operation, is_traced=True)
         with self._lock:
             alone = self._driver is None and not self.pending and not self._planner.unmatched
             self._admit(operation, thread)
@@ -83,7 +90,7 @@ class Engine:
 
     def submit(self, operation: Operation) -> None:
         self.users.add(get_ident())
-        with self._lock:
+        with self._traced(operation, is_blocking=False), self._lock:
             self._admit(operation, None)
             self._news.append(operation)
             self._start_progress()
@@ -108,7 +115,8 @@ class Engine:
             self._refuse_reentry(thread)
             self.waiters[thread] = operation
             try:
-                self._wait(operation, thread, announced=False)
+                with self._traced(operation, is_blocking=True):
+                    self._wait(operation, thread, announced=False)
             finally:
                 self._stop_waiting(thread)
         self.poll(operation)
@@ -137,6 +145,11 @@ class Engine:
             self._hang_up()
         if self._progress is not None:
             self._progress.join()  # a daemon thread that is inside PyTorch at exit aborts the process
+
+    def _traced(self, operation: Operation, is_blocking: bool) -> contextlib.AbstractContextManager[None]:
+        if tracing.recorder or is_profiling():
+            return tracing.calling(operation, is_blocking, get_ident() == self.training_thread)
+        return _UNTRACED
 
     def _admit(self, operation: Operation, blocking_thread: int | None) -> None:
         kind, name = operation.kind, operation.name
@@ -298,10 +311,14 @@ class Engine:
     def _execute(self, operation: Operation, details: dict[int, Any]) -> None:
         self.is_moving = True
         try:
-            if operation.order is None:
+            order, recorder = operation.order, tracing.recorder
+            if order is None and recorder is None:
                 operation.result = operation.execute(self.channels, details)
             else:
-                with operation.order.running():
+                with (
+                    recorder.executing(operation, self.channels.path) if recorder else _UNTRACED,
+                    order.running() if order else _UNTRACED,
+                ):
                     operation.result = operation.execute(self.channels, details)
         except MismatchError as error:
             operation.error = error

@@ -10,19 +10,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from horovod._control.levels import PASS
-from horovod._control.status import Status, Wait
+from horovod._control.status import Status, Usage, Wait
+from horovod._core import tracing
 from horovod._core.engine import Engine
 from horovod._core.operation import Operation
+from horovod._core.tracing import Steps
 from horovod._core.whereabouts import is_delegating, locate
 
 _WINDOW_SAMPLES = 200
 _LONG_WAIT_SECONDS = 0.9
 
 
-class Steps:
-    """Each framework's optimizer counts here."""
-
-    taken = 0
+def usage() -> Usage:
+    return Usage() if (recorder := tracing.recorder) is None else recorder.usage()
 
 
 def _current_frames() -> dict[int, Any]:
@@ -77,7 +77,10 @@ class Observer:
         asked = {group: list(map(repr, list(engine.pending))) for group, engine in engines.items()} if is_long else {}
         share = sum(self._samples) / max(1, len(self._samples))
         waits.sort(key=lambda wait: -wait.seconds)
-        return Status(Steps.taken, self._step_seconds(), share, locate(training), waits, asked, now - self._blockage[1])
+        blocked_seconds = now - self._blockage[1]
+        return Status(
+            Steps.taken, self._step_seconds(), share, locate(training), waits, asked, blocked_seconds, usage()
+        )
 
     def _step_seconds(self) -> float | None:
         ends = [end for end in self._step_ends if end[1]]

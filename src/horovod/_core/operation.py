@@ -23,6 +23,7 @@ class Operation:
     order: StreamOrder | None = None  # if it touches CUDA tensors
 
     key: Key
+    requested_at = 0.0  # if it is traced
     posted = False
     done = False
     withdrawn = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import itertools
 import os
@@ -20,16 +21,19 @@ from horovod._core.launchers.hosting import finish_step
 from horovod._core.membership import Membership, meet, meet_next_generation, own_host
 from horovod._core.process_sets import NOT_INITIALIZED, ProcessSet, engine_of, global_process_set, registered
 from horovod._core.settings import Settings
+from horovod._core.timeline import Timeline
 from horovod._core.transport.channels import Channels
 from horovod._core.transport.meeting import Meeting
 from horovod._core.watchdog import watchdog_of
-from horovod._errors import ArgumentError
+from horovod._errors import ArgumentError, HorovodInternalError
 
 
 class Session:
-    def __init__(self, settings: Settings, membership: Membership) -> None:
+    def __init__(self, settings: Settings, membership: Membership, timeline: Timeline | None = None) -> None:
         self.settings, self.membership, self.placement = settings, membership, membership.placement
         self._serials = itertools.count()
+        client, title = membership.client, f"rank {self.placement.rank} on {own_host()}"
+        self.timeline = timeline or Timeline(client, client.worker if client else 0, title, settings.is_reported)
         self.watchdog = watchdog_of(membership.client) if membership.client else None
         if self.watchdog and not membership.is_provisional:
             limits = StallLimits(not settings.is_stall_check_off, settings.stall_warning, settings.stall_limit)
@@ -109,6 +113,7 @@ def _disconnect(process_set: ProcessSet) -> None:
 
 _session: Session | None = None
 _lifecycle = threading.RLock()
+is_founder = False  # this worker has been in an elastic job's first generation
 
 
 def current() -> Session:
@@ -140,9 +145,11 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
         settings = Settings.from_environment()
         _begin(Session(settings, meet(comm, settings)))
         try:
+            if settings.timeline not in (None, "DYNAMIC"):  # Horovod's word for "only on start_timeline()"
+                start_timeline(str(settings.timeline), settings.marks_cycles)
             global_process_set.ranks = list(range(current().placement.size))
             global_process_set.mpi_comm = comm if mpi.is_communicator(comm) else None
-            current().add(global_process_set)
+            _add_global_set()
             for process_set in process_sets or ():
                 # Horovod leaves a repeated set unregistered, and goes on.
                 if process_set.mpi_comm is not None or not current().has_set(process_set.ranks):
@@ -152,24 +159,39 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
             raise
 
 
+def _add_global_set() -> None:
+    try:
+        current().add(global_process_set)
+    except HorovodInternalError:
+        if current().membership.generation is None:
+            raise
+        registered[0] = global_process_set
+        renew(has_state=True)
+
+
 def _begin(session: Session | None) -> None:
-    global _session
+    global _session, is_founder
     _session = session
+    is_founder |= session is not None and session.membership.generation == 0
     process_sets.own_rank = session.placement.rank if session else None
     is_provisional = session is not None and session.membership.is_provisional
     process_sets.join_job = functools.partial(renew, has_state=False) if is_provisional else None
 
 
 def renew(has_state: bool) -> None:
-    """Move to an elastic job's next generation. Process sets keep their ranks, and go if the job has too few.
+    """Move to the next generation of an elastic job that loses no worker while it connects."""
+    while True:
+        with contextlib.suppress(HorovodInternalError):
+            return _try_next_generation(has_state)
 
-    A HorovodInternalError means that a worker was lost meanwhile: call again.
-    """
+
+def _try_next_generation(has_state: bool) -> None:
+    """Process sets keep their ranks, and go if the job has too few."""
     with _lifecycle:
         settings = current().settings
         for process_set in registered.values():
             _disconnect(process_set)
-        _begin(session := Session(settings, meet_next_generation(settings, has_state)))
+        _begin(session := Session(settings, meet_next_generation(settings, has_state), current().timeline))
         global_process_set.ranks = list(range(size := session.placement.size))
         session.connect(global_process_set)
         # A newcomer has not seen the sets that were added or removed since the start.
@@ -192,8 +214,10 @@ def shutdown() -> None:
 def _leave(how: str) -> None:
     with _lifecycle:
         if _session is not None:
-            if _session.watchdog and not process_sets.is_fork:
-                _session.watchdog.leave(how)
+            if not process_sets.is_fork:
+                _session.timeline.stop(for_followers_too=False)
+                if _session.watchdog:
+                    _session.watchdog.leave(how)
             for number in list(registered):
                 _session.remove(number)
             _begin(None)
@@ -202,6 +226,18 @@ def _leave(how: str) -> None:
 def _exit() -> None:
     last_words.report_if_crashed()
     _leave("exited")
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Record every rank's operations in one Chrome trace. One rank's call is enough."""
+    if not isinstance(file_path, str | os.PathLike):
+        raise ArgumentError(f"start_timeline needs the name of a file, not {file_path!r}.")
+    current().timeline.start(os.fspath(file_path), bool(mark_cycles))
+
+
+def stop_timeline() -> None:
+    """Stop recording. This rank's part is in the file when this returns."""
+    current().timeline.stop()
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:

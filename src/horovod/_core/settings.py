@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from horovod._control.status import REPORT
 from horovod._errors import ArgumentError
 
 
@@ -26,6 +27,8 @@ def _switch(text: str) -> bool:
 
 _SWITCH = _switch, "0 or 1"
 _SECONDS = _amount, "a number of seconds"
+_COUNT = lambda text: int(_amount(text)), "a whole number"
+_PATH = str, "the name of a file"
 _INTERFACES = str, "the names of network interfaces"
 _BYTES = lambda text: int(_amount(text)), "a number of bytes"
 
@@ -39,6 +42,13 @@ class Settings:
     transport: str = _setting("ROUNDEL_TRANSPORT", "auto", _choice("auto", "gloo"))
     overlap: str = _setting("ROUNDEL_OVERLAP", "auto", _choice("auto", "always", "never"))
     bucket_bytes: int | None = _setting("HOROVOD_FUSION_THRESHOLD", None, _BYTES)
+    autotune: bool = _setting("HOROVOD_AUTOTUNE", False, _SWITCH)
+    autotune_log: str | None = _setting("HOROVOD_AUTOTUNE_LOG", None, _PATH)
+    autotune_warm_up: int = _setting("HOROVOD_AUTOTUNE_WARMUP_SAMPLES", 1, _COUNT)
+    autotune_steps: int = _setting("HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE", 10, _COUNT)
+    timeline: str | None = _setting("HOROVOD_TIMELINE", None, _PATH)
+    marks_cycles: bool = _setting("HOROVOD_TIMELINE_MARK_CYCLES", False, _SWITCH)
+    is_reported: bool = _setting(REPORT, False, _SWITCH)
     start_timeout: float = _setting("HOROVOD_START_TIMEOUT", 600.0, _SECONDS)
     is_stall_check_off: bool = _setting("HOROVOD_STALL_CHECK_DISABLE", False, _SWITCH)
     stall_warning: float = _setting("HOROVOD_STALL_CHECK_TIME_SECONDS", 60.0, _SECONDS)

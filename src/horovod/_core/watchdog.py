@@ -16,7 +16,8 @@ from horovod._control.levels import STRICT
 from horovod._control.status import HEARTBEAT_SECONDS, NEXT_GENERATION, Status, Wait, name_group
 from horovod._control.wire import Message
 from horovod._core.engine import Engine
-from horovod._core.observer import Observer, Steps
+from horovod._core.observer import Observer, usage
+from horovod._core.tracing import Steps
 from horovod._errors import DeadlockError, HorovodInternalError, StallError
 
 _SAMPLE_SECONDS = 0.05
@@ -35,7 +36,8 @@ class Watchdog:
         self._is_heard = True
         self._between_generations_since: float | None = None
         self.outdated_generation = -1  # the latest of an elastic job's whose hosts have changed
-        client.on_order, client.on_loss = self._obey, self._on_coordinator_loss
+        client.handlers |= dict.fromkeys(("heard", "change", "abort", "release"), self._obey)
+        client.on_loss = self._on_coordinator_loss
         last_words.address_to(client)
         threading.Thread(target=self._run, name="roundel-watchdog", daemon=True).start()
 
@@ -45,7 +47,7 @@ class Watchdog:
         self._tell("enter", key=key, workers=list(workers), host=host, limits=limits)
 
     def leave(self, how: str) -> None:
-        self._tell("leave", how=how, status=self._status.without_waits()._replace(steps=Steps.taken))
+        self._tell("leave", how=how, status=self._status.without_waits()._replace(steps=Steps.taken, usage=usage()))
 
     def watch(self, engine: Engine) -> None:
         engine.explain_loss = self._ask_cause

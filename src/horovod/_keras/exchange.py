@@ -15,9 +15,9 @@ import torch
 from horovod._core import elastic
 from horovod._core.collectives import Allgather, Allreduce
 from horovod._core.engine import Engine
-from horovod._core.observer import Steps
 from horovod._core.process_sets import ProcessSet, engine_of
 from horovod._core.reduction import Reduction
+from horovod._core.tracing import Steps
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._errors import MismatchError
 from horovod._keras.host import Tally

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import sys
@@ -12,8 +11,8 @@ from typing import Any
 
 from horovod._core import elastic, session
 from horovod._core.coordination import Agreement
-from horovod._core.observer import Steps
 from horovod._core.process_sets import engine_of, global_process_set
+from horovod._core.tracing import Steps
 from horovod._errors import ArgumentError, HorovodInternalError, HostsUpdatedInterrupt
 
 __all__ = ["ObjectState", "State", "run_fn"]
@@ -173,15 +172,15 @@ _has_state = False  # this worker has been in the first generation, or has compl
 
 def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], object]) -> Any:
     global _has_state
-    _has_state |= session.current().membership.generation == 0
+    _has_state |= session.is_founder
     if elastic.is_newcomer():
-        _meet_again()
+        session.renew(_has_state)
     is_reset, loss = False, None
     while True:
         try:
             if is_reset:
                 # The old engines close first, so that nothing in flight writes over what is restored.
-                _meet_again()
+                session.renew(_has_state)
                 if loss is None:
                     state.save()  # check_host_updates() alone has not, and the sync may yet fail
                 else:
@@ -198,12 +197,6 @@ def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], obj
             is_reset, loss = True, str(error)
         except HostsUpdatedInterrupt:
             is_reset, loss = True, None
-
-
-def _meet_again() -> None:
-    while True:
-        with contextlib.suppress(HorovodInternalError):
-            return session.renew(_has_state)
 
 
 def _roll_back(state: State, loss: str) -> None:

@@ -61,6 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("-v", "--version", action="version", version=horovod.__version__, help="print the Horovod API level")
     add("-cb", "--check-build", **_FLAG, help="list the frameworks and transports that can be used")
     add("--status", **_FLAG, help="show each rank of your running jobs on this host")
+    add("--report", **_FLAG, help="end with a table of where the time went, and what would help most")
     add("--config-file", metavar="FILE", help="YAML settings; flags win over it")
     add("--start-timeout", **_SECONDS, help="how long to wait for hosts, and then for hvd.init()")
     add("--output-filename", metavar="FOLDER", help="also write FOLDER/rank.N/stdout and stderr")

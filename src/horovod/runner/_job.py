@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from horovod._control.status import REPORT
 from horovod._errors import ArgumentError
 from horovod.runner._tunables import amount, switch, to_variables
 
@@ -49,6 +50,8 @@ def describe_job(options: Namespace) -> Job:
     except FileNotFoundError:
         raise ArgumentError("the working directory no longer exists; change to one that does") from None
     variables = to_variables(vars(options))
+    if options.report:
+        variables[REPORT] = "1"
     if options.tcp_flag:
         variables["NCCL_IB_DISABLE"] = "1"
     if timeout := options.start_timeout or seconds_from_environment("HOROVOD_START_TIMEOUT"):

@@ -55,16 +55,16 @@ def checked_op(op: Any, predivide: float) -> ReduceOp:
     return checked
 
 
-def positive_count(value: Any, argument: str) -> int:
-    if not hasattr(value, "__index__") or value < 1:
-        raise ArgumentError(f"{argument} must be a whole number of 1 or more, not {value!r}.")
+def whole_count(value: Any, argument: str, least: int = 1) -> int:
+    if not hasattr(value, "__index__") or value < least:
+        raise ArgumentError(f"{argument} must be a whole number of {least} or more, not {value!r}.")
     return operator.index(value)
 
 
 def read_groups(groups: Any) -> tuple[int, dict[int, int]]:
     """Return the number of groups asked for, or else each listed parameter's group by its id()."""
     if not isinstance(groups, list | tuple):
-        return (positive_count(groups, "groups") if groups else 0), {}
+        return (whole_count(groups, "groups") if groups else 0), {}
     group_of: dict[int, int] = {}
     for number, group in enumerate(groups):
         for parameter in [None] if isinstance(group, torch.Tensor) else group:

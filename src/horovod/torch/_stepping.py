@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import math
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from horovod._core.collectives import Allreduce
 from horovod._core.engine import Engine
-from horovod._core.observer import Steps
 from horovod._core.process_sets import ProcessSet, engine_of
 from horovod._core.reduction import Reduction
 from horovod._core.session import is_initialized
-from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core.tracing import Steps
 from horovod.torch._gradients.reducer import reducer_of
 from horovod.torch._gradients.slots import Guards, Policy, Slot
 from horovod.torch._optimizer_options import parameters_of
 from horovod.torch._placeholders import drop_placeholders
-from horovod.torch.compression import _while_compressed
 
 Closure = Callable[[], Any]
 Step = Callable[[Closure | None], Any]
@@ -71,6 +67,9 @@ class Stepper(abc.ABC):
     @abc.abstractmethod
     def is_accumulating(self) -> bool:
         """Whether gradients are known to be waiting for a step."""
+
+    def average_weights(self, optimizer: Any) -> None:  # noqa: B027
+        """Make the replicas alike. Only local SGD lets them differ."""
 
 
 class GradientStepper(Stepper):
@@ -161,62 +160,3 @@ class GradientStepper(Stepper):
         # A line search must take the same turns on every rank.
         total = sum(report.loss or 0.0 for report in reports) / Reduction(self.policy.op).divisor(len(engine.ranks))
         return torch.full_like(loss.detach(), total) if is_tensor else total
-
-
-class AdasumStepper(Stepper):
-    """Steps with local gradients, and then combines the changes in the weights."""
-
-    def adopt(self, optimizer: Any) -> None:
-        """Parameters are looked up at each step."""
-
-    def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any:
-        if (engine := self._engine()) is None:
-            return step(closure)
-        weights = [parameter.detach() for parameter in parameters_of(optimizer) if parameter.requires_grad]
-        starts = [weight.clone() for weight in weights]
-        result = step(closure)
-        for device in dict.fromkeys(weight.device for weight in weights):
-            pairs = [(weight, start) for weight, start in zip(weights, starts, strict=True) if weight.device == device]
-            changes = self._allreduce(engine, [weight - start for weight, start in pairs], "optimizer.step")
-            for (weight, start), change in zip(pairs, changes, strict=True):
-                torch.add(start, change, out=weight)
-        return result
-
-    def _allreduce(self, engine: Engine, tensors: list[torch.Tensor], name: str) -> list[torch.Tensor]:
-        def collective(packed: Any) -> Any:
-            return engine.run(Allreduce(engine.channels, packed, name, Reduction(ReduceOp.Adasum), in_place=True))
-
-        return _while_compressed(self.policy.compression, tensors, collective)
-
-    def synchronize(self, optimizer: Any, asker: str) -> None:
-        """Gradients stay local, but a loss scaler must see any rank's overflow on every rank."""
-        if (engine := self._engine()) is None:
-            return
-        gradients = [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
-        values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-        overflowed = torch.tensor(not all(bool(each.isfinite().all()) for each in values), device="cpu")
-        engine.run(Allreduce(engine.channels, [overflowed], "optimizer.overflow", Reduction(ReduceOp.Max), True))
-        if overflowed and gradients:
-            gradients[0].detach().mul_(math.inf)
-
-    def synchronized_by(self) -> str | None:
-        """Always nobody: without hooks, there is no telling whether the gradients have changed since."""
-        return None
-
-    def clear(self, optimizer: Any) -> None:
-        """Nothing is kept between steps."""
-
-    def land(self) -> None:
-        """Nothing is in flight."""
-
-    def abandon(self, optimizer: Any) -> None:
-        """Nothing is kept between steps."""
-
-    def is_accumulating(self) -> bool:
-        """Without hooks, there is no telling."""
-        return False
-
-    def _engine(self) -> Engine | None:
-        self._refuse_if_disbanded()
-        engine = self.process_set._engine
-        return engine if engine is not None and len(engine.ranks) > 1 else None

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from horovod._errors import ArgumentError
+from horovod.torch._gradients.powersgd import PowerSGD
 
-__all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor", "PowerSGD"]
 
 
 class Compressor:
@@ -50,6 +51,16 @@ class FP16Compressor(Compressor):
         return tensor.to(ctx)
 
 
+class BF16Compressor(Compressor):
+    """Sends floating-point tensors as bfloat16, which has float32's range and less precision than float16."""
+
+    @staticmethod
+    def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        return _narrowed(tensor, torch.bfloat16), tensor.dtype
+
+    decompress = staticmethod(FP16Compressor.decompress)
+
+
 def _narrowed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.itemsize > dtype.itemsize else tensor
 
@@ -59,9 +70,18 @@ class Compression:
 
     none = NoneCompressor
     fp16 = FP16Compressor
+    bf16 = BF16Compressor
+    powersgd = PowerSGD
 
 
 def _check(compression: Any) -> None:
+    if compression is PowerSGD:
+        raise ArgumentError("Compression.powersgd needs a call, as in compression=hvd.Compression.powersgd(rank=4).")
+    if isinstance(compression, PowerSGD):
+        raise ArgumentError(
+            "PowerSGD remembers each parameter's gradients, so it serves only a DistributedOptimizer that averages or "
+            "sums them. Use Compression.fp16 or Compression.bf16 here."
+        )
     if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
         raise ArgumentError(
             f"compression must be one of hvd.Compression's, or have compress() and decompress(); got {compression!r}."

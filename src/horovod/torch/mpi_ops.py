@@ -20,7 +20,15 @@ from horovod._core.basics import (
     size,
 )
 from horovod._core.process_sets import ProcessSet, global_process_set
-from horovod._core.session import add_process_set, init, is_initialized, remove_process_set, shutdown
+from horovod._core.session import (
+    add_process_set,
+    init,
+    is_initialized,
+    remove_process_set,
+    shutdown,
+    start_timeline,
+    stop_timeline,
+)
 from horovod._core.transport.arithmetic import ReduceOp as _ReduceOp
 from horovod._errors import HorovodInternalError
 from horovod.torch._allreduce import (
@@ -114,5 +122,7 @@ __all__ = [
     "shutdown",
     "size",
     "sparse_allreduce_async",
+    "start_timeline",
+    "stop_timeline",
     "synchronize",
 ]

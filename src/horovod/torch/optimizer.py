@@ -17,15 +17,16 @@ import torch
 
 from horovod._core import session
 from horovod._core.engine import Engine
-from horovod._core.observer import Steps
 from horovod._core.process_sets import ProcessSet, engine_of, global_process_set
+from horovod._core.tracing import Steps
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._errors import ArgumentError
 from horovod._torch_private import SCALER_PROBE, STEP_IS_HOOKED
 from horovod.torch import _optimizer_options as options
 from horovod.torch import compression as compressions
 from horovod.torch._gradients.slots import Guards, Policy
-from horovod.torch._stepping import AdasumStepper, GradientStepper, Stepper, precision_of
+from horovod.torch._local_stepping import AdasumStepper, LocalSgdStepper
+from horovod.torch._stepping import GradientStepper, Stepper, precision_of
 from horovod.torch.compression import Compression
 
 __all__ = ["DistributedOptimizer"]
@@ -44,6 +45,7 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     *,
     wait_in_backward: bool = True,
+    average_weights_every: int | None = None,
 ) -> _DistributedOptimizer:
     """Make `optimizer` step with the gradients of all ranks, and return it. Its state and schedulers are kept.
 
@@ -61,6 +63,8 @@ def DistributedOptimizer(
         sparse_as_dense: send sparse gradients as dense ones. They are sparse again afterwards.
         process_set: the ranks to reduce over. On other ranks the optimizer stays local.
         wait_in_backward: if false, gradients are complete only after synchronize() or step(), as in Horovod.
+        average_weights_every: use local SGD: step with this rank's own gradients, and average the weights once in
+            this many steps. Call average_weights() before you validate or save.
 
     Raises:
         ValueError: for a bad argument, at once. Models that differ between ranks raise a MismatchError on
@@ -71,17 +75,22 @@ def DistributedOptimizer(
     session.current()
     if not isinstance(process_set, ProcessSet) or process_set.process_set_id is None:
         engine_of(process_set)  # raises, with the reason
-    compressions._check(compression)
+    if not isinstance(compression, compressions.PowerSGD) or op == ReduceOp.Adasum:
+        compressions._check(compression)
     names = options.name_parameters(optimizer, named_parameters)
     policy = Policy(
         options.checked_op(op, gradient_predivide_factor),
         compression,
         float(gradient_predivide_factor),
         bool(sparse_as_dense),
-        options.positive_count(backward_passes_per_step, "backward_passes_per_step"),
+        options.whole_count(backward_passes_per_step, "backward_passes_per_step"),
         bool(wait_in_backward),
         *options.read_groups(num_groups if groups is None else groups),
     )
+    if average_weights_every is not None:
+        policy.averaging_period = options.whole_count(average_weights_every, "average_weights_every")
+        if policy.op != ReduceOp.Average or compression is not Compression.none:
+            raise ArgumentError("average_weights_every sends weights and no gradients. Leave op and compression out.")
     Engine.training_thread = threading.get_ident()
     distributed = _distribute(optimizer, names, policy, process_set)
     distributed._stepper.adopt(distributed)
@@ -97,7 +106,8 @@ def _distribute(
         if (patched := vars(optimizer).get("step")) is not None:  # a scheduler's or amp's, which calls the old class's
             step = functools.wraps(patched)(lambda owner, *args, **kwargs: owner._step_with(patched, args, kwargs))
             optimizer.step = types.MethodType(step, weakref.proxy(optimizer))  # a later scheduler needs a method
-    stepper = AdasumStepper if policy.op == ReduceOp.Adasum else GradientStepper
+    stepper: type[Stepper] = LocalSgdStepper if policy.averaging_period else GradientStepper
+    stepper = AdasumStepper if policy.op == ReduceOp.Adasum else stepper
     optimizer._stepper = stepper(policy, process_set, names)
     return optimizer
 
@@ -143,6 +153,10 @@ class _DistributedOptimizer(torch.optim.Optimizer):
         """Complete the gradients now. Every rank must call it. Needed only before editing a short group's."""
         self._stepper.synchronize(self, "user")
 
+    def average_weights(self) -> None:
+        """With `average_weights_every`, make the replicas alike now. Every rank must call it."""
+        self._stepper.average_weights(self)
+
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
         """Horovod's way to say that step() follows synchronize(). A gradient that is still local is still reduced."""
@@ -161,7 +175,7 @@ class _DistributedOptimizer(torch.optim.Optimizer):
         self._stepper.adopt(self)
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        self._stepper.policy.passes_per_step = options.positive_count(passes, "backward_passes_per_step")
+        self._stepper.policy.passes_per_step = options.whole_count(passes, "backward_passes_per_step")
 
     backward_passes_per_step = property(lambda self: self._stepper.policy.passes_per_step, set_backward_passes_per_step)
     op = property(lambda self: self._stepper.policy.op)

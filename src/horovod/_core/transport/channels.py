@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import marshal
 import socket
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
+from horovod._control.status import GLOO_ON_ONE_HOST, LINK, SHARED_MEMORY
+from horovod._core import tracing
 from horovod._core.transport.base import Rounds, Transport
 from horovod._core.transport.fusion import Fuser
 from horovod._core.transport.gloo import Gloo
@@ -33,7 +35,7 @@ class Channels:
 
     def __init__(self, meeting: Meeting | None, only_gloo: bool) -> None:
         self._meeting, self._only_gloo = meeting, only_gloo
-        self.crosses_a_link = False
+        self.path = SHARED_MEMORY
         self._gpu: tuple[Transport, torch.device] | None = None
         with contextlib.ExitStack() as opened:
             if meeting is None or meeting.size == 1:
@@ -50,13 +52,18 @@ class Channels:
         if len(hosts) == 1:
             self.rounds = self._cpu = local
             return
-        self.crosses_a_link = True
+        self.path = LINK if len(set(meeting.gather("address", meeting.client.address))) > 1 else GLOO_ON_ONE_HOST
         self.rounds = opened.enter_context(contextlib.closing(connect_rounds(meeting)))
         self._cpu = TwoLevel(meeting, hosts, local) if 0 < len(hosts) < meeting.size else Gloo(meeting)
         opened.callback(self._cpu.close)
 
     def transport(self, device: torch.device) -> Transport:
         """From inside an operation, the transport for tensors on `device`."""
+        if tracing.recorder is not None:
+            return cast(Transport, tracing.TimedTransport(self._transport_for(device), tracing.recorder))
+        return self._transport_for(device)
+
+    def _transport_for(self, device: torch.device) -> Transport:
         if device.type == "cpu" or self.size == 1:
             return self._cpu
         transport, home = self._gpu = self._gpu or self._connect_gpus(device)
@@ -79,3 +86,4 @@ class Channels:
         if self._gpu and isinstance(self._gpu[0], Nccl):
             self._gpu[0].close(is_broken)
         self._opened.close()
+        self.fuser = Fuser()  # the old one holds descriptors

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from horovod._core.transport.base import Transport, offsets
-from horovod._torch_private import copy_each
+from horovod._core.transport.base import Transport
+from horovod._core.transport.staging_area import MOST_TENSORS, Parcel, StagingArea
 
 Move = Callable[[torch.Tensor, torch.Tensor], None]
+_kind_of = operator.attrgetter("dtype", "shape")
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:
@@ -34,15 +36,6 @@ def move_one(move: Move, source: torch.Tensor, target: torch.Tensor) -> None:
         target.copy_(copy)
 
 
-@dataclasses.dataclass
-class _Run:
-    """Small tensors that travel together."""
-
-    positions: list[int]
-    flat: torch.Tensor
-    views: list[torch.Tensor]
-
-
 class Fuser:
     """Large tensors travel in place, small ones through one reused buffer.
 
@@ -50,8 +43,8 @@ class Fuser:
     """
 
     def __init__(self) -> None:
-        self._buffers: dict[torch.device, torch.Tensor] = {}
-        self._layout = functools.lru_cache(maxsize=256)(functools.partial(_lay_out, self._buffers))
+        areas = functools.cache(StagingArea)
+        self._layout = functools.lru_cache(maxsize=256)(functools.partial(_lay_out, areas))
 
     def move_all(
         self, transport: Transport, move: Move, sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]
@@ -60,23 +53,24 @@ class Fuser:
         if len(sources) == 1:
             move_one(move, sources[0], targets[0])
             return
-        kinds = tuple([(tensor.dtype, tensor.shape) for tensor in sources])
-        for run in self._layout(kinds, sources[0].device, transport.fuse_below, transport.fuse_bytes):
-            if isinstance(run, int):
-                move_one(move, sources[run], targets[run])
+        kinds = tuple(map(_kind_of, sources))
+        for pick, parcel in self._layout(kinds, sources[0].device, transport.fuse_below, transport.fuse_bytes):
+            if parcel is None:
+                move_one(move, pick(sources), pick(targets))
             else:
-                copy_each(run.views, [sources[at] for at in run.positions])
-                move(run.flat, run.flat)
-                copy_each([targets[at] for at in run.positions], run.views)
+                parcel.pack(pick(sources))
+                move(parcel.flat, parcel.flat)
+                parcel.unpack(pick(targets), are_those_packed=sources is targets)
 
 
 def _lay_out(
-    buffers: dict[torch.device, torch.Tensor],
+    area_for: Callable[[torch.device, int], StagingArea],
     kinds: tuple[tuple[torch.dtype, torch.Size], ...],
     device: torch.device,
     fuse_below: int,
     fuse_bytes: int,
-) -> list[int | _Run]:
+) -> list[tuple[Callable[[Sequence[torch.Tensor]], Any], Parcel | None]]:
+    """For each trip, how to pick its tensor or tensors from the list, and the parcel of those that share one."""
     groups: list[list[int]] = []
     filling: dict[torch.dtype, tuple[list[int], int]] = {}
     for position, (dtype, shape) in enumerate(kinds):
@@ -85,19 +79,14 @@ def _lay_out(
             groups.append([position])
             continue
         group, used = filling.get(dtype, (None, 0))
-        if group is None or used + length > fuse_bytes:
+        if group is None or used + length > fuse_bytes or len(group) == MOST_TENSORS:
             group, used = [], 0
             groups.append(group)
         group.append(position)
         filling[dtype] = group, used + length
 
-    def as_run(group: list[int]) -> _Run:
-        if device not in buffers:
-            buffers[device] = torch.empty(fuse_bytes, dtype=torch.uint8, device=device)
-        dtype, shapes = kinds[group[0]][0], [kinds[position][1] for position in group]
-        starts = offsets([shape.numel() for shape in shapes])
-        flat = buffers[device].view(dtype)[: starts[-1]]
-        return _Run(group, flat, [flat[starts[at] : starts[at + 1]].view(shape) for at, shape in enumerate(shapes)])
+    def parcel_for(group: list[int]) -> Parcel:
+        return Parcel(area_for(device, fuse_bytes), kinds[group[0]][0], [kinds[position][1] for position in group])
 
     with torch.inference_mode(False):
-        return [group[0] if len(group) == 1 else as_run(group) for group in groups]
+        return [(operator.itemgetter(*group), parcel_for(group) if len(group) > 1 else None) for group in groups]

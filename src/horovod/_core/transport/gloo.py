@@ -42,7 +42,7 @@ class Gloo(TorchGroup):
     def __init__(self, meeting: Meeting) -> None:
         self._meeting = meeting
         self._store = _BoardStore(meeting)  # the group does not keep the Python object alive
-        self._unfinished = 0
+        self._unfinished: list[Any] = []
         super().__init__(self._connect())
 
     def _connect(self) -> Any:
@@ -65,8 +65,8 @@ class Gloo(TorchGroup):
             ) from None
 
     def _start(self, collective: Any, options: Any, *arguments: Any) -> Any:
-        self._unfinished += 1
-        return super()._start(collective, options, *arguments)
+        self._unfinished.append(work := super()._start(collective, options, *arguments))
+        return work
 
     def wait(self, work: Any) -> None:
         # In slices, because no wait of Gloo's lets Ctrl-C through.
@@ -79,15 +79,23 @@ class Gloo(TorchGroup):
             work.wait()
         except RuntimeError as error:
             raise HorovodInternalError(f"a peer has exited, or its link broke ({error})") from None
-        self._unfinished -= 1
+        self._unfinished.remove(work)
 
     def close(self) -> None:
         if self._unfinished:
             # abort() does nothing, but a receive that times out closes the connections. A transfer in progress
-            # still never ends, and dropping the group would wait for it.
+            # may still never end, and dropping the group would wait for it.
             for peer in set(range(self.size)) - {self.rank}:
                 with contextlib.suppress(RuntimeError):
                     receive = self._group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
                     receive.wait(datetime.timedelta(milliseconds=1))
-            leak(self._group)
+            if not all(map(_ends_soon, self._unfinished)):
+                leak(self._group)
+            self._unfinished.clear()
         del self._group
+
+
+def _ends_soon(work: Any) -> bool:
+    with contextlib.suppress(RuntimeError):
+        work.wait(_TICK)
+    return bool(work.is_completed())

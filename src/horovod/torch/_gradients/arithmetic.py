@@ -6,22 +6,34 @@ from collections.abc import Sequence
 
 import torch
 
-from horovod._core.reduction import SUM, Reduction
+from horovod._core.reduction import SUM, Reduction, reduction_of
 from horovod._core.sparse import sum_sparse
 from horovod._core.transport.arithmetic import ReduceOp, divide
 from horovod._core.transport.channels import Channels
 from horovod._torch_private import copy_each
 from horovod.torch._gradients.slots import Policy, Slot
-from horovod.torch.compression import FP16Compressor, NoneCompressor, _while_compressed
+from horovod.torch.compression import FP16Compressor, NoneCompressor, PowerSGD, _while_compressed
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def reduce_dense(channels: Channels, policy: Policy, gradients: Sequence[torch.Tensor]) -> None:
-    reduction = Reduction(policy.op, 1 / policy.predivide, policy.predivide)
+def reduce_dense(channels: Channels, slots: Sequence[Slot], policy: Policy, is_joined: bool) -> list[torch.Tensor]:
+    gradients = [slot.parameter().grad for slot in slots]
+    if is_joined or any(gradient is None or gradient.is_sparse for gradient in gradients):
+        gradients = [_dense_gradient(slot, is_joined) for slot in slots]
+    reduction = reduction_of(policy.op, 1 / policy.predivide, policy.predivide)
     if policy.compression is NoneCompressor:
         reduction.allreduce(channels, gradients, gradients)
-        return
+    elif isinstance(policy.compression, PowerSGD):
+        policy.compression._reduce(channels, reduction, slots, gradients, is_joined)
+    else:
+        _reduce_compressed(channels, reduction, policy, gradients)
+    return gradients
+
+
+def _reduce_compressed(
+    channels: Channels, reduction: Reduction, policy: Policy, gradients: Sequence[torch.Tensor]
+) -> None:
     if policy.compression is FP16Compressor and policy.op == ReduceOp.Average:
         # Divide first: a mean may fit where a gradient or a sum does not.
         early = policy.predivide if policy.predivide != 1 else channels.size
@@ -39,7 +51,7 @@ def reduce_dense(channels: Channels, policy: Policy, gradients: Sequence[torch.T
     copy_each(gradients, [divide(result, late) for result in results])
 
 
-def dense_gradient(slot: Slot, is_joined: bool) -> torch.Tensor:
+def _dense_gradient(slot: Slot, is_joined: bool) -> torch.Tensor:
     """This rank's part, in the tensor that is to hold the result. A missing gradient counts as zero."""
     parameter = slot.parameter()
     if is_joined:
@@ -54,9 +66,7 @@ def dense_gradient(slot: Slot, is_joined: bool) -> torch.Tensor:
 def reduce_sparse(channels: Channels, slot: Slot, policy: Policy, sparse_dim: int, is_joined: bool) -> torch.Tensor:
     parameter = slot.parameter()
     if policy.sparse_as_dense:
-        dense = dense_gradient(slot, is_joined)
-        reduce_dense(channels, policy, [dense])
-        return dense.to_sparse(sparse_dim)
+        return reduce_dense(channels, [slot], policy, is_joined)[0].to_sparse(sparse_dim)
     gradient = None if is_joined else parameter.grad
     if gradient is None:
         indices = parameter.new_empty((sparse_dim, 0), dtype=torch.int64)

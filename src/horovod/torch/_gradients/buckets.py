@@ -7,8 +7,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from horovod.torch._gradients.slots import Slot
+from horovod.torch.compression import PowerSGD
 
-DEFAULT_BUCKET_BYTES = 2**22
+_BUCKETS = 8  # for a model between these bounds: all but the last can leave during the pass
+_LEAST_BYTES = 2**20
+_MOST_BYTES = {"cpu": 2**22, "cuda": 2**25}
 
 
 @dataclasses.dataclass(eq=False)
@@ -16,6 +19,13 @@ class Bucket:
     number: int
     slots: list[Slot]
     missing: int = 0  # gradients that this pass has yet to produce
+
+
+def suitable_bytes(slots: Sequence[Slot]) -> int:
+    """From sizes alone, and not from times, so that every run sums in the same order."""
+    parameters = [slot.parameter() for slot in slots]
+    most = _MOST_BYTES["cuda" if any(parameter.is_cuda for parameter in parameters) else "cpu"]
+    return max(_LEAST_BYTES, min(most, sum(parameter.nbytes for parameter in parameters) // _BUCKETS))
 
 
 def split(slots: Sequence[Slot], bucket_bytes: int) -> Iterator[list[Slot]]:
@@ -26,7 +36,8 @@ def split(slots: Sequence[Slot], bucket_bytes: int) -> Iterator[list[Slot]]:
         kinds.setdefault((slot.policy, parameter.device, slot.policy.group_of.get(id(parameter))), []).append(slot)
     for members in kinds.values():
         policy = members[0].policy
-        if id(members[0].parameter()) in policy.group_of:
+        # PowerSGD's factors are so small that a round trip for each bucket would cost more than it hides.
+        if id(members[0].parameter()) in policy.group_of or isinstance(policy.compression, PowerSGD):
             yield members
         elif policy.group_count:
             length = -(-len(members) // policy.group_count)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -11,16 +12,18 @@ from typing import Any
 import torch
 
 from horovod._control.levels import JOIN, PASS, STEP
+from horovod._core import tracing
 from horovod._core.mismatch import differences
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._core.transport.channels import Channels
 from horovod._errors import MismatchError
 from horovod.torch._gradients import buckets, reports
-from horovod.torch._gradients.arithmetic import dense_gradient, reduce_dense, reduce_sparse
+from horovod.torch._gradients.arithmetic import reduce_dense, reduce_sparse
 from horovod.torch._gradients.buckets import Bucket
 from horovod.torch._gradients.reports import Report
-from horovod.torch._gradients.slots import Policy, Slot
-from horovod.torch.compression import NoneCompressor
+from horovod.torch._gradients.slots import Policy, Slot, mark_reduced
+from horovod.torch._gradients.tuner import Tuner
+from horovod.torch.compression import NoneCompressor, PowerSGD
 
 
 class Ledger:
@@ -30,11 +33,12 @@ class Ledger:
         self,
         slots: dict[int, Slot],
         ranks: Sequence[int],
-        bucket_bytes: int,
+        tuner: Tuner,
         tick: Callable[[], int],
         guard: Callable[[Slot], None],
     ) -> None:
-        self._slots, self._ranks, self._bucket_bytes, self._tick, self._guard = slots, ranks, bucket_bytes, tick, guard
+        self._slots, self._ranks, self.tuner, self._tick, self._guard = slots, ranks, tuner, tick, guard
+        self._bucket_bytes = 0  # chosen with the first buckets
         self.buckets: list[Bucket] = []
         self.layout_version = 0
         self._verified: set[int] = set()
@@ -59,6 +63,8 @@ class Ledger:
         led: dict[int, int] = {}
         if all(report.level == STEP for report in active):
             dense, averaged, led = self._reconcile(everyone, dense, sparse, own.level == JOIN)
+            if self.tuner.is_running and self.tuner.observe(max(report.seconds for report in active)):
+                self._forget_layout()
         self._verify(channels, dense, [*sparse, *averaged, *led])
 
         for batch in self._batches(dense):
@@ -144,21 +150,19 @@ class Ledger:
         for slot in slots:
             if slot.share != 1 and not is_joined:
                 slot.take_own_share()
-        with torch.no_grad():
+        with torch.no_grad(), _traced(slots, policy):
             if sparse_dim is None:
-                gradients = [dense_gradient(slot, is_joined) for slot in slots]
-                reduce_dense(channels, policy, gradients)
+                gradients = reduce_dense(channels, slots, policy, is_joined)
             else:
                 gradients = [reduce_sparse(channels, slots[0], policy, sparse_dim, is_joined)]
         if is_joined:
             return
         if sparse_dim is not None:
             slots[0].parameter().grad = gradients[0]
-        clock, share = self._tick(), (channels.size if policy.op == ReduceOp.Average else 1) / active
-        for slot, gradient in zip(slots, gradients, strict=True):
-            slot.mark_reduced(gradient, clock, share)
-            if share != 1:
-                self._guard(slot)
+        share = (channels.size if policy.op == ReduceOp.Average else 1) / active
+        mark_reduced(slots, gradients, self._tick(), share)
+        for slot in slots if share != 1 else ():
+            self._guard(slot)
 
     def _note_leader(self, everyone: list[Report], numbers: Iterable[int]) -> None:
         """A rank that got a gradient inside step() has missed whatever the others then do to theirs."""
@@ -175,7 +179,7 @@ class Ledger:
         if self._verified.issuperset(dense) and self._verified.issuperset(others):
             return
         new = [number for number in (*dense, *others) if number not in self._verified]
-        descriptions = channels.share([_describe(self._slots.get(number)) for number in new])
+        descriptions = channels.share([_describe(self._slots.get(number), self.tuner) for number in new])
         faults = []
         for _, versions in sorted(zip(new, zip(*descriptions, strict=True), strict=True)):
             if versions.count(versions[0]) != len(versions):
@@ -189,6 +193,9 @@ class Ledger:
             )
         unplaced = [self._slots[number] for number in dense if number not in self._verified]
         self._verified.update(new)
+        if not self.buckets:
+            chosen = self.tuner.choice.bucket_bytes
+            self._bucket_bytes = buckets.suitable_bytes(unplaced) if chosen is None else chosen
         for slots in buckets.split(unplaced, self._bucket_bytes):
             self.buckets.append(Bucket(len(self.buckets), slots))
         self.layout_version += 1
@@ -203,18 +210,29 @@ class Ledger:
         return list(buckets.split([self._slots[number] for number in numbers], self._bucket_bytes))
 
 
-def _describe(slot: Slot | None) -> dict[str, Any]:
+def _traced(slots: Sequence[Slot], policy: Policy) -> contextlib.AbstractContextManager[None]:
+    if (recorder := tracing.recorder) is None:
+        return contextlib.nullcontext()
+    recorder.is_compressed |= isinstance(policy.compression, PowerSGD)
+    return recorder.bucket([slot.name for slot in slots])
+
+
+def _describe(slot: Slot | None, tuner: Tuner) -> dict[str, Any]:
     if slot is None or (parameter := slot.parameter()) is None:
         return {}
-    policy = slot.policy
+    policy, compression = slot.policy, slot.policy.compression
     return {
         "the name": slot.name,
         "the shape": str(list(parameter.shape)),
         "the dtype": str(parameter.dtype),
         "the device": parameter.device.type,
         "the op": policy.op.name,
-        "the compression": getattr(policy.compression, "__name__", type(policy.compression).__name__),
+        "the compression": repr(compression)
+        if isinstance(compression, PowerSGD)
+        else getattr(compression, "__name__", type(compression).__name__),
         "gradient_predivide_factor": str(policy.predivide),
         "sparse_as_dense": str(policy.sparse_as_dense),
+        "the fusion threshold": str(tuner.choice.bucket_bytes),
+        "autotuning": "on" if tuner.is_running else "off",
         "the grouping": str((policy.group_count, policy.group_of.get(id(parameter)))),
     }

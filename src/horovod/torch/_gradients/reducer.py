@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import os
+import time
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -12,20 +13,23 @@ from typing import Any
 import torch
 
 from horovod._control.levels import JOIN, PASS, STEP
+from horovod._control.status import LINK
 from horovod._core import session
 from horovod._core.engine import Engine
-from horovod._core.observer import Steps
 from horovod._core.operation import Operation
 from horovod._core.planner import Key
 from horovod._core.process_sets import ProcessSet
 from horovod._core.streams import order_for
+from horovod._core.tracing import Steps
 from horovod._torch_private import current_graph_task, version_of
 from horovod.torch._gradients import operations, reports
-from horovod.torch._gradients.buckets import DEFAULT_BUCKET_BYTES, Bucket
+from horovod.torch._gradients.buckets import Bucket
 from horovod.torch._gradients.ledger import Ledger
 from horovod.torch._gradients.passes import PassWatcher
 from horovod.torch._gradients.reports import Report
 from horovod.torch._gradients.slots import Policy, Slot, thawed
+from horovod.torch._gradients.tuner import Tuner
+from horovod.torch.compression import PowerSGD
 
 
 class Reducer:
@@ -49,6 +53,7 @@ class Reducer:
         self._full: list[Bucket] = []
         self._flights: list[Operation] = []
         self._rewrapped = False
+        self._synchronized_at = time.perf_counter()
         self._engine: Engine | None = None
         self._ledger: Ledger
         self._armed: tuple[int, list[Bucket]] = (0, [])
@@ -106,11 +111,10 @@ class Reducer:
             slot.bucket = slot.flight = slot.leader = None
         if engine is None:
             return
-        bucket_bytes = session.current().settings.bucket_bytes
         self._ledger = Ledger(
             self._by_number,
             engine.ranks,
-            DEFAULT_BUCKET_BYTES if bucket_bytes is None else bucket_bytes,
+            Tuner(session.current().settings, keeps_log=engine.channels.rank == 0),
             self._tick,
             lambda slot: slot.guard(self._before_accumulating),
         )
@@ -204,12 +208,14 @@ class Reducer:
 
     def _overlaps(self, bucket: Bucket) -> bool:
         """Reducing during the pass pays only if something other than this rank's cores does the work."""
-        current, parameter = session.current(), bucket.slots[0].parameter()
-        if parameter is None or current.settings.overlap != "auto":
-            return parameter is not None and current.settings.overlap == "always"
+        parameter, overlap = bucket.slots[0].parameter(), self._ledger.tuner.choice.overlap
+        if parameter is None or isinstance(bucket.slots[0].policy.compression, PowerSGD):
+            return False
+        if overlap != "auto":
+            return overlap == "always"
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        has_free_core = cores >= current.placement.local_size * (torch.get_num_threads() + 1)
-        return parameter.is_cuda or has_free_core or (self._engine is not None and self._engine.channels.crosses_a_link)
+        has_free_core = cores >= session.current().placement.local_size * (torch.get_num_threads() + 1)
+        return parameter.is_cuda or has_free_core or (self._engine is not None and self._engine.channels.path == LINK)
 
     def land(self) -> None:
         """Wait for the buckets in flight."""
@@ -235,7 +241,10 @@ class Reducer:
         """Reduce what is still local, serving other ranks' passes until all have come this far."""
 
         def report() -> Report:
-            return self._report(STEP, reports.gradients_at_step(slots, policy) | {"loss": loss})
+            return self._report(STEP, reports.gradients_at_step(slots, policy) | {"loss": loss, "seconds": seconds})
+
+        before, self._synchronized_at = self._synchronized_at, time.perf_counter()
+        seconds = self._synchronized_at - before if self._ledger.tuner.is_running else 0.0
 
         if self._touched:  # a pass has raised, or has called step() from a hook
             for slot in self._collect_touched():

@@ -25,6 +25,7 @@ class Report(NamedTuple):
     edited: tuple[tuple[int, int, bool], ...] = ()  # those of them that may have changed: fingerprint, and replaced
     kept_sparse: tuple[tuple[int, int], ...] = ()
     loss: float | None = None
+    seconds: float = 0.0  # since the last step, while autotuning
 
 
 def local_gradients(slots: Iterable[Slot]) -> dict[str, tuple[object, ...]]:
@@ -41,6 +42,7 @@ def local_gradients(slots: Iterable[Slot]) -> dict[str, tuple[object, ...]]:
 
 def gradients_at_step(slots: Sequence[Slot], policy: Policy) -> dict[str, tuple[object, ...]]:
     local, by_hand, kept, kept_sparse = [], [], [], []
+    cleared_at = policy.cleared_at
     suspects: list[tuple[Slot, torch.Tensor, bool]] = []
     for slot in slots:
         if (gradient := slot.parameter().grad) is None:
@@ -48,7 +50,7 @@ def gradients_at_step(slots: Sequence[Slot], policy: Policy) -> dict[str, tuple[
         if slot.is_local:
             local.append(slot)
             continue
-        is_same, is_fresh = gradient is slot.reduced(), slot.reduced_at > policy.cleared_at
+        is_same, is_fresh = gradient is slot.reduced(), slot.reduced_at > cleared_at
         is_untouched = is_same and version_of(gradient) == slot.version
         if not is_fresh and not is_untouched:
             by_hand.append(slot)

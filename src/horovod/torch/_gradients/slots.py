@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -30,6 +30,7 @@ class Policy:
     wait_in_backward: bool
     group_count: int = 0
     group_of: dict[int, int] = dataclasses.field(default_factory=dict)  # by the id() of a parameter
+    averaging_period: int | None = None  # of local SGD
     # A guard keeps its parameter alive, so the optimizer holds the guards, and not the parameter's own hook.
     guards: Callable[[], Guards | None] = lambda: None
 
@@ -47,7 +48,7 @@ def _nothing() -> None:
 
 class Slot:
     __slots__ = (
-        "bucket", "flight", "is_local", "leader", "name", "number", "parameter", "policy",
+        "__weakref__", "bucket", "flight", "is_local", "leader", "name", "number", "parameter", "policy",
         "reduced", "reduced_at", "share", "version",
     )  # fmt: skip
 
@@ -65,10 +66,6 @@ class Slot:
     def gradient(self) -> torch.Tensor | None:
         parameter = self.parameter()
         return None if parameter is None else parameter.grad
-
-    def mark_reduced(self, gradient: torch.Tensor, clock: int, share: float) -> None:
-        self.is_local, self.reduced_at, self.share = False, clock, share
-        self.reduced, self.version = weakref.ref(gradient), version_of(gradient)
 
     def is_fresh(self, policy: Policy) -> bool:
         return self.reduced_at > policy.cleared_at
@@ -91,6 +88,12 @@ class Slot:
         # Not a tensor hook, which would also fire in torch.autograd.grad(), where nothing is added.
         node.register_prehook(lambda _: before_accumulating(self))
         guards[self] = node, kind
+
+
+def mark_reduced(slots: Sequence[Slot], gradients: Sequence[torch.Tensor], clock: int, share: float) -> None:
+    for slot, reference, version in zip(slots, map(weakref.ref, gradients), map(version_of, gradients), strict=True):
+        slot.is_local, slot.reduced_at, slot.share = False, clock, share
+        slot.reduced, slot.version = reference, version
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from horovod._errors import ArgumentError
-from horovod.torch._optimizer_options import parameters_of, positive_count
+from horovod.torch._optimizer_options import parameters_of, whole_count
 from horovod.torch._stepping import precision_of
 from horovod.torch.amp._casts import cast_model
 from horovod.torch.amp._levels import choose_level, float_type, positive_scale
@@ -74,7 +74,7 @@ def initialize(
     if lowest > (highest := positive_scale(max_loss_scale, "max_loss_scale")):
         raise ArgumentError(f"min_loss_scale, {lowest}, is above max_loss_scale, {highest}.")
     first = level.loss_scale or min(max(FIRST_SCALE, lowest), highest)
-    count = positive_count(num_losses, "num_losses")
+    count = whole_count(num_losses, "num_losses")
     scalers = [Scaler(first, level.loss_scale is None, lowest, highest) for _ in range(count)]
     models = _listed(models, torch.nn.Module, "models")
     optimizers = [] if optimizers is None else _listed(optimizers, torch.optim.Optimizer, "optimizers")

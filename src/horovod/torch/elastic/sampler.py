@@ -11,7 +11,7 @@ import torch.utils.data
 
 from horovod._core.basics import rank, size
 from horovod._errors import ArgumentError
-from horovod.torch._optimizer_options import positive_count
+from horovod.torch._optimizer_options import whole_count
 
 __all__ = ["ElasticSampler"]
 
@@ -40,7 +40,7 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
         """Count the next `batch_size` samples of every rank as trained. `batch_idx` is not needed for that."""
-        count = positive_count(batch_size, "batch_size") * self.num_replicas
+        count = whole_count(batch_size, "batch_size") * self.num_replicas
         self.processed_num, self._is_resuming = min(self.processed_num + count, self._length), False
 
     def get_indices(self, batch_idx: int, batch_size: int) -> list[int]:

@@ -1,0 +1,79 @@
+"""The reused buffer through which small tensors travel together."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import ctypes
+import mmap
+import os
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+from horovod._core.transport.base import offsets
+from horovod._torch_private import copy_each
+
+MOST_TENSORS = 1024  # IOV_MAX
+
+_libc = ctypes.CDLL(None)
+
+
+class StagingArea:
+    """On the CPU it is also a file in memory, so that one system call can fill or empty it.
+
+    For small tensors that takes a third of the time of PyTorch's copies, which are dispatched one by one.
+    """
+
+    def __init__(self, device: torch.device, length: int) -> None:
+        self.descriptor: int | None = None
+        self.bytes = torch.empty(length, dtype=torch.uint8, device=device)
+        with contextlib.suppress(AttributeError, OSError):  # PyTorch's copies still work
+            if device.type == "cpu":
+                self._back_with_file(length)
+
+    def _back_with_file(self, length: int) -> None:
+        for call in (_libc.preadv, _libc.pwritev):
+            call.argtypes, call.restype = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_long], ctypes.c_long
+        descriptor = os.memfd_create("roundel-staging")
+        weakref.finalize(self, os.close, descriptor)
+        os.posix_fallocate(descriptor, 0, length)
+        self.bytes = torch.frombuffer(mmap.mmap(descriptor, length), dtype=torch.uint8)
+        self.descriptor = descriptor
+
+
+class Parcel:
+    """Tensors of one dtype and these shapes, end to end at the start of a staging area."""
+
+    def __init__(self, area: StagingArea, dtype: torch.dtype, shapes: Sequence[torch.Size]) -> None:
+        starts = offsets([shape.numel() for shape in shapes])
+        self.flat = area.bytes.view(dtype)[: starts[-1]]
+        self._area = area
+        self._views = [self.flat[starts[at] : starts[at + 1]].view(shape) for at, shape in enumerate(shapes)]
+        self._spans = array.array("L", [field for view in self._views for field in (0, view.nbytes)])  # iovecs
+        self._is_aimed = False
+
+    def pack(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._aim_at(tensors)
+        if not (self._is_aimed and self._copy_with(_libc.pwritev)):
+            copy_each(self._views, tensors)
+
+    def unpack(self, tensors: Sequence[torch.Tensor], are_those_packed: bool) -> None:
+        if not are_those_packed:
+            self._aim_at(tensors)
+        if not (self._is_aimed and self._copy_with(_libc.preadv)):
+            copy_each(tensors, self._views)
+
+    def _aim_at(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._is_aimed = (
+            self._area.descriptor is not None
+            and not self.flat.is_complex()  # conjugation and negation can be lazy
+            and all(map(torch.Tensor.is_contiguous, tensors))
+            and not any(map(torch.Tensor.is_neg, tensors))
+        )
+        if self._is_aimed:
+            self._spans[::2] = array.array("L", map(torch.Tensor.data_ptr, tensors))
+
+    def _copy_with(self, call: ctypes._NamedFuncPointer) -> bool:
+        return bool(call(self._area.descriptor, self._spans.buffer_info()[0], len(self._views), 0) == self.flat.nbytes)

@@ -1,0 +1,146 @@
+"""PowerSGD (Vogels, Karimireddy and Jaggi, 2019): each gradient matrix travels as two thin factors."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from horovod._core.reduction import Reduction
+from horovod._core.transport.channels import Channels
+from horovod._core.transport.fusion import is_plain_memory
+from horovod.torch._gradients.slots import Slot
+from horovod.torch._optimizer_options import whole_count
+
+_LEAST_SAVING = 2  # a matrix whose factors are not this much smaller travels whole
+
+
+@dataclasses.dataclass
+class _Memory:
+    error: torch.Tensor  # what this rank has not yet sent
+    right: torch.Tensor  # the last right factor, with rows of length one, from which the next step starts
+
+
+class PowerSGD:
+    """One optimizer's compressor. Replicas stay alike whatever its state, since both factors are reduced."""
+
+    __module__ = "horovod.torch.compression"
+
+    def __init__(self, rank: int = 4, start_step: int = 0) -> None:
+        """`rank` is the width of the factors. The first `start_step` reductions are exact."""
+        self._rank, self._start_step = whole_count(rank, "rank"), whole_count(start_step, "start_step", least=0)
+        self._steps = 0
+        self._memories: weakref.WeakKeyDictionary[Slot, _Memory] = weakref.WeakKeyDictionary()
+        self._loaded: dict[str, _Memory] = {}
+        self._channels: weakref.ref[Channels] | None = None
+
+    def __repr__(self) -> str:
+        return f"powersgd(rank={self._rank}, start_step={self._start_step})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PowerSGD, (self._rank, self._start_step), self.state_dict()
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's unsent errors and warm starts, by parameter name. A job resumes well enough without them."""
+        memories = self._loaded | {slot.name: memory for slot, memory in self._memories.items()}
+        return {"steps": self._steps, "memories": {name: dict(vars(memory)) for name, memory in memories.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loaded = {
+            name: _Memory(each["error"].clone(), each["right"].clone()) for name, each in state["memories"].items()
+        }
+        self._steps, self._memories = state["steps"], weakref.WeakKeyDictionary()
+
+    __setstate__ = load_state_dict
+
+    def _reduce(
+        self,
+        channels: Channels,
+        reduction: Reduction,
+        slots: Sequence[Slot],
+        gradients: Sequence[torch.Tensor],
+        is_joined: bool,
+    ) -> None:
+        if self._channels is None or self._channels() is not channels:
+            self._forget_errors()  # they may hold steps that an elastic reset has undone
+            self._channels = weakref.ref(channels)
+        is_due = self._is_due(channels)
+        pairs = [pair for pair in zip(slots, gradients, strict=True) if is_due and self._pays_for(pair[1])]
+        whole = [gradient for gradient in gradients if not (is_due and self._pays_for(gradient))]
+        matrices, memories = [each for _, each in pairs], [self._memory_of(*pair) for pair in pairs]
+
+        # Both factors are kept transposed, which is the layout in which these thin products run fastest.
+        lefts = [_add_and_project(memory, matrix, is_joined) for memory, matrix in zip(memories, matrices, strict=True)]
+        reduction.allreduce(channels, sent := [*lefts, *whole], sent)
+        if not matrices:
+            return
+        lefts = [torch.linalg.qr(left.T).Q.T.contiguous() for left in lefts]
+        rights = [_take_out(memory, left) for memory, left in zip(memories, lefts, strict=True)]
+        reduction.allreduce(channels, rights, rights)
+        # The last bits of a QR depend on the number of threads, which can differ between hosts.
+        transport = channels.transport(lefts[0].device)
+        channels.fuser.move_all(transport, lambda _, flat: transport.broadcast(flat, 0), lefts, lefts)
+
+        for matrix, left, right in zip(matrices, lefts, rights, strict=True):
+            _expand(left, right, matrix)
+        if torch.stack([each.sum().isfinite() for each in (*rights, *whole)]).all():
+            for memory, right in zip(memories, rights, strict=True):
+                lengths = torch.linalg.vector_norm(right, dim=1, keepdim=True)
+                memory.right = torch.where((lengths > 0) & lengths.isfinite(), right / lengths, memory.right)
+        else:
+            self._forget_errors()  # the step will be skipped, and the loss scale that they carry will change
+
+    def _is_due(self, channels: Channels) -> bool:
+        if self._start_step:  # a newcomer, or a rank that loaded no checkpoint, has counted fewer
+            self._steps = max(channels.share(self._steps))
+        self._steps += 1
+        return self._steps > self._start_step
+
+    def _pays_for(self, gradient: torch.Tensor) -> bool:
+        if gradient.ndim < 2 or not gradient.is_floating_point() or not gradient.numel():
+            return False
+        return _LEAST_SAVING * self._rank * (len(gradient) + gradient.numel() // len(gradient)) <= gradient.numel()
+
+    def _memory_of(self, slot: Slot, gradient: torch.Tensor) -> _Memory:
+        rows, columns = len(gradient), gradient.numel() // len(gradient)
+        like: Any = {"dtype": torch.promote_types(gradient.dtype, torch.float32), "device": gradient.device}
+        memory = self._memories.get(slot) or self._loaded.pop(slot.name, None)
+        if memory is None or memory.error.shape != (rows, columns) or len(memory.right) != self._rank:
+            # A generator of its own leaves the user's random numbers as they are.
+            generator = torch.Generator().manual_seed(rows * columns)
+            right = torch.randn(self._rank, columns, generator=generator, dtype=torch.float32, device="cpu")
+            memory = _Memory(torch.zeros(rows, columns, **like), right)
+        self._memories[slot] = memory = _Memory(memory.error.to(**like), memory.right.to(**like))
+        return memory
+
+    def _forget_errors(self) -> None:
+        for memory in self._memories.values():
+            memory.error.zero_()
+
+
+def _product(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return torch.mm(first, second, out=first.new_empty(len(first), second.shape[1]))  # autocast leaves `out` alone
+
+
+def _add_and_project(memory: _Memory, gradient: torch.Tensor, is_joined: bool) -> torch.Tensor:
+    if is_joined:
+        memory.error.zero_()
+    memory.error.view(gradient.shape).add_(gradient)
+    return _product(memory.right, memory.error.T)
+
+
+def _take_out(memory: _Memory, left: torch.Tensor) -> torch.Tensor:
+    """Return this rank's right factor, and keep what it misses, while the matrix is still in the cache."""
+    right = _product(left, memory.error)
+    memory.error.addmm_(left.T, right, alpha=-1)
+    return right
+
+
+def _expand(left: torch.Tensor, right: torch.Tensor, gradient: torch.Tensor) -> None:
+    if is_plain_memory(gradient) and gradient.dtype == left.dtype:
+        torch.mm(left.T, right, out=gradient.view(len(gradient), -1))
+    else:
+        gradient.copy_(_product(left.T, right).view(gradient.shape))
