@@ -1,16 +1,14 @@
 """Measure Roundel and its peers in one run, taking turns, and print the ratios.
 
     python benchmarks/compare.py
-    python benchmarks/compare.py allreduce --bytes 4 1048576
     python benchmarks/compare.py deep wide --turns 5 --json figures.json
     python benchmarks/compare.py allreduce --link 1gbit --ranks 4 --bytes 16777216
-    python benchmarks/compare.py startup control
-    python benchmarks/compare.py recovery --link 1gbit
+    python benchmarks/compare.py compression --link 1gbit
+    python benchmarks/compare.py horovod --horovod ENVIRONMENT
 
-Each figure is the median over the turns. A ratio is the peer's figure over Roundel's, so above 1
-Roundel is ahead. "alone" is the same training step with no communication. "startup" times the
-launchers alone. "control" times a round of simulated ranks, and a barrier in jobs of 2, 4 and 8.
-"recovery" kills rank 0 of an elastic job, and times the next step of the --ranks that are left.
+Each figure is a median. A ratio is the peer's figure over Roundel's, so above 1 Roundel is ahead. "ddp" is the
+fastest of DDP's settings, and "alone" is the same step with no communication. docs/performance.md describes each
+workload. With none named, it runs the main ones and redraws that page's plot.
 """
 
 import argparse
@@ -18,86 +16,145 @@ import contextlib
 import json
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from contenders import ALONE, BARE_TORCHRUN, DDP, GLOO, ROUNDEL, Contender
-from figures import Figures
+import jobs
+from extrapolation import extrapolate
+from figures import ROUNDEL, Table
 from link import Host, two_hosts
-from models import MODELS
-from simulated_round import measure_rounds
 
-WORKLOADS = ["allreduce", *MODELS, "startup", "control", "recovery"]
-BARRIER_RANKS = (2, 4, 8)
+MODELS = ["deep", "wide", "transformer"]
+MAIN = ["allreduce", *MODELS]
+WORKLOADS = [
+    *MAIN,
+    "collectives",
+    "tenfold",
+    "memory",
+    "compression",
+    "accuracy",
+    "horovod",
+    "startup",
+    "control",
+    "recovery",
+]
+PLOT = Path(__file__).parents[1] / "docs" / "performance.svg"
 
-# The medians by figure, then by contender.
-Table = dict[str, dict[str, float]]
 
-
-def take_turns(contenders: Sequence[Contender], run: Callable[[Contender], Figures], turns: int) -> Table:
+def merge(tables: Iterable[Table]) -> Table:
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for turn in range(turns):
-        # The order rotates, so that a machine whose speed drifts favours nobody.
-        first = turn % len(contenders)
-        for contender in [*contenders[first:], *contenders[:first]]:
-            for figure, value in run(contender).items():
-                samples[figure][contender.name].append(value)
-    return {
-        figure: {name: statistics.median(values) for name, values in row.items()} for figure, row in samples.items()
-    }
+    for table in tables:
+        for figure, row in table.items():
+            for name, value in row.items():
+                samples[figure][name].append(value)
+    return {figure: {name: statistics.median(each) for name, each in row.items()} for figure, row in samples.items()}
 
 
-def measure(workload: str, args: argparse.Namespace, hosts: Sequence[Host]) -> Table:
-    if workload == "startup":
-        return take_turns([ROUNDEL, BARE_TORCHRUN], lambda each: each.start_up(args.ranks), args.turns)
-    if workload == "control":
-        return measure_control(args.turns, hosts)
-    if workload == "recovery":
-        return take_turns([ROUNDEL], lambda each: each.recover(args.ranks, hosts), args.turns)
-    if workload == "allreduce":
-        peers, script, arguments = [GLOO], "allreduce.py", ["--bytes", *map(str, args.bytes)]
-    else:
-        peers, script, arguments = [DDP, ALONE], "train_step.py", [workload, "--steps", str(args.steps)]
-    return take_turns([ROUNDEL, *peers], lambda each: each.run(script, arguments, args.ranks, hosts), args.turns)
+def with_fastest_ddp(row: dict[str, float]) -> dict[str, float]:
+    settings = [value for name, value in row.items() if name.startswith("ddp, ")]
+    return row | {"ddp": min(settings)} if settings else row
 
 
-def measure_control(turns: int, hosts: Sequence[Host]) -> Table:
-    def barriers(contender: Contender) -> Figures:
-        jobs = [contender.run("barrier.py", [], ranks, hosts) for ranks in BARRIER_RANKS]
-        return {figure: value for figures in jobs for figure, value in figures.items()}
+class Bench:
+    def __init__(self, args: argparse.Namespace, hosts: Sequence[Host]) -> None:
+        self._args, self._hosts = args, hosts
 
-    return take_turns([ROUNDEL, GLOO], barriers, turns) | take_turns([ROUNDEL], lambda _: measure_rounds(), turns)
+    def measure(self, workload: str) -> Table:
+        once: Callable[[], Table] = (lambda: self._steps(workload)) if workload in MODELS else getattr(self, workload)
+        table = merge(once() for _ in range(self._args.turns))
+        return {figure: with_fastest_ddp(row) for figure, row in table.items()}
+
+    def allreduce(self) -> Table:
+        return self._collectives(["allreduce"], self._args.bytes or [4, 2**16, 2**20, 2**24, 2**27])
+
+    def collectives(self) -> Table:
+        kinds = ["broadcast", "allgather", "alltoall", "reducescatter"]
+        return self._collectives(kinds, self._args.bytes or [8, 2**20, 2**24])
+
+    def tenfold(self) -> Table:
+        return self._steps("deep x10 tensors", "deep x10 bytes")
+
+    def memory(self) -> Table:
+        trainers = (ROUNDEL, "ddp, default", "alone")
+        return merge(self._run("train_step.py", "wide", "--steps", 1, "--memory", "--trainers", t) for t in trainers)
+
+    def compression(self) -> Table:
+        trainers = [ROUNDEL, "bf16", "PowerSGD", "local SGD", "ddp, 5 MB buckets", "ddp's PowerSGD", "alone"]
+        table = self._steps("transformer", "--trainers", *trainers)
+        if not self._hosts:
+            return table
+        allreduce = self._collectives(["allreduce"], [4, 2**24])
+        return table | allreduce | extrapolate(allreduce, table["transformer (ms)"])
+
+    def accuracy(self) -> Table:
+        return self._run("accuracy.py")
+
+    def horovod(self) -> Table:
+        """The two cannot share a process, so each has jobs of its own."""
+        commands = [
+            ("collectives.py", ["allreduce", "--without-gloo", "--bytes", *(self._args.bytes or [4, 2**20, 2**24])]),
+            ("train_step.py", [*MODELS, "--steps", self._args.steps, "--trainers", ROUNDEL]),
+        ]
+        tables = []
+        for script, arguments in commands:
+            theirs = jobs.run_in(self._args.horovod, script, arguments, self._args.ranks)
+            tables += [
+                self._run(script, *arguments),
+                {figure: {"horovod": row[ROUNDEL]} for figure, row in theirs.items()},
+            ]
+        return merge(tables)
+
+    def startup(self) -> Table:
+        return jobs.start_up(self._args.ranks)
+
+    def control(self) -> Table:
+        from simulated_round import measure_rounds
+
+        return merge([*(jobs.run("collectives.py", ["barrier"], n, self._hosts) for n in (2, 4, 8)), measure_rounds()])
+
+    def recovery(self) -> Table:
+        return jobs.recover(self._args.ranks, self._hosts)
+
+    def _collectives(self, kinds: list[str], sizes: list[int]) -> Table:
+        return self._run("collectives.py", *kinds, "--bytes", *sizes, "--budget", 2**23 if self._hosts else 2**27)
+
+    def _steps(self, *arguments: str) -> Table:
+        return self._run("train_step.py", *arguments, "--steps", self._args.steps)
+
+    def _run(self, script: str, *arguments: object) -> Table:
+        return jobs.run(script, arguments, self._args.ranks, self._hosts)
 
 
-def print_table(workload: str, table: Table) -> None:
-    names = next(iter(table.values()))
-    print(f"{workload:<34}" + "".join(f"{name:>22}" for name in names))
+def print_table(table: Table) -> None:
     for figure, row in table.items():
         cells = [
-            f"{value:,.1f}" if name == ROUNDEL.name else f"{value:,.1f} ({value / row[ROUNDEL.name]:.2f}x)"
+            f"{name} {value:,.1f}" + f" ({value / row[ROUNDEL]:.2f}x)" * (name != ROUNDEL)
             for name, value in row.items()
         ]
-        print(f"  {figure:<32}" + "".join(f"{cell:>22}" for cell in cells), flush=True)
+        print(f"{figure:<36}{' | '.join(cells)}", flush=True)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=f"any of {', '.join(WORKLOADS)} (default: all)")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--ranks", type=int, default=2, help="processes per job")
-    parser.add_argument("--turns", type=int, default=3, help="jobs per contender")
-    parser.add_argument("--steps", type=int, default=20, help="timed training steps per job")
-    parser.add_argument("--bytes", type=int, nargs="+", default=[4, 2**16, 2**20, 2**24, 2**27], help="allreduce sizes")
+    parser.add_argument("--turns", type=int, default=1, help="jobs per workload")
+    parser.add_argument("--steps", type=int, default=20, help="timed training steps per contender and job")
+    parser.add_argument("--bytes", type=int, nargs="+", help="the sizes of collectives")
     parser.add_argument("--link", metavar="RATE", help="split the ranks over two hosts joined at this rate (as root)")
+    parser.add_argument("--horovod", type=Path, metavar="ENVIRONMENT", help="one with the original Horovod on MPI")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the medians to this file")
     args = parser.parse_args()
     if unknown := [name for name in args.workloads if name not in WORKLOADS]:
         parser.error(f"unknown workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}")
     if min(args.ranks, args.turns, args.steps) < 1:
         parser.error("--ranks, --turns and --steps must be at least 1")
-    if any(nbytes < 4 or nbytes % 4 for nbytes in args.bytes):
+    if any(nbytes < 4 or nbytes % 4 for nbytes in args.bytes or ()):
         parser.error("--bytes must be positive multiples of 4, the size of a float32")
     if args.link and args.ranks % 2:
         parser.error("--link needs an even number of --ranks")
+    if "horovod" in args.workloads and (args.link or not args.horovod):
+        parser.error("the horovod workload needs --horovod ENVIRONMENT, and runs on one host")
     return args
 
 
@@ -105,11 +162,16 @@ def main() -> None:
     args = parse_arguments()
     tables = {}
     with two_hosts(args.link) if args.link else contextlib.nullcontext([]) as hosts:
-        for workload in args.workloads:
-            tables[workload] = measure(workload, args, hosts)
-            print_table(workload, tables[workload])
+        for workload in args.workloads or MAIN:
+            tables[workload] = Bench(args, hosts).measure(workload)
+            print_table(tables[workload])
     if args.json:
         args.json.write_text(json.dumps(tables, indent=2) + "\n")
+    if not args.workloads and not args.link and args.ranks == 2:
+        from plot import draw
+
+        draw(merge(tables[model] for model in MODELS), tables["allreduce"], PLOT)
+        print(f"Redrew {PLOT}")
 
 
 if __name__ == "__main__":

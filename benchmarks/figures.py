@@ -5,16 +5,18 @@ from __future__ import annotations
 
 import json
 
-Figures = dict[str, float]
+# By figure, then by contender.
+Table = dict[str, dict[str, float]]
 
+ROUNDEL = "roundel"
 _MARK = "RESULT "
 
 
-def publish(figures: Figures) -> None:
-    print(_MARK + json.dumps(figures), flush=True)
+def publish(table: Table) -> None:
+    print(_MARK + json.dumps(table), flush=True)
 
 
-def extract(output: str) -> Figures | None:
+def extract(output: str) -> Table | None:
     """Find the figures in a job's output, behind whatever prefix its launcher added."""
     _, mark, rest = output.partition(_MARK)
     return json.loads(rest.splitlines()[0]) if mark else None

@@ -32,4 +32,11 @@ def transformer() -> Workload:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(tokens * width, CLASSES)), (4, tokens, width)
 
 
-MODELS: dict[str, Callable[[], Workload]] = {"deep": deep, "wide": wide, "transformer": transformer}
+MODELS: dict[str, Callable[[], Workload]] = {
+    "deep": deep,
+    "wide": wide,
+    "transformer": transformer,
+    # Deep's tensors, with ten times their number or their bytes.
+    "deep x10 tensors": lambda: _perceptron(width=64, depth=1000),
+    "deep x10 bytes": lambda: _perceptron(width=205, depth=100),
+}

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import horovod.torch as hvd
-from figures import publish
+from figures import ROUNDEL, publish
 
 WIDTH, LAYERS, STEPS_BEFORE = 256, 16, 10  # 4 MB of weights
 
@@ -42,7 +42,7 @@ def main() -> None:
 
     stepped = train(hvd.elastic.TorchState(model, optimizer, step=0))
     if hvd.rank() == 0:
-        publish({f"kill to step, {hvd.size()} left (ms)": (stepped - float(args.record.read_text())) * 1e3})
+        publish({f"kill to step, {hvd.size()} left (ms)": {ROUNDEL: (stepped - float(args.record.read_text())) * 1e3}})
 
 
 if __name__ == "__main__":

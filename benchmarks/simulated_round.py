@@ -4,7 +4,7 @@ import marshal
 import statistics
 import time
 
-from figures import Figures
+from figures import ROUNDEL, Table
 from horovod._control.levels import PLAIN
 from horovod._core.planner import Planner, Ready
 from horovod._core.transport.hub import pack_table, unpack_table
@@ -29,9 +29,9 @@ def median_seconds(size: int, alike: bool) -> float:
     return statistics.median(times)
 
 
-def measure_rounds() -> Figures:
+def measure_rounds() -> Table:
     return {
-        f"{label} round, {size:,} ranks (us)": median_seconds(size, alike) * 1e6
+        f"{label} round, {size:,} ranks (us)": {ROUNDEL: median_seconds(size, alike) * 1e6}
         for label, alike in (("alike", True), ("unlike", False))
         for size in SIZES
     }

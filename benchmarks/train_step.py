@@ -1,64 +1,75 @@
-"""One rank of the training benchmark: the median time of a step, and the peak memory."""
+"""One rank of the training benchmark: the median time of a step, or the peak memory."""
+
+from __future__ import annotations
 
 import argparse
 import resource
-import statistics
-import time
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
-from figures import publish
-from libraries import LIBRARIES
+import horovod.torch as hvd
+from figures import ROUNDEL, publish
 from models import CLASSES, MODELS
+from trainers import ALONE, DDP_SETTINGS, LOCAL_SGD, LOCAL_STEPS, TRAINERS
+from turns import job, take_turns, timed
 
-WARM_UP = 3
-
-
-def checksum(model: nn.Module) -> float:
-    return sum(parameter.detach().double().sum().item() for parameter in model.parameters())
+STREAK = 2
 
 
-def median_seconds(model: nn.Module, optimizer: Optimizer, batch_shape: tuple[int, ...], steps: int) -> float:
-    batch, labels = torch.randn(batch_shape), torch.randint(CLASSES, batch_shape[:1])
-    times = []
-    for _ in range(WARM_UP + steps):
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(batch), labels).backward()
-        optimizer.step()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[WARM_UP:])
+class Run:
+    def __init__(self, model_name: str, trainer: str) -> None:
+        # Each rank has its own weights and rows, so only communication can make the replicas agree.
+        torch.manual_seed(hvd.rank())
+        model, shape = MODELS[model_name]()
+        self._batch, self._labels = torch.randn(shape), torch.randint(CLASSES, shape[:1])
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+        self._model, self._optimizer = TRAINERS[trainer](model, optimizer)
+        self._trainer, self._start = trainer, self._checksum()
+
+    def milliseconds(self) -> float:
+        steps = LOCAL_STEPS if self._trainer == LOCAL_SGD else 1
+        return timed(lambda: [self._step() for _ in range(steps)]) * 1e3 / steps
+
+    def check(self) -> None:
+        ends = hvd.allgather_object(self._checksum())
+        if not abs(ends[hvd.rank()] - self._start) > 0:
+            raise SystemExit(f"{self._trainer}: the weights stood still or became NaN")
+        if self._trainer != ALONE and len(set(ends)) != 1:
+            raise SystemExit(f"{self._trainer}: the replicas differ, with checksums {ends}")
+
+    def _step(self) -> None:
+        self._optimizer.zero_grad()
+        nn.functional.cross_entropy(self._model(self._batch), self._labels).backward()
+        self._optimizer.step()
+
+    def _checksum(self) -> float:
+        return sum(parameter.detach().double().sum().item() for parameter in self._model.parameters())
+
+
+def measure(model_name: str, trainers: list[str], steps: int) -> dict[str, float]:
+    runs = {trainer: Run(model_name, trainer) for trainer in trainers}
+    row = take_turns({name: run.milliseconds for name, run in runs.items()}, -(-steps // STREAK), STREAK, warm_up=3)
+    for run in runs.values():
+        run.check()
+    return row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", choices=LIBRARIES)
-    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("models", nargs="+", choices=MODELS)
+    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=[ROUNDEL, *DDP_SETTINGS, ALONE])
     parser.add_argument("--steps", type=int, required=True)
-    parser.add_argument("--alone", action="store_true", help="keep gradients local: the limit for any library")
+    parser.add_argument("--memory", action="store_true", help="of one model and one trainer")
     args = parser.parse_args()
 
-    torch.set_num_threads(1)
-    with LIBRARIES[args.library]() as library:
-        # Each rank has its own weights and rows, so only communication can make the replicas agree.
-        torch.manual_seed(library.rank)
-        model, batch_shape = MODELS[args.model]()
-        optimizer: Optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-        if not args.alone:
-            model, optimizer = library.distribute(model, optimizer)
-
-        before = checksum(model)
-        seconds = median_seconds(model, optimizer, batch_shape, args.steps)
-        peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        after = library.gather(checksum(model))
-        if not abs(after[library.rank] - before) > 0:
-            raise SystemExit(f"the weights stood still or became NaN on rank {library.rank}")
-        if not args.alone and len(set(after)) != 1:
-            raise SystemExit(f"the replicas differ: their checksums are {after}")
-        if library.rank == 0:
-            publish({"step (ms)": seconds * 1e3, "peak memory (MiB)": peak_kib / 1024})
+    with job(with_gloo=any(name.startswith("ddp") for name in args.trainers)):
+        table = {f"{model} (ms)": measure(model, args.trainers, args.steps) for model in args.models}
+        if args.memory:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            table = {f"{args.models[0]}, peak memory (MiB)": {args.trainers[0]: peak}}
+        if hvd.rank() == 0:
+            publish(table)
 
 
 if __name__ == "__main__":

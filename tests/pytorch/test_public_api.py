@@ -27,8 +27,9 @@ QUERIES = (
     "mpi_built mpi_enabled mpi_threads_supported nccl_built cuda_built rocm_built ddl_built ccl_built"
 )
 MPI_OPS = {
-    f"{QUERIES} shutdown": "",
+    f"{QUERIES} shutdown stop_timeline": "",
     "init": "comm=None, process_sets=None",
+    "start_timeline": "file_path, mark_cycles=False",
     "ProcessSet": "ranks_or_comm",
     "add_process_set remove_process_set": "process_set",
     "allreduce": f"tensor, average=None, name=None, compression=none, op=None, {SCALES}, {SET}",
@@ -60,7 +61,7 @@ FUNCTIONS = {
 OPTIMIZER = {
     "DistributedOptimizer": (
         "optimizer, named_parameters=None, compression=none, backward_passes_per_step=1, op=Average, "
-        f"gradient_predivide_factor=1.0, num_groups=0, groups=None, sparse_as_dense=False, {SET}, wait_in_backward=True"
+        f"gradient_predivide_factor=1.0, num_groups=0, groups=None, sparse_as_dense=False, {SET}, wait_in_backward=True, average_weights_every=None"
     )
 }
 STATES = {"State": "bcast_object, get_rank", "ObjectState": "bcast_object, get_rank, kwargs"}
@@ -92,7 +93,7 @@ SURFACE = {
     "horovod.torch.mpi_ops": MPI_OPS,
     "horovod.torch.functions": FUNCTIONS,
     "horovod.torch.optimizer": OPTIMIZER,
-    "horovod.torch.compression": {"Compression Compressor FP16Compressor NoneCompressor": None},
+    "horovod.torch.compression": {"BF16Compressor Compression Compressor FP16Compressor NoneCompressor PowerSGD": None},
     "horovod.common.exceptions": {
         "ArgumentError HorovodInternalError MismatchError TensorTypeError": None,
         "DeadlockError HostsUpdatedInterrupt StallError": None,

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import horovod.torch as hvd
-from ranks import GLOO2, HOSTS3, SHM2, SHM3, on_ranks
+from ranks import GLOO2, HOSTS3, SHM2, SHM3, on_ranks, run_script
 
 
 def noise(*shape, seed):
@@ -106,6 +106,29 @@ def test_powersgd_resumes_exactly_from_its_state_and_alike_without():
             compression.load_state_dict(pickle.loads(state))
         train(resumed, wrap(resumed, compression=compression), range(3, 6))
         assert are_replicas_alike(resumed) and torch.equal(weights(resumed), weights(model)) == (len(loaders) == 2)
+
+
+def test_powersgd_goes_on_after_a_kill(tmp_path):
+    body = """
+    hvd.init()
+    is_doomed, model = hvd.rank() == 0, torch.nn.Linear(30, 30)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 3), compression=hvd.Compression.powersgd())
+
+    @hvd.elastic.run
+    def train(state):
+        for state.step in range(state.step, 100):
+            optimizer.zero_grad()
+            (loss := model(torch.randn(64, 30)).square().mean()).backward()
+            if is_doomed and state.step == 5:
+                os.kill(os.getpid(), signal.SIGKILL)
+            optimizer.step()
+            state.commit()
+        assert torch.equal(*hvd.allgather(model.weight.detach()[None])) and loss < 1e-3, loss
+
+    train(hvd.elastic.TorchState(model, optimizer, step=0))
+    """
+    code, output = run_script(tmp_path, body, ranks=3, flags=["--min-np", "2"])
+    assert code == 0 and "going back to the last commit" in output, output
 
 
 @on_ranks(SHM2)

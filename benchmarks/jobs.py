@@ -1,0 +1,95 @@
+"""Running one job of a benchmark."""
+
+import os
+import shlex
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from figures import ROUNDEL, Table, extract
+from link import Host, elastic_launcher, rank_launchers
+
+# A launcher is the start of a command line, up to the number of ranks.
+HOROVODRUN = (str(Path(sysconfig.get_path("scripts"), "horovodrun")), "-np")
+TORCHRUN = (
+    *(sys.executable, "-m", "torch.distributed.run"),
+    *("--standalone", "--local-addr=127.0.0.1", "--no-python", "--nproc-per-node"),
+)
+
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # Otherwise glibc returns large blocks to the kernel, and page faults drown the differences.
+    "MALLOC_MMAP_THRESHOLD_": "2000000000",
+    "MALLOC_TRIM_THRESHOLD_": "4000000000",
+}
+
+
+def run(script: str, arguments: Sequence[object], ranks: int, hosts: Sequence[Host]) -> Table:
+    """Run one job, on `hosts` if there are any, and return its figures. If it fails, exit with its output."""
+    return _figures(rank_launchers(hosts, ranks) if hosts else [[*HOROVODRUN, str(ranks)]], script, arguments)
+
+
+def run_in(environment: Path, script: str, arguments: Sequence[object], ranks: int) -> Table:
+    """The same with the original Horovod, under the MPI of its own environment."""
+    launcher = [
+        "env",
+        "-u",
+        "PYTHONPATH",
+        f"PATH={environment / 'bin'}:{os.environ['PATH']}",
+        "mpirun",
+        "-np",
+        str(ranks),
+    ]
+    return _figures([launcher], script, arguments, str(environment / "bin" / "python"))
+
+
+def recover(survivors: int, hosts: Sequence[Host]) -> Table:
+    """Run an elastic job whose rank 0 dies. That rank has a host name to itself, so that it goes alone."""
+    with tempfile.TemporaryDirectory() as folder:
+        prefix, names = elastic_launcher(hosts, Path(folder)) if hosts else ([], ["localhost"])
+        slots = ["127.0.0.1:1", *(f"{name}:{survivors // len(names)}" for name in names)]
+        flags = [str(survivors + 1), "--min-np", str(survivors), "-H", ",".join(slots)]
+        return _figures([[*prefix, *HOROVODRUN, *flags]], "recovery.py", [f"{folder}/killed"])
+
+
+def start_up(ranks: int) -> Table:
+    """Time the launchers alone, on a program that does nothing."""
+    row = {}
+    for name, launcher in ((ROUNDEL, HOROVODRUN), ("torchrun", TORCHRUN)):
+        start = time.perf_counter()
+        _complete([[*launcher, str(ranks), "true"]])
+        row[name] = (time.perf_counter() - start) * 1e3
+    return {f"{ranks} x true (ms)": row}
+
+
+def _figures(
+    launchers: Iterable[Sequence[str]], script: str, arguments: Sequence[object], python: str = sys.executable
+) -> Table:
+    worker = [python, str(Path(__file__).with_name(script)), *map(str, arguments)]
+    output = _complete([[*launcher, *worker] for launcher in launchers])
+    if (table := extract(output)) is None:
+        raise SystemExit(f"{output}\n{script} gave no figures")
+    return table
+
+
+def _complete(commands: Sequence[Sequence[str]]) -> str:
+    """Run the commands side by side, and return their output. The first to fail ends the others."""
+    with tempfile.TemporaryFile("a+", errors="replace") as log, ThreadPoolExecutor(len(commands)) as waiters:
+        jobs = [subprocess.Popen(each, env=os.environ | ENVIRONMENT, stdout=log, stderr=log) for each in commands]
+        try:
+            exits = as_completed([waiters.submit(job.wait) for job in jobs])
+            code = next(filter(None, (each.result() for each in exits)), 0)
+        finally:
+            for job in jobs:
+                job.terminate()
+        log.seek(0)
+        output = log.read()
+    if code:
+        raise SystemExit(f"{output}\n{shlex.join(commands[0])} failed (exit code {code})")
+    return output

@@ -1,0 +1,57 @@
+"""Each way of training a model on several ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.optim import Optimizer
+
+import horovod.torch as hvd
+from figures import ROUNDEL
+
+Trainer = Callable[[nn.Module, Optimizer], "tuple[nn.Module, Optimizer]"]
+
+ALONE, LOCAL_SGD = "alone", "local SGD"
+LOCAL_STEPS = 8
+POWERSGD_RANK = 4
+
+
+def _roundel(options: Callable[[], dict] = dict) -> Trainer:
+    def distribute(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]:
+        hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+        return model, hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options())
+
+    return distribute
+
+
+def _ddp(**options: object) -> Trainer:
+    # The two fixed settings save DDP work that these models do not need.
+    return lambda model, optimizer: (
+        nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False, **options),
+        optimizer,
+    )
+
+
+def _ddp_powersgd(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]:
+    # One bucket, because on Gloo the hooks of several can start their collectives in different orders.
+    model, optimizer = _ddp(bucket_cap_mb=1024)(model, optimizer)
+    state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=POWERSGD_RANK, start_powerSGD_iter=2)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    return model, optimizer
+
+
+DDP_SETTINGS = {
+    "ddp, default": _ddp(),
+    "ddp, static_graph": _ddp(static_graph=True),
+    "ddp, 5 MB buckets": _ddp(bucket_cap_mb=5),
+    "ddp, 100 MB buckets": _ddp(bucket_cap_mb=100),
+}
+SHRUNK = {
+    "bf16": _roundel(lambda: {"compression": hvd.Compression.bf16}),
+    "PowerSGD": _roundel(lambda: {"compression": hvd.Compression.powersgd(POWERSGD_RANK)}),
+    LOCAL_SGD: _roundel(lambda: {"average_weights_every": LOCAL_STEPS}),
+    "ddp's PowerSGD": _ddp_powersgd,
+}
+TRAINERS = {ROUNDEL: _roundel(), **DDP_SETTINGS, **SHRUNK, ALONE: lambda model, optimizer: (model, optimizer)}
