@@ -61,7 +61,8 @@ FUNCTIONS = {
 OPTIMIZER = {
     "DistributedOptimizer": (
         "optimizer, named_parameters=None, compression=none, backward_passes_per_step=1, op=Average, "
-        f"gradient_predivide_factor=1.0, num_groups=0, groups=None, sparse_as_dense=False, {SET}, wait_in_backward=True, average_weights_every=None"
+        f"gradient_predivide_factor=1.0, num_groups=0, groups=None, sparse_as_dense=False, {SET}, "
+        "wait_in_backward=True, average_weights_every=None"
     )
 }
 STATES = {"State": "bcast_object, get_rank", "ObjectState": "bcast_object, get_rank, kwargs"}

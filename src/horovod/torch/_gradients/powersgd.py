@@ -72,12 +72,12 @@ class PowerSGD:
         whole = [gradient for gradient in gradients if not (is_due and self._pays_for(gradient))]
         matrices, memories = [each for _, each in pairs], [self._memory_of(*pair) for pair in pairs]
 
-        # Both factors are kept transposed, which is the layout in which these thin products run fastest.
+        # The right factor is kept transposed, since the thin products then run several times as fast.
         lefts = [_add_and_project(memory, matrix, is_joined) for memory, matrix in zip(memories, matrices, strict=True)]
         reduction.allreduce(channels, sent := [*lefts, *whole], sent)
         if not matrices:
             return
-        lefts = [torch.linalg.qr(left.T).Q.T.contiguous() for left in lefts]
+        lefts = [torch.linalg.qr(left).Q.contiguous() for left in lefts]
         rights = [_take_out(memory, left) for memory, left in zip(memories, lefts, strict=True)]
         reduction.allreduce(channels, rights, rights)
         # The last bits of a QR depend on the number of threads, which can differ between hosts.
@@ -129,18 +129,18 @@ def _add_and_project(memory: _Memory, gradient: torch.Tensor, is_joined: bool) -
     if is_joined:
         memory.error.zero_()
     memory.error.view(gradient.shape).add_(gradient)
-    return _product(memory.right, memory.error.T)
+    return _product(memory.error, memory.right.T)
 
 
 def _take_out(memory: _Memory, left: torch.Tensor) -> torch.Tensor:
     """Return this rank's right factor, and keep what it misses, while the matrix is still in the cache."""
-    right = _product(left, memory.error)
-    memory.error.addmm_(left.T, right, alpha=-1)
+    right = _product(left.T, memory.error)
+    memory.error.addmm_(left, right, alpha=-1)
     return right
 
 
 def _expand(left: torch.Tensor, right: torch.Tensor, gradient: torch.Tensor) -> None:
     if is_plain_memory(gradient) and gradient.dtype == left.dtype:
-        torch.mm(left.T, right, out=gradient.view(len(gradient), -1))
+        torch.mm(left, right, out=gradient.view(len(gradient), -1))
     else:
-        gradient.copy_(_product(left.T, right).view(gradient.shape))
+        gradient.copy_(_product(left, right).view(gradient.shape))
