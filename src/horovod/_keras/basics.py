@@ -20,7 +20,15 @@ from horovod._core.basics import (
     size,
 )
 from horovod._core.process_sets import ProcessSet, global_process_set
-from horovod._core.session import add_process_set, init, is_initialized, remove_process_set, shutdown
+from horovod._core.session import (
+    add_process_set,
+    init,
+    is_initialized,
+    remove_process_set,
+    shutdown,
+    start_timeline,
+    stop_timeline,
+)
 from horovod._core.transport.arithmetic import ReduceOp
 
 Average, Sum, Adasum, Min, Max, Product = ReduceOp
@@ -56,4 +64,6 @@ __all__ = [
     "rocm_built",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
 ]
