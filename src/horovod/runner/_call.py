@@ -38,11 +38,11 @@ class Exchange:
 
     def _serve(self, link: wire.Link, worker: int) -> None:
         with contextlib.closing(link), contextlib.suppress(OSError):  # the supervisor reports a worker that dies
-            _send(link, self._parcels)
-            outcome = self.outcomes[worker] = pickle.loads(_receive(link, 1)[0])
+            send_parcels(link, self._parcels)
+            outcome = self.outcomes[worker] = pickle.loads(receive_parcels(link, 1)[0])
             if isinstance(outcome, Failure):
                 self._on_error(worker, outcome.error)
-            _send(link, [b""])
+            send_parcels(link, [b""])
 
 
 def work() -> None:
@@ -52,7 +52,7 @@ def work() -> None:
     with contextlib.closing(wire.connect(ticket.host, ticket.port, ticket.secret)) as link:
         worker = int(os.environ.get(ELASTIC_WORKER) or os.environ["HOROVOD_RANK"])
         link.send({"type": "visit", "purpose": "call", "worker": worker})
-        parcels = _receive(link, 2)
+        parcels = receive_parcels(link, 2)
         sys.path[:] = dict.fromkeys([*pickle.loads(parcels.pop(0)), *sys.path])
         outcome: bytes | Failure
         try:
@@ -62,13 +62,18 @@ def work() -> None:
             outcome = _report(error) if error.code else pickle.dumps(None)
         except Exception as error:
             outcome = _report(error)
-        _send(link, [pickle.dumps(outcome)])
-        _receive(link, 1)  # the caller must have the outcome before it hears of the exit
+        send_parcels(link, [pickle.dumps(outcome)])
+        receive_parcels(link, 1)  # the caller must have the outcome before it hears of the exit
     sys.exit(isinstance(outcome, Failure))
 
 
 def _report(error: BaseException) -> Failure:
     last_words.report(error)
+    return describe_failure(error)
+
+
+def describe_failure(error: BaseException) -> Failure:
+    """Call while handling the error."""
     pickled = b""
     # An error whose __init__ takes other arguments than its `args` does not survive plain pickling.
     for parts in ((type(error), error.args, vars(error)), (type(error), (), {})):
@@ -80,8 +85,9 @@ def _report(error: BaseException) -> Failure:
     )
 
 
-def rebuild_error(message: str, failure: Failure) -> RuntimeError:
+def rebuild_error(who: str, failure: Failure) -> RuntimeError:
     """A RuntimeError that is also of the worker's error's type, where that type allows it."""
+    message = f"{who} raised {failure.error.summary}\n\n{failure.error.traceback}"
     with contextlib.suppress(Exception):
         kind, args, attributes = pickle.loads(failure.pickled)
         if issubclass(kind, Exception) and not issubclass(RuntimeError, kind):
@@ -101,7 +107,7 @@ def rebuild_error(message: str, failure: Failure) -> RuntimeError:
     return RuntimeError(message)
 
 
-def _send(link: wire.Link, parcels: list[bytes]) -> None:
+def send_parcels(link: wire.Link, parcels: list[bytes]) -> None:
     """An empty frame ends each parcel, so that its size has no limit."""
     for parcel in parcels:
         for start in range(0, len(parcel), _CHUNK_BYTES):
@@ -109,7 +115,7 @@ def _send(link: wire.Link, parcels: list[bytes]) -> None:
         link.send_frame(b"", keep_waiting=lambda: None)
 
 
-def _receive(link: wire.Link, count: int) -> list[bytearray]:
+def receive_parcels(link: wire.Link, count: int) -> list[bytearray]:
     parcels = [bytearray()]
     while len(parcels) <= count:
         for frame in wait_for_frames(link):

@@ -78,7 +78,7 @@ class Crew:
         return sorted(worker for worker in self.running if self.records[worker].host is host)
 
     def name_of(self, worker: int) -> str:
-        return self.fault_of(worker, "").describe().rstrip()
+        return self.fault_of(worker, "")._replace(how="").describe().rstrip()
 
     def fault_of(self, worker: int, how: str) -> Fault:
         return self.complete(Fault(worker, None, "", how, 0, None))

@@ -7,18 +7,21 @@ import os
 import pickle
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Callable
 from typing import Any, TextIO
 
 import cloudpickle
 
+from horovod._control.coordinator import Coordinator
 from horovod._errors import ArgumentError
 from horovod.runner._arguments import build_parser
 from horovod.runner._call import Exchange, Failure, rebuild_error
 from horovod.runner._console import Console
 from horovod.runner._host import PACKAGE_PARENT
-from horovod.runner._job import describe_job
+from horovod.runner._job import Job, describe_job
 from horovod.runner._supervision import supervision
+from horovod.runner._supervisor import Supervisor
 
 _WORKER = (
     "import sys; sys.path = [*filter(None, sys.path), sys.argv.pop()]; from horovod.runner._call import work; work()"
@@ -28,23 +31,40 @@ _WORKER = (
 def run_function(func: Callable[..., Any], args: Any, kwargs: Any, executable: str | None, **chosen: Any) -> list[Any]:
     """`chosen` holds horovodrun's options, by their names in its parser."""
     python = os.fspath(executable or sys.executable)
-    options = build_parser().parse_args([])
-    vars(options).update(chosen, command=[python, "-c", _WORKER, PACKAGE_PARENT])
-    job = describe_job(options)._replace(title=f"horovod.run({getattr(func, '__name__', type(func).__name__)})")
-    call = _pack(func, args, kwargs)
-    with contextlib.ExitStack() as stack:
-        console = stack.enter_context(contextlib.closing(Console(_outlet(sys.stdout), _outlet(sys.stderr))))
+    job, options = describe_function_job("horovod.run", func, python, **chosen)
+    call = pack("horovod.run", func, args, kwargs)
+    with contextlib.closing(open_console()) as console:
         if options.output_filename:
             console.copy_to(options.output_filename, job.size)
-        supervisor, coordinator = stack.enter_context(supervision(job, options, console, python))
-        exchange = Exchange(call, _search_path(python), supervisor.report_error)
+        return call_under(supervision(job, options, console, python), call, _search_path(python))
+
+
+def worker_command(python: str) -> list[str]:
+    return [python, "-c", _WORKER, PACKAGE_PARENT]
+
+
+def describe_function_job(caller: str, func: Callable[..., Any], python: str, **chosen: Any) -> tuple[Job, Namespace]:
+    options = build_parser().parse_args([])
+    vars(options).update(chosen, command=worker_command(python))
+    return describe_job(options)._replace(title=f"{caller}({getattr(func, '__name__', type(func).__name__)})"), options
+
+
+def open_console(stdout: TextIO | None = None, stderr: TextIO | None = None, timestamps: bool = False) -> Console:
+    return Console(_outlet(stdout or sys.stdout), _outlet(stderr or sys.stderr), timestamps=timestamps)
+
+
+def call_under(
+    oversight: contextlib.AbstractContextManager[tuple[Supervisor, Coordinator]], call: bytes, search_path: list[str]
+) -> list[Any]:
+    """Run the job, and return its results in rank order or raise its first failure."""
+    with oversight as (supervisor, coordinator):
+        exchange = Exchange(call, search_path, supervisor.report_error)
         coordinator.welcome("call", exchange.admit)
         verdict = supervisor.run()
     if supervisor.stopped_by:
         signal.raise_signal(supervisor.stopped_by)  # for the caller's own handler, now that the workers have saved
     if verdict.worker is not None and isinstance(failure := exchange.outcomes.get(verdict.worker), Failure):
-        who = supervisor.name_of(verdict.worker)
-        raise rebuild_error(f"{who} raised {failure.error.summary}\n\n{failure.error.traceback}", failure)
+        raise rebuild_error(supervisor.name_of(verdict.worker), failure)
     if verdict.exit_code:
         raise RuntimeError(verdict.message)
     results = []
@@ -58,14 +78,14 @@ def run_function(func: Callable[..., Any], args: Any, kwargs: Any, executable: s
     return results
 
 
-def _pack(func: Callable[..., Any], args: Any, kwargs: Any) -> bytes:
+def pack(caller: str, func: Callable[..., Any], args: Any, kwargs: Any) -> bytes:
     if not callable(func):
-        raise ArgumentError(f"horovod.run needs a function, not {type(func).__name__}; pass `train`, not `train()`")
+        raise ArgumentError(f"{caller} needs a function, not {type(func).__name__}; pass `train`, not `train()`")
     try:
         return bytes(cloudpickle.dumps((func, tuple(args), dict(kwargs or {}))))
     except Exception as error:
         raise ArgumentError(
-            f"horovod.run cannot send the function and its arguments to the workers ({error}); "
+            f"{caller} cannot send the function and its arguments to the workers ({error}); "
             "give args as a tuple, and create open files, locks and the like inside the function"
         ) from error
 

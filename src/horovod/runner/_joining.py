@@ -39,7 +39,7 @@ def take_part(job: Job, meeting: Meeting, console: Console) -> Verdict:
             with contextlib.closing(coordinator):
                 return FixedSupervisor(job, console, coordinator, Door(meeting, coordinator)).run()
         try:
-            link, answer, early = _knock(meeting)
+            link, answer, early = knock(meeting.host, meeting.port, meeting.secret, meeting.introduction())
             break
         except PermissionError as error:
             return Verdict(1, f"cannot join {where}: {error}; give every host the same secret, and each job its port")
@@ -56,7 +56,8 @@ def take_part(job: Job, meeting: Meeting, console: Console) -> Verdict:
         if "refusal" in answer:
             return Verdict(1, f"{where} refused this host: {answer['refusal']}")
         console.say(f"joined {where}, which prints the job's output")
-        return _Relay(job, answer["job"], meeting.secret, LinkLine(link), where).run(early)
+        job = job._replace(variables={})  # the leader's flags hold for all
+        return Relay(job, answer["job"], meeting.secret, LinkLine(link), where).run(early)
 
 
 def _take_the_lead(meeting: Meeting) -> Coordinator | None:
@@ -74,11 +75,11 @@ def _take_the_lead(meeting: Meeting) -> Coordinator | None:
         raise
 
 
-def _knock(meeting: Meeting) -> tuple[wire.Link, wire.Message, bytes]:
+def knock(host: str, port: int, secret: str, introduction: wire.Message) -> tuple[wire.Link, wire.Message, bytes]:
     """Return the link, the leader's answer, and any orders that came with it."""
-    link = wire.connect(meeting.host, meeting.port, meeting.secret, _CONNECT_SECONDS)
+    link = wire.connect(host, port, secret, _CONNECT_SECONDS)
     try:
-        link.send({"type": "visit", "purpose": "join", **meeting.introduction()})
+        link.send({"type": "visit", "purpose": "join", **introduction})
         answer, *orders = _network.wait_for_frames(link, SILENCE_SECONDS)
     except BaseException:
         link.close()
@@ -86,8 +87,16 @@ def _knock(meeting: Meeting) -> tuple[wire.Link, wire.Message, bytes]:
     return link, json.loads(answer), b"".join(orders)
 
 
-class _Relay:
-    """Workers here run this host's own command, in its own directory and environment."""
+def localize(order: Message, job: Job, secret: str) -> Message:
+    """Have workers run this host's own command, in its own directory, with the secret that it holds."""
+    if isinstance(order, Start):
+        environment = job.variables | order.environment | {"ROUNDEL_SECRET": secret}
+        return order._replace(command=job.command, directory=job.directory, environment=environment)
+    return order._replace(paths=[], secret=secret) if isinstance(order, Check) else order
+
+
+class Relay:
+    """Passes the leader's orders to an agent on this host, and its reports back."""
 
     def __init__(self, job: Job, job_id: str, secret: str, leader: LinkLine, where: str) -> None:
         self._job, self._secret, self._leader, self._where = job, secret, leader, where
@@ -113,7 +122,7 @@ class _Relay:
                 for order in decoder.feed(data):
                     if isinstance(order, Stop):
                         return Verdict(order.exit_code, order.message)
-                    self._agent.write(encode(self._localize(order)))
+                    self._agent.write(encode(localize(order, self._job, self._secret)))
                 data = self._leader.read(SILENCE_SECONDS)
         except OSError as error:
             message = (
@@ -121,12 +130,6 @@ class _Relay:
             )
             self._leader.cut()
             return Verdict(1, message)
-
-    def _localize(self, order: Message) -> Message:
-        if isinstance(order, Start):
-            environment = order.environment | {"ROUNDEL_SECRET": self._secret}
-            return order._replace(command=self._job.command, directory=self._job.directory, environment=environment)
-        return order._replace(paths=[], secret=self._secret) if isinstance(order, Check) else order
 
     def _pass_reports(self) -> None:
         decoder = Decoder()

@@ -1,4 +1,4 @@
-"""Running the user's host discovery script, again and again."""
+"""Asking for the hosts, usually of the user's script, again and again."""
 
 from __future__ import annotations
 
@@ -22,8 +22,37 @@ _MOST_BYTES = 1 << 20
 _QUOTED_LINES = 5
 
 
-class Discovery:
-    """Calls `on_hosts` or `on_problem` after each run, on a thread of its own."""
+class Polling:
+    """Calls `on_hosts` or `on_problem` after each call of `find`, on a thread of its own."""
+
+    def __init__(
+        self,
+        find: Callable[[], dict[str, int]],
+        on_hosts: Callable[[dict[str, int]], None],
+        on_problem: Callable[[str], None],
+    ) -> None:
+        self._on_hosts, self._on_problem = on_hosts, on_problem
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, args=(find,), name="roundel-discovery", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _watch(self, find: Callable[[], dict[str, int]]) -> None:
+        while not self._closed.is_set():
+            try:
+                self._on_hosts(find())
+            except ArgumentError as error:
+                self._on_problem(str(error))
+            except Exception as error:
+                self._on_problem(f"host discovery raised {error!r}")
+            self._closed.wait(_INTERVAL_SECONDS)
+
+
+class Discovery(Polling):
+    """Finds the hosts with a script."""
 
     def __init__(
         self,
@@ -36,30 +65,19 @@ class Discovery:
         self._name, self._default_slots, self._patience = f"the host discovery script {script}", default_slots, patience
         # A shell runs a file that has no #! line, and a command that has arguments.
         self._command = shlex.quote(os.path.abspath(script)) if os.path.isfile(script) else script
-        self._on_hosts, self._on_problem = on_hosts, on_problem
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="roundel-discovery", daemon=True)
-        self._thread.start()
+        super().__init__(self._find, on_hosts, on_problem)
 
-    def close(self) -> None:
-        self._closed.set()
-        self._thread.join()
-
-    def _watch(self) -> None:
-        while not self._closed.is_set():
-            stdout, stderr = bytearray(), bytearray()
-            try:
-                self._run(stdout, stderr)
-                if not stdout.strip():
-                    raise ArgumentError(
-                        f"{self._name} printed nothing; it must print a `host:slots` line for each host"
-                    )
-                self._on_hosts(parse_discovered(decode(bytes(stdout)), self._name, self._default_slots))
-            except ArgumentError as error:
-                self._on_problem(f"{error}{_quote('stdout', stdout)}{_quote('stderr', stderr)}")
-            except OSError as error:
-                self._on_problem(f"cannot run {self._name}: {error.strerror}")
-            self._closed.wait(_INTERVAL_SECONDS)
+    def _find(self) -> dict[str, int]:
+        stdout, stderr = bytearray(), bytearray()
+        try:
+            self._run(stdout, stderr)
+            if not stdout.strip():
+                raise ArgumentError(f"{self._name} printed nothing; it must print a `host:slots` line for each host")
+            return parse_discovered(decode(bytes(stdout)), self._name, self._default_slots)
+        except ArgumentError as error:
+            raise ArgumentError(f"{error}{_quote('stdout', stdout)}{_quote('stderr', stderr)}") from None
+        except OSError as error:
+            raise ArgumentError(f"cannot run {self._name}: {error.strerror}") from None
 
     def _run(self, stdout: bytearray, stderr: bytearray) -> None:
         pipe = subprocess.PIPE

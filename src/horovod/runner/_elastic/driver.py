@@ -179,7 +179,7 @@ class ElasticSupervisor(Supervisor):
         return is_list_short or self._prospects() < self._terms.least
 
     def _is_hopeless(self) -> bool:
-        is_final = not self._terms.script and not self._terms.cooldown
+        is_final = bool(self._terms.hosts) and not self._terms.cooldown
         return self._is_finishing or (is_final and self._lacks_slots())
 
     def _begin_shortage(self) -> None:

@@ -11,7 +11,7 @@ from horovod._control.placement import Ticket
 from horovod._errors import ArgumentError
 from horovod.runner._crew import Crew
 from horovod.runner._elastic.blacklist import Blacklist
-from horovod.runner._elastic.discovery import Discovery
+from horovod.runner._elastic.discovery import Discovery, Polling
 from horovod.runner._elastic.gateway import Gateway
 from horovod.runner._elastic.terms import Terms
 from horovod.runner._host import Host
@@ -53,7 +53,7 @@ class Pool:
         self._patience = job.start_timeout or PATIENCE_SECONDS
         self._blacklist = Blacklist(terms.cooldown)
         self._is_remote: dict[str, bool] = {}
-        self._discovery: Discovery | None = None
+        self._discovery: Polling | None = None
         self._gateway: Gateway | None = None
         self._warned_at: float | None = None  # of the discovery script, if its last run failed
         self.listed: dict[str, int] = {}
@@ -65,6 +65,8 @@ class Pool:
 
         if script := self._terms.script:
             self._discovery = Discovery(script, self._terms.default_slots, self._patience, self._found, on_problem)
+        elif self._terms.finder:
+            self._discovery = Polling(self._terms.finder, self._found, on_problem)
         else:
             self._found(self._terms.hosts)
 
@@ -106,7 +108,8 @@ class Pool:
                 return False
             ticket = self._outer_ticket() if is_remote else self._ticket
             station = self.stations[name] = Station(self._crew.add_host(seat, line), ticket)
-            self._loop.after(self._patience, lambda: self._on_start_timeout(station))
+            if self._terms.is_start_timed:
+                self._loop.after(self._patience, lambda: self._on_start_timeout(station))
         return bool(self.stations[name].address)
 
     def hear(self, host: Host, news: Ready | Checked) -> None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import os
 from argparse import Namespace
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 from horovod._errors import ArgumentError
+from horovod.runner._host import Line, Seat
 from horovod.runner._hostlist import fill
 from horovod.runner._job import seconds_from_environment
 from horovod.runner._listed_hosts import Access, listed_slots
@@ -15,21 +17,29 @@ from horovod.runner._listed_hosts import Access, listed_slots
 _TIMEOUT_SECONDS = 600.0
 
 
+class Reach(Protocol):
+    """How to start an agent on a host."""
+
+    def reach(self, name: str, order: int, slots: int | None, is_remote: bool, job_id: str) -> tuple[Seat, Line]: ...
+
+
 class Terms(NamedTuple):
     least: int
     most: int | None
     script: str | None
-    hosts: dict[str, int]  # the fixed list; empty with a script
+    hosts: dict[str, int]  # the fixed list; empty with a script or a finder
     default_slots: int
     timeout: float
     reset_limit: int | None
     cooldown: tuple[float, float] | None  # None bars a failed host for good
-    access: Access
+    access: Reach
+    finder: Callable[[], dict[str, int]] | None = None  # lists the hosts, as a script would
+    is_start_timed: bool = True  # false where the line itself gives up on a host that does not answer
 
     @classmethod
-    def from_options(cls, options: Namespace, python: str) -> Terms:
+    def from_options(cls, options: Namespace, python: str, finder: Callable[[], dict[str, int]] | None = None) -> Terms:
         script = options.host_discovery_script and os.fspath(options.host_discovery_script)
-        hosts = {} if script else listed_slots(options)
+        hosts = {} if script or finder else listed_slots(options)
         if hosts:
             fill(hosts, options.num_proc)  # raises if they can never fit
         timeout = options.elastic_timeout
@@ -40,7 +50,9 @@ class Terms(NamedTuple):
             raise ArgumentError(f"reset_limit needs a whole number, at least 0, not {limit!r}")
         least, cooldown = options.min_num_proc or options.num_proc, _cooldown(options.cooldown_range)
         access = Access.from_options(options, python)
-        return cls(least, options.max_num_proc, script, hosts, options.slots or 1, timeout, limit, cooldown, access)
+        return cls(
+            least, options.max_num_proc, script, hosts, options.slots or 1, timeout, limit, cooldown, access, finder
+        )
 
 
 def _cooldown(given: Any) -> tuple[float, float] | None:
