@@ -1,0 +1,194 @@
+"""HorovodStrategy."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import horovod.torch as hvd
+from horovod._errors import ArgumentError
+from horovod.lightning import _packages
+from horovod.lightning._environment import JobEnvironment
+from horovod.torch._optimizer_options import parameters_of
+from horovod.torch.optimizer import _DistributedOptimizer
+
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import ParallelStrategy as _Base
+else:
+    _Base = object  # see _packages
+
+_OPS = {"mean": hvd.Average, "avg": hvd.Average, "sum": hvd.Sum, "min": hvd.Min, "max": hvd.Max, "product": hvd.Product}
+_BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
+
+
+class HorovodStrategy(_Base):
+    """Data-parallel training with one process for each device, which a launcher such as horovodrun starts.
+
+    Gradients are averaged, and the learning rate is left as it is. `compression` is DistributedOptimizer's. For its
+    other options, wrap the optimizer yourself in configure_optimizers().
+    """
+
+    strategy_name = "horovod"
+    is_distributed = True  # or Lightning gives every rank all the data
+    _origin: tuple[type, str] | None = None
+
+    def __init__(
+        self,
+        accelerator: Any = None,
+        parallel_devices: list[torch.device] | None = None,
+        checkpoint_io: Any = None,
+        precision_plugin: Any = None,
+        *,
+        compression: Any = hvd.Compression.none,
+    ) -> None:
+        from horovod.lightning._metrics import sync_over_job
+
+        self.cluster_environment = JobEnvironment()
+        self._accelerator, self.parallel_devices = accelerator, parallel_devices
+        self._checkpoint_io, self._precision_plugin = checkpoint_io, precision_plugin
+        self._compression = compression
+        self._batch_norms: list[tuple[torch.nn.Module, type]] = []
+        for package in _packages.PACKAGES.values():
+            package.utilities.rank_zero_only.rank = hvd.rank()
+        sync_over_job()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._origin is None:
+            return super().__reduce_ex__(protocol)
+        return _packages.blank, self._origin, self.__getstate__()
+
+    @property
+    def accelerator(self) -> Any:
+        return self._accelerator
+
+    @accelerator.setter
+    def accelerator(self, accelerator: Any) -> None:
+        if self._origin is None:
+            devices, package = vars(self).pop("parallel_devices"), _packages.package_of(accelerator)
+            self.__class__ = _packages.class_for(type(self), package)
+            super().__init__(None, devices, self.cluster_environment, self._checkpoint_io, self._precision_plugin)
+        self._accelerator = accelerator
+
+    @property
+    def root_device(self) -> torch.device:
+        devices, local_rank = self.parallel_devices, self.local_rank
+        if devices[0].type == "cpu":
+            return devices[0]
+        if local_rank < len(devices):
+            return devices[local_rank]
+        if len(devices) == 1 and devices[0].type == "cuda" and not devices[0].index:  # devices=1: one for each rank
+            count = torch.cuda.device_count()
+            if count == 1 or local_rank < count:
+                return torch.device("cuda", local_rank % count)
+        raise ArgumentError(f"Local rank {local_rank} has no device among {devices}. Start fewer ranks on this host.")
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return self._optimizers
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Any]) -> None:
+        """Here, and not in setup(), since a callback may put new ones in place."""
+        for number, optimizer in enumerate(optimizers):
+            if not isinstance(optimizer, _DistributedOptimizer) and (parameters := parameters_of(optimizer)):
+                known = {parameter: name for name, parameter in self.lightning_module.named_parameters()}
+                names = [(known.get(each, f"optimizer {number}, {at}"), each) for at, each in enumerate(parameters)]
+                hvd.DistributedOptimizer(optimizer, names, self._compression)
+        super(HorovodStrategy, type(self)).optimizers.fset(self, optimizers)
+
+    def model_to_device(self) -> None:
+        self.model.to(self.root_device)
+
+    def setup(self, trainer: Any) -> None:
+        if self.world_size == 1 and len(self.parallel_devices) > 1:
+            count = len(self.parallel_devices)
+            warnings.warn(
+                f"One process uses one of the {count} devices. Start it with `horovodrun -np {count}`.", stacklevel=2
+            )
+        if self._layer_sync:  # in place, so that the model keeps its parameters and hooks
+            self._batch_norms = [(each, type(each)) for each in self.model.modules() if type(each) in _BATCH_NORMS]
+            for layer, _ in self._batch_norms:
+                layer.__class__ = hvd.SyncBatchNorm
+        super().setup(trainer)
+        hvd.broadcast_parameters([*self.model.named_parameters(), *self.model.named_buffers()], root_rank=0)
+
+    def teardown(self) -> None:
+        for layer, kind in self._batch_norms:
+            layer.__class__ = kind
+        self._batch_norms = []
+        super().teardown()
+
+    def on_validation_start(self) -> None:
+        """Judge the model that rank 0 will save: running statistics differ between ranks."""
+        self._share_buffers()
+
+    def on_train_end(self) -> None:
+        self._share_buffers()
+
+    def _share_buffers(self) -> None:
+        hvd.broadcast_parameters(self.model.named_buffers(), root_rank=0)
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        """Lightning knows which passes only accumulate, in a leftover group and under a schedule too."""
+        with contextlib.ExitStack() as stack:
+            for optimizer in self.optimizers:
+                if isinstance(optimizer, _DistributedOptimizer):
+                    stack.callback(optimizer.set_backward_passes_per_step, optimizer.backward_passes_per_step)
+                    optimizer.set_backward_passes_per_step(sys.maxsize)
+            yield
+
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        if not isinstance(optimizer, _DistributedOptimizer) or getattr(self.precision_plugin, "scaler", None) is None:
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+        def complete_closure() -> Any:
+            loss = closure()
+            optimizer.synchronize()  # after a last pass that stayed local, one rank alone would see its overflow
+            return loss
+
+        with optimizer.skip_synchronize():
+            return super().optimizer_step(optimizer, complete_closure, model, **kwargs)
+
+    def reduce(self, tensor: Any, group: hvd.ProcessSet | None = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, torch.Tensor):
+            return tensor
+        name = "sum" if reduce_op is None else getattr(reduce_op, "name", str(reduce_op)).lower()
+        if name not in _OPS:
+            raise ArgumentError(f"Cannot reduce over ranks with {reduce_op!r}. Use one of {', '.join(_OPS)}.")
+        if _OPS[name] == hvd.Average and not (tensor.is_floating_point() or tensor.is_complex()):
+            tensor = tensor.to(torch.get_default_dtype())  # Lightning averages batch sizes, which must not be rounded
+        return hvd.allreduce(tensor, name="lightning.reduce", op=_OPS[name], process_set=_ranks(group))
+
+    def all_gather(
+        self, tensor: torch.Tensor, group: hvd.ProcessSet | None = None, sync_grads: bool = False
+    ) -> torch.Tensor:
+        own = (tensor if sync_grads else tensor.detach()).unsqueeze(0)
+        gathered = hvd.allgather(own, name="lightning.all_gather", process_set=_ranks(group))
+        if gathered.requires_grad:  # Horovod averages the gradient over ranks, where Lightning's strategies sum it
+            gathered.register_hook(lambda gradient: gradient * len(gradient))
+        return gathered
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return hvd.broadcast_object(obj, src, "lightning.broadcast") if hvd.is_initialized() else obj
+
+    def barrier(self, name: str | None = None) -> None:
+        if hvd.is_initialized():
+            hvd.barrier()
+
+
+def _ranks(group: Any) -> hvd.ProcessSet:
+    is_world = group is None or group is torch.distributed.group.WORLD
+    return hvd.global_process_set if is_world else group
+
+
+_packages.register(HorovodStrategy, JobEnvironment)
