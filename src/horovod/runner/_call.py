@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+import horovod.common.exceptions  # noqa: F401 (or its errors are pickled by value, and arrive as other classes)
 from horovod._control import last_words, wire
 from horovod._control.attendance import Error
 from horovod._control.placement import ELASTIC_WORKER, Ticket
