@@ -104,7 +104,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=list(MODELS), help=" or ".join(MODELS))
     parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2, help="the length of a turn")
+    parser.add_argument("--seconds", type=float, default=1, help="the length of a turn")
     parser.add_argument("--ports", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.models) - set(MODELS):

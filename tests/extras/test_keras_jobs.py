@@ -1,15 +1,19 @@
-"""Jobs of their own: elastic ones, and the examples."""
+"""Whole scripts: elastic ones in jobs of their own, and the examples on the shared ranks."""
 
+import contextlib
+import io
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
-from keras_jobs import JAX, TENSORFLOW, TORCH
+from keras_jobs import JAX, TENSORFLOW, TORCH, keras_environment  # noqa: F401
 
-from ranks import HOROVODRUN
+from ranks import HOROVODRUN, on_ranks
 
 HERE = Path(__file__).parent
 
@@ -36,7 +40,16 @@ def test_an_elastic_job_survives_a_kill(tmp_path, job, loop):
     assert output.count(f"of {size} has the weights of one process") == size
 
 
-@pytest.mark.parametrize(("job", "example"), [(TENSORFLOW, "tensorflow_digits"), (TORCH, "keras_digits")], ids=str)
-def test_example(tmp_path, job, example):
-    output = launch(tmp_path, job, [], HERE.parents[1] / "examples" / f"{example}.py", "--epochs", "3")
-    assert float(re.search(r"accuracy ([\d.]+)", output)[1]) > 0.7
+@pytest.mark.usefixtures("keras_environment")
+@on_ranks(TENSORFLOW, TORCH)
+def test_example(tmp_path):
+    name = "keras_digits" if os.environ["KERAS_BACKEND"] == "torch" else "tensorflow_digits"
+    script, output, folder = str(HERE.parents[1] / "examples" / f"{name}.py"), io.StringIO(), os.getcwd()
+    os.chdir(tmp_path)
+    try:
+        with mock.patch("sys.argv", [script, "--epochs", "3"]), contextlib.redirect_stdout(output):
+            runpy.run_path(script, run_name="__main__")
+    finally:
+        os.chdir(folder)
+    if os.environ["HOROVOD_RANK"] == "0":
+        assert float(re.search(r"accuracy ([\d.]+)", output.getvalue())[1]) > 0.7

@@ -1,4 +1,5 @@
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from ranks import on_ranks
 
 if IS_RANK:
     import tensorflow as tf
+    from tensorflow.python.eager import context
 
     import horovod.tensorflow as hvd
 
@@ -171,6 +173,75 @@ def test_a_gradient_that_one_rank_lacks():
         tf.function(gradients)()
 
 
+@both_ways
+@on_ranks(TENSORFLOW)
+def test_small_gradients_that_travel_as_one(traced):
+    @maybe_traced(traced)
+    def gradients(weights, op=hvd.Average):
+        with tf.GradientTape() as tape:
+            losses = [each * each for each in weights]
+        return hvd.DistributedGradientTape(tape, op=op).gradient(losses, weights)
+
+    random = np.random.default_rng(hvd.rank())
+    forms = [((2, 3), "float32"), ((), "float64"), ((200, 200), "float32"), ((0,), "float32"), ((5,), "float32")]
+    weights = [tf.Variable(random.normal(size=shape).astype(dtype)) for shape, dtype in forms]
+    for op in (hvd.Average, hvd.Adasum):
+        for ours, weight in zip(gradients(weights, op), weights, strict=True):
+            assert_allclose(ours, hvd.allreduce(2 * weight, op=op), atol=1e-6, strict=True)
+    turned = tf.Variable(tf.ones([2, 3] if hvd.rank() else [3, 2]), name="turned")
+    with pytest.raises(tf.errors.OpError, match=r"turned:0 is float32 of shape \(3, 2\)"):
+        gradients([weights[0], turned])
+
+
+def one_thread_session():
+    config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=1, use_per_session_threads=True)
+    return tf.compat.v1.Session(config=config)
+
+
+@on_ranks(TENSORFLOW)
+def test_an_explicit_graph_pairs_ops_by_name():
+    """The ranks build the named ones in opposite orders, and each has one thread to run them all."""
+    rank, first = hvd.rank(), hvd.add_process_set([0])
+    with tf.Graph().as_default(), one_thread_session() as session:
+        if rank == 0:
+            assert session.run(hvd.allreduce(5.0, process_set=first)) == 5
+        hvd.allreduce(0.0)  # never run
+        unnamed = [hvd.allreduce(float(at + rank)) for at in range(8)]
+        named = {at: hvd.allreduce(at, op=hvd.Sum, name=f"n{at}") for at in range(8)[:: 1 - 2 * rank]}
+        for _ in range(3):
+            assert session.run([unnamed, named]) == [[at + 0.5 for at in range(8)], {at: 2 * at for at in range(8)}]
+        with pytest.raises(tf.errors.UnknownError, match=r"shape is \[1\] on rank 0"):
+            session.run(hvd.allreduce(tf.ones(1 + rank)))
+        last = hvd.allreduce(4.0)
+        assert not rank or session.run(last) == 2
+        assert session.run(hvd.join()) == 1
+    hvd.remove_process_set(first)
+
+
+@on_ranks(TENSORFLOW)
+def test_an_explicit_graph_gives_the_eager_results():
+    def results(x):
+        slices = tf.IndexedSlices(x[:1], [hvd.rank_op()], tf.constant([2]))
+        ys = [hvd.allreduce(x), hvd.allreduce(x, op=hvd.Max), hvd.allgather(x[: hvd.rank() + 1]), hvd.broadcast(x, 1)]
+        return [*ys, hvd.alltoall(x), hvd.reducescatter(x), tf.convert_to_tensor(hvd.allreduce(slices))]
+
+    start = [1.0 + hvd.rank(), 5.0 - hvd.rank()]
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x := tf.constant(start))
+        ys = [y * y for y in results(x)]
+    expected = [*ys, *(tape.gradient(y, x) for y in ys)]
+    with tf.Graph().as_default(), one_thread_session() as session:
+        x = tf.constant(start)
+        ys = [y * y for y in results(x)]
+        for ours, eager in zip(session.run([*ys, *(tf.gradients(y, x)[0] for y in ys)]), expected, strict=True):
+            assert_allclose(ours, eager.numpy())
+        variable = tf.Variable(start)
+        session.run(variable.initializer)
+        session.run(hvd.broadcast_([variable], 1))
+        assert_array_equal(session.run(variable), [2, 4])
+        assert hvd.allgather_object(hvd.rank()) == [0, 1]
+
+
 @on_ranks(TENSORFLOW)
 def test_local_layers_process_sets_and_join():
     rank, shared, layer = hvd.rank(), tf.Variable(1.0), tf.keras.layers.Dense(1, use_bias=False)
@@ -242,8 +313,15 @@ def test_bad_input():
         hvd.broadcast(tf.constant("words"), 0)
     with pytest.raises(NotImplementedError, match="jit_compile"):
         tf.function(lambda x: hvd.allreduce(x), jit_compile=True)(tf.ones(1))
-    with pytest.raises(NotImplementedError, match="TensorFlow 1"), tf.Graph().as_default():
-        hvd.allreduce(tf.ones(1))
+    with tf.Graph().as_default():
+        with pytest.raises(NotImplementedError, match="top level"):
+            tf.while_loop(lambda x: x < 9, lambda x: [hvd.allreduce(x + 1)], [0.0])
+        with pytest.raises(NotImplementedError, match=r"broadcast_\(\)"):
+            hvd.broadcast_variables([tf.Variable(1.0)], 0)
+    with context.eager_mode(), mock.patch.object(context, "default_execution_mode", context.EAGER_MODE):  # to undo it
+        tf.compat.v1.disable_eager_execution()
+        with pytest.raises(NotImplementedError, match="TensorFlow 1"), tf.Graph().as_default():
+            hvd.allreduce(tf.ones(1))
     with pytest.raises(NotImplementedError, match="Keras optimizer"):
         hvd.DistributedOptimizer(tf.compat.v1.train.GradientDescentOptimizer(0.1))
     with pytest.raises(Exception, match="Call it outside"):

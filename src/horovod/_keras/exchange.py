@@ -28,21 +28,45 @@ _FINGERPRINTS = 1021  # few, so that a float32 mean shows whether they differ
 _exchanges = Tally()
 
 
-class Slot(NamedTuple):
-    """One tensor of a step. A sparse gradient has two."""
+class Source(NamedTuple):
+    """A variable, or whatever else a gradient belongs to."""
 
     key: int
     label: str
+    form: str  # its shape and dtype if its gradient goes into the allreduce, and otherwise empty
+    is_present: bool  # otherwise the gradient is None, and zeros stand for it
+
+
+class Slot(NamedTuple):
+    """One tensor of a step. A sparse gradient has two, and small dense ones may share one."""
+
     part: str  # "dense", "values" or "indices"
     is_local: bool
-    is_present: bool  # otherwise the gradient is None, and the tensor is zeros
 
 
 class Step(NamedTuple):
+    sources: list[Source]
     slots: list[Slot]
     is_traced: bool  # so a None cannot become a tensor
     skips_on_overflow: bool
     sample_weights: Callable[[list[torch.Tensor]], list[Any]]
+
+
+class _GradientAllreduce(Allreduce):
+    """The ranks also compare the sources' forms, which a tensor that holds several gradients hides."""
+
+    def __init__(
+        self, engine: Engine, tensors: list[torch.Tensor], name: str, reduction: Reduction, sources: list[Source]
+    ) -> None:
+        super().__init__(engine.channels, tensors, name, reduction, in_place=False)
+        self._gradients = sources
+        spec: Any = self.spec
+        self.spec = *spec, tuple([source.form for source in sources])
+
+    def facts(self, spec: Any) -> dict[str, str]:  # type: ignore[override]
+        forms = spec[2] if len(spec) > 2 else ()
+        named = {f"the variable {each.label}": form for each, form in zip(self._gradients, forms, strict=False)}
+        return {"the number of dense gradients": str(len(forms))} | named | super().facts(spec)
 
 
 @dataclasses.dataclass
@@ -64,9 +88,9 @@ class Exchange:
     waiting: dict[tuple[int, ...], _Passes] = dataclasses.field(default_factory=dict)
 
     def __call__(self, step: Step, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Return a tensor for each slot, whether each has a gradient, and whether the optimizer is to step."""
+        """Return a tensor for each slot, whether each source has a gradient, and whether the optimizer is to step."""
         tensors, extras = inputs[: len(step.slots)], inputs[len(step.slots) :]
-        present = [slot.is_present for slot in step.slots]
+        present = [source.is_present for source in step.sources]
         is_step = True
         if self.passes_per_step > 1:
             tensors, present, is_step = self._accumulate(step, tensors)
@@ -79,15 +103,16 @@ class Exchange:
         return [*tensors, torch.tensor(present, device="cpu"), torch.tensor(is_step, device="cpu")]
 
     def _accumulate(self, step: Step, tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[bool], bool]:
-        key = tuple(slot.key for slot in step.slots)
+        key = tuple(source.key for source in step.sources)
         if key not in self.waiting:
             zeros = [torch.zeros_like(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in tensors]
-            self.waiting[key] = _Passes(zeros, [False] * len(tensors))
+            self.waiting[key] = _Passes(zeros, [False] * len(step.sources))
         passes = self.waiting[key]
         passes.count += 1
         for at, tensor in enumerate(tensors):
             passes.totals[at] += tensor
-            passes.present[at] |= step.slots[at].is_present
+        for at, source in enumerate(step.sources):
+            passes.present[at] |= source.is_present
         if passes.count < self.passes_per_step:
             return [torch.empty_like(tensor) for tensor in tensors], passes.present, False
         del self.waiting[key]
@@ -102,26 +127,31 @@ class Exchange:
         local = [at for at, slot in enumerate(slots) if slot.is_local]
         dense = [at for at, slot in enumerate(slots) if not slot.is_local and slot.part == "dense"]
         sparse = [at for at, slot in enumerate(slots) if not slot.is_local and slot.part != "dense"]
+        shared = {at: source for at, source in enumerate(step.sources) if source.form}
 
         # What the ranks must know about each other travels with the gradients, and costs no round of its own.
         is_comparing = self.reduction.op != ReduceOp.Adasum and _is_time_to_compare(engine)
         fingerprint = _fingerprint(step.sample_weights(extras)) if is_comparing else 0
         has_overflow = step.skips_on_overflow and not all(tensors[at].isfinite().all() for at in local)
-        facts = [1, is_comparing, fingerprint, has_overflow, *(present[at] for at in dense)]
-        facts += [step.is_traced and not slots[at].is_present for at in dense]
+        facts = [1, is_comparing, fingerprint, has_overflow, *(present[at] for at in shared)]
+        facts += [step.is_traced and not source.is_present for source in shared.values()]
         census = torch.tensor(facts, dtype=torch.float32, device=tensors[0].device)
         sent = [tensors[at].half() if self.is_fp16 and tensors[at].is_floating_point() else tensors[at] for at in dense]
-        *reduced, census = engine.run(Allreduce(engine.channels, [*sent, census], self.name, self.reduction, False))
+        *reduced, census = engine.run(
+            _GradientAllreduce(engine, [*sent, census], self.name, self.reduction, [*shared.values()])
+        )
         everyone, comparing, fingerprints, overflows, *counts = census.tolist()
 
         present = list(present)
-        for at, tensor, given, refused in zip(dense, reduced, counts, counts[len(dense) :], strict=False):
+        for at, given, refused in zip(shared, counts, counts[len(shared) :], strict=False):
             if given and refused:
                 raise MismatchError(
-                    f"The gradient of {slots[at].label} is None in some ranks' traced step and not in others'. Make "
+                    f"The gradient of {shared[at].label} is None in some ranks' traced step and not in others'. Make "
                     "the loss depend on it on every rank, or pass unconnected_gradients='zero' to tape.gradient()."
                 )
-            results[at], present[at] = tensor.to(tensors[at].dtype), bool(given)
+            present[at] = bool(given)
+        for at, tensor in zip(dense, reduced, strict=True):
+            results[at] = tensor.to(tensors[at].dtype)
         if sparse:
             gathered = engine.run(Allgather([tensors[at] for at in sparse], self.name))
             for at, tensor in zip(sparse, gathered, strict=True):

@@ -15,7 +15,7 @@ from horovod._core.transport.arithmetic import ReduceOp
 from horovod._errors import ArgumentError
 from horovod._keras.backends import Backend
 from horovod._keras.compression import Compression
-from horovod._keras.exchange import Exchange, Slot, Step
+from horovod._keras.exchange import Exchange, Slot, Source, Step
 
 accumulating: weakref.WeakSet[Reducer] = weakref.WeakSet()  # an elastic state must know of gradients that wait
 
@@ -71,44 +71,55 @@ class Reducer:
     def is_local(self, variable: Any) -> bool:
         return self.backend.key(variable) in self.local
 
+    def _stays_sparse(self, gradient: Any) -> bool:
+        return self.backend.is_sparse(gradient) and not self._densifies
+
     def reduce(
         self, gradients: Sequence[Any], variables: Sequence[Any], skips_on_overflow: bool = False
     ) -> tuple[list[Any], Any]:
         """Return the gradients to apply, and a tensor that says whether this pass is the last of its step."""
         if len(gradients) != len(variables):
             raise ArgumentError(f"Got {len(gradients)} gradients for {len(variables)} variables. Pass one for each.")
-        backend, slots, inputs, contexts = self.backend, [], [], {}
+        backend, sources, slots, inputs, shared, contexts = self.backend, [], [], [], [], {}
         for at, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
-            label = getattr(variable, "path", None) or getattr(variable, "name", f"source {at}")
-            slot = Slot(backend.key(variable), label, "dense", self.is_local(variable), gradient is not None)
-            if backend.is_sparse(gradient) and not self._densifies:
-                slots += [slot._replace(part="values"), slot._replace(part="indices")]
+            is_local, form = self.is_local(variable), ""
+            if self._stays_sparse(gradient):
+                slots += [Slot("values", is_local), Slot("indices", is_local)]
                 inputs += [gradient.values, gradient.indices]
-                continue
-            tensor = backend.zeros_like(variable) if gradient is None else backend.convert(gradient)
-            if not slot.is_local:
-                tensor, contexts[at] = self._compression.compress(tensor)
-            slots.append(slot)
-            inputs.append(tensor)
+            else:
+                tensor = backend.zeros_like(variable) if gradient is None else backend.convert(gradient)
+                if is_local:
+                    slots.append(Slot("dense", is_local))
+                    inputs.append(tensor)
+                else:
+                    tensor, contexts[at] = self._compression.compress(tensor)
+                    shared.append(tensor)
+                    form = f"{getattr(variable.dtype, 'name', variable.dtype)} of shape {variable.shape}"
+            label = getattr(variable, "path", None) or getattr(variable, "name", f"source {at}")
+            sources.append(Source(backend.key(variable), label, form, gradient is not None))
+        is_adasum = self.exchange.reduction.op == ReduceOp.Adasum  # whose weights are per tensor
+        bundles, unbundle = (shared, list) if is_adasum else backend.bundle(shared)
+        slots, inputs = [Slot("dense", False)] * len(bundles) + slots, bundles + inputs
 
         extras, sample = backend.sampler([each for each in variables if not self.is_local(each)])
-        step = Step(slots, backend.is_tracing(inputs), skips_on_overflow, sample)
+        step = Step(sources, slots, backend.is_tracing(inputs), skips_on_overflow, sample)
         forms = [
             (each.dtype, each.shape if slot.part == "dense" else _with_any_rows(each.shape))
             for each, slot in zip(inputs, slots, strict=True)
         ]
-        forms += [("bool", (len(slots),)), ("bool", ())]
+        forms += [("bool", (len(sources),)), ("bool", ())]
         *outputs, present, is_step = backend.run(functools.partial(self.exchange, step), [*inputs, *extras], forms)
 
-        wanted = [slot.is_present for slot in slots] if step.is_traced else np.asarray(present).tolist()
-        parts, reduced = zip(slots, outputs, wanted, strict=True), []
+        wanted = [source.is_present for source in sources] if step.is_traced else np.asarray(present).tolist()
+        unbundled, others, reduced = iter(unbundle(outputs[: len(bundles)])), iter(outputs[len(bundles) :]), []
         for at, gradient in enumerate(gradients):
-            slot, output, is_wanted = next(parts)
-            if slot.part == "values":
-                output = type(gradient)(output, next(parts)[1], gradient.dense_shape)
-            elif at in contexts:
-                output = self._compression.decompress(output, contexts[at])
-            reduced.append(output if is_wanted else None)
+            if at in contexts:
+                output = self._compression.decompress(next(unbundled), contexts[at])
+            elif self._stays_sparse(gradient):
+                output = type(gradient)(next(others), next(others), gradient.dense_shape)
+            else:
+                output = next(others)
+            reduced.append(output if wanted[at] else None)
         return reduced, is_step
 
 

@@ -1,4 +1,4 @@
-"""The collectives, eager or inside tf.function. All that take tensors are differentiable.
+"""The collectives, eager or in a graph. All that take tensors are differentiable.
 
 Calls are matched across ranks by `name`, or by their order if they have none. Name scopes are no part of a name, and
 tensors travel through the host's memory, so `ignore_name_scope` and the device arguments change nothing.
@@ -14,10 +14,10 @@ import torch
 from horovod._core.coordination import Join
 from horovod._core.process_sets import ProcessSet, engine_of, global_process_set
 from horovod._core.reduction import Reduction, choose_op, reduction_of
-from horovod._keras.backends.tensorflow import BACKEND, tf
+from horovod._keras.backends.tensorflow import BACKEND, in_explicit_graph, tf
 from horovod._keras.basics import Average, Sum
 from horovod._keras.compression import Compression
-from horovod.tensorflow import _derivatives
+from horovod.tensorflow import _derivatives, _explicit_graph
 from horovod.tensorflow._job_ops import ask
 
 
@@ -130,9 +130,11 @@ def broadcast_(
     variables = list(variables)
     tensors = [tf.convert_to_tensor(each) for each in variables]
     values = tensors and _derivatives.broadcast(tensors, root_rank, name, process_set)
-    for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
-    return values
+    assignments = [variable.assign(value) for variable, value in zip(variables, values, strict=True)]
+    if not in_explicit_graph():
+        return values
+    with tf.control_dependencies(assignments):  # a session runs only what its results need
+        return [tf.identity(value) for value in values]
 
 
 @BACKEND.unconverted
@@ -198,4 +200,4 @@ def join() -> Any:
         engine = engine_of(global_process_set)
         return [torch.tensor(engine.run(Join(engine.channels, -1)), dtype=torch.int32, device="cpu")]
 
-    return BACKEND.run(wait, [], [(tf.int32, [])])[0]
+    return _explicit_graph.run(wait, [], [(tf.int32, [])], Join.kind)[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from horovod._errors import ArgumentError
 from horovod._keras import host
 from horovod._keras.arrays import Form, HostFunction
 from horovod._keras.backends.tensorflow import BACKEND, tf
+from horovod.tensorflow._explicit_graph import fixed_name, run
 from horovod.tensorflow._job_ops import ask, rank_op
 
 Tensors = Sequence[Any]
@@ -60,10 +62,11 @@ def differentiable(
 
     @tf.custom_gradient
     def collective(*tensors: Any) -> Any:
-        *outputs, serial = BACKEND.run(forward, tensors, [*forms, (tf.int64, [])])
+        *outputs, serial = run(forward, tensors, [*forms, (tf.int64, [])], name)
 
         def gradient(*given: Any) -> Any:
-            BACKEND.run(check_order, [serial], [(tf.int64, [])])
+            if name is None:
+                BACKEND.run(check_order, [serial], [(tf.int64, [])])
             pairs = zip(given, outputs, strict=True)
             dense = [tf.zeros_like(output) if each is None else tf.convert_to_tensor(each) for each, output in pairs]
             return list(backward(dense, outputs))
@@ -86,6 +89,8 @@ def _backward_name(name: str | None) -> str | None:
 
 
 def allreduce(tensors: Tensors, reduction: Reduction, name: str | None, process_set: ProcessSet) -> list[Any]:
+    name = fixed_name(name, "allreduce", process_set)
+
     def backward(gradients: Tensors, _: Tensors) -> Tensors:
         if reduction.op in _ADDITIVE:
             return allreduce(gradients, reduction, _backward_name(name), process_set)
@@ -111,22 +116,30 @@ def _slope(stack: Any, reduction: Reduction) -> Any:
 
 
 def allgather(tensors: Tensors, name: str | None, process_set: ProcessSet) -> list[Any]:
-    def own_rows(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    name = fixed_name(name, "allgather", process_set)
+
+    def own_rows(name: str | None, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         engine, (*gradients, counts) = engine_of(process_set), inputs
-        rows = engine.run(Allgather([counts[None]], _backward_name(name)))[0].T.tolist()
-        return engine.run(Reducescatter(gradients, _backward_name(name), AVERAGE, rows))
+        rows = engine.run(Allgather([counts[None]], name))[0].T.tolist()
+        return engine.run(Reducescatter(gradients, name, AVERAGE, rows))
 
     def backward(gradients: Tensors, _: Tensors) -> Tensors:
         counts = tf.stack([tf.reduce_prod(tf.shape(tensor)[:1]) for tensor in tensors])  # a scalar is one row
-        shares = BACKEND.run(own_rows, [*gradients, counts], _any_rows(gradients))
+        back = fixed_name(_backward_name(name), "allgather", process_set)
+        shares = run(functools.partial(own_rows, back), [*gradients, counts], _any_rows(gradients), back)
         return [tf.reshape(share, tf.shape(tensor)) for share, tensor in zip(shares, tensors, strict=True)]
 
     return differentiable(host.allgather(name, process_set), tensors, _any_rows(tensors), backward, name, process_set)
 
 
 def broadcast(tensors: Tensors, root_rank: int, name: str | None, process_set: ProcessSet) -> list[Any]:
+    name = fixed_name(name, "broadcast", process_set)
+
     def backward(gradients: Tensors, _: Tensors) -> Tensors:
-        means, is_root = allreduce(gradients, AVERAGE, _backward_name(name), process_set), rank_op() == root_rank
+        means, is_root = (
+            allreduce(gradients, AVERAGE, _backward_name(name), process_set),
+            tf.equal(rank_op(), root_rank),
+        )
         return [tf.where(is_root, mean, tf.zeros_like(mean)) for mean in means]
 
     return differentiable(
@@ -135,6 +148,8 @@ def broadcast(tensors: Tensors, root_rank: int, name: str | None, process_set: P
 
 
 def alltoall(tensor: Any, splits: Any, name: str | None, process_set: ProcessSet) -> list[Any]:
+    name = fixed_name(name, "alltoall", process_set)
+
     def backward(gradients: Tensors, outputs: Tensors) -> Tensors:
         return [alltoall(gradients[0], outputs[1], _backward_name(name), process_set)[0], None]
 
@@ -143,6 +158,8 @@ def alltoall(tensor: Any, splits: Any, name: str | None, process_set: ProcessSet
 
 
 def reducescatter(tensors: Tensors, reduction: Reduction, name: str | None, process_set: ProcessSet) -> list[Any]:
+    name = fixed_name(name, "reducescatter", process_set)
+
     def backward(gradients: Tensors, _: Tensors) -> Tensors:
         if reduction.op not in _ADDITIVE:
             raise ArgumentError(

@@ -47,11 +47,12 @@ def broadcast_variables(
             variable.assign(value)
 
 
-def _need_eager(what: str, session: Any) -> None:
+def _need_plain_python(what: str, session: Any) -> None:
     if session is not None:
         raise NotImplementedError(NO_SESSIONS)
     if not tf.executing_eagerly():
         refuse_unsupported_graph()
+    if tf.inside_function():
         raise ArgumentError(f"{what} would run only while a tf.function is traced. Call it outside, or send a tensor.")
 
 
@@ -63,7 +64,7 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Return the root's object, which must be picklable."""
-    _need_eager("broadcast_object", session)
+    _need_plain_python("broadcast_object", session)
     return coordination.broadcast_object(obj, root_rank, name, process_set)
 
 
@@ -71,7 +72,7 @@ def broadcast_object_fn(
     root_rank: int = 0, session: Any = None, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Callable[[Any], Any]:
     """Return broadcast_object with these arguments filled in."""
-    _need_eager("broadcast_object_fn", session)
+    _need_plain_python("broadcast_object_fn", session)
     return functools.partial(broadcast_object, root_rank=root_rank, name=name, process_set=process_set)
 
 
@@ -79,5 +80,5 @@ def allgather_object(
     obj: Any, session: Any = None, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
     """Return every rank's object, in the order of the ranks."""
-    _need_eager("allgather_object", session)
+    _need_plain_python("allgather_object", session)
     return coordination.allgather_object(obj, name, process_set)

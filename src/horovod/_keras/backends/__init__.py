@@ -13,12 +13,17 @@ from horovod._errors import ArgumentError
 from horovod._keras.arrays import Form, HostFunction
 
 Sampler = Callable[[list[torch.Tensor]], list[Any]]
+Unbundler = Callable[[Sequence[Any]], list[Any]]
 
 
 class Backend:
     def run(self, function: HostFunction, inputs: Sequence[Any], forms: Sequence[Form]) -> list[Any]:
         """Call `function` now, or whenever the graph that is being traced runs. Calls keep the program's order."""
         raise NotImplementedError
+
+    def bundle(self, tensors: Sequence[Any]) -> tuple[list[Any], Unbundler]:
+        """Fewer tensors with the same elements, where that is quicker, and how to take their like apart again."""
+        return list(tensors), list
 
     def convert(self, value: Any) -> Any:
         """A dense tensor."""

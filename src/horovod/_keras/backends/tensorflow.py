@@ -9,18 +9,23 @@ from typing import Any
 from horovod._errors import ArgumentError, MismatchError
 from horovod._extras import require
 from horovod._keras.arrays import Form, HostFunction, call_on_arrays
-from horovod._keras.backends import Backend, Sampler
+from horovod._keras.backends import Backend, Sampler, Unbundler
 
 tf = require("tensorflow", extra="tensorflow")
 
 NO_SESSIONS = (
-    "Roundel does not support TensorFlow 1 graphs and sessions. Leave eager execution on, put the step in a "
+    "Roundel does not support TensorFlow 1 programs. Leave eager execution on, put the step in a "
     "tf.function, and use hvd.DistributedGradientTape and hvd.broadcast_variables(model.variables, root_rank=0)."
+)
+_ONLY_COLLECTIVES = (
+    "In an explicit tf.Graph, Roundel supports only the collectives of horovod.tensorflow. Use grouped_allreduce() "
+    "for gradients and broadcast_() for variables, or leave the tf.Graph and put the step in a tf.function."
 )
 _NO_XLA = (
     "XLA cannot compile a Horovod operation. Leave out jit_compile=True here (in Model.compile, pass "
     'jit_compile="auto" or False), and put it on an inner tf.function that computes the loss or the local gradients.'
 )
+_MOST_BUNDLED_ELEMENTS = 1 << 15  # above this, the copies cost more than a tensor's trip through Python
 _FailedPrecondition: Any = tf.errors.FailedPreconditionError
 _InvalidArgument: Any = tf.errors.InvalidArgumentError
 
@@ -33,8 +38,14 @@ class _BadArgument(_InvalidArgument, ArgumentError):
     """As _Mismatch."""
 
 
+def in_explicit_graph() -> bool:
+    return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
 def refuse_unsupported_graph() -> None:
-    if not tf.compat.v1.executing_eagerly_outside_functions():
+    from tensorflow.python.eager import context
+
+    if context.default_execution_mode == context.GRAPH_MODE:  # after disable_eager_execution()
         raise NotImplementedError(NO_SESSIONS)
     if tf.__internal__.get_enclosing_xla_context() is not None:
         raise NotImplementedError(_NO_XLA)
@@ -105,6 +116,8 @@ class TensorFlow(Backend):
     def run(self, function: HostFunction, inputs: Sequence[Any], forms: Sequence[Form]) -> list[Any]:
         if not tf.executing_eagerly():
             refuse_unsupported_graph()
+            if in_explicit_graph():
+                raise NotImplementedError(_ONLY_COLLECTIVES)
             return _add_in_order(function, inputs, forms)
         try:
             return [tf.convert_to_tensor(array) for array in call_on_arrays(function, *inputs)]
@@ -112,6 +125,24 @@ class TensorFlow(Backend):
             raise _Mismatch(None, None, str(error)) from None
         except ArgumentError as error:
             raise _BadArgument(None, None, str(error)) from None
+
+    def bundle(self, tensors: Sequence[Any]) -> tuple[list[Any], Unbundler]:
+        alone: list[int] = []
+        groups: dict[Any, list[int]] = {}
+        sizes = [tensor.shape.num_elements() for tensor in tensors]
+        for at, size in enumerate(sizes):
+            is_small = size is not None and size <= _MOST_BUNDLED_ELEMENTS
+            (groups.setdefault(tensors[at].dtype, []) if is_small else alone).append(at)
+
+        def unbundle(bundles: Sequence[Any]) -> list[Any]:
+            results = dict(zip(alone, bundles, strict=False))
+            for group, bundle in zip(groups.values(), bundles[len(alone) :], strict=True):
+                for at, piece in zip(group, tf.split(bundle, [sizes[at] for at in group]), strict=True):
+                    results[at] = tf.reshape(piece, tensors[at].shape)
+            return [results[at] for at in range(len(tensors))]
+
+        joined = [tf.concat([tf.reshape(tensors[at], [-1]) for at in group], 0) for group in groups.values()]
+        return [*(tensors[at] for at in alone), *joined], unbundle
 
     def convert(self, value: Any) -> Any:
         return tf.convert_to_tensor(value)
