@@ -11,6 +11,7 @@ from horovod._control.attendance import Error, Fault
 from horovod._control.coordinator import Coordinator
 from horovod._control.events import Event, Failed, Notice, Silent
 from horovod._control.placement import Ticket, new_job_id
+from horovod._control.status import REPORT
 from horovod.runner import _status
 from horovod.runner._console import Console
 from horovod.runner._crew import Crew, describe_exit
@@ -60,11 +61,17 @@ class Supervisor(abc.ABC):
                     self._ending.fail(Verdict(1, str(error)))
             verdict = self._ending.verdict()
         self._console.finish()
+        if REPORT in self._job.variables and self.members:
+            self._console.say(self._coordinator.describe_usage())
         return verdict
 
     def report_error(self, worker: int, error: Error) -> None:
         """From any thread: a worker has raised, perhaps before it met the coordinator."""
         self._loop.soon(lambda: self._on_event(Failed(Fault(worker, None, "", "", 0, error))))
+
+    def abort(self, message: str) -> None:
+        """From any thread: end the job, unless it is ending already."""
+        self._loop.soon(lambda: self._ending.fail(Verdict(1, message)))
 
     def name_of(self, worker: int) -> str:
         return self._crew.name_of(worker)
