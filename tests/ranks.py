@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import pytest
 
+import warm_python
+
 HOROVODRUN = [sys.executable, "-m", "horovod.runner"]
 
 
@@ -50,7 +52,7 @@ class Pool:
             Path(self.folder.name, host).mkdir(exist_ok=True)
             Path(self.folder.name, str(rank)).symlink_to(host)
         with Listener(address) as listener, self.log.open("w") as log:
-            command = [*HOROVODRUN, "-np", str(job.size), *prefix, sys.executable, __file__, address]
+            command = [*HOROVODRUN, "-np", str(job.size), *prefix, *warm_python.command(), __file__, address]
             self.launcher = subprocess.Popen(command, env=os.environ | variables, stdout=log, stderr=log)
             self.ranks = [listener.accept() for _ in range(job.size)]
 
@@ -139,7 +141,7 @@ def run_script(folder, body, ranks=2, flags=(), prefix=(), timeout=90, **variabl
     )
     launcher = [*HOROVODRUN, "-np", str(ranks), *flags] if ranks else []
     done = subprocess.run(
-        [*prefix, *launcher, sys.executable, script],
+        [*prefix, *launcher, *warm_python.command(), script],
         cwd=folder,
         env=os.environ | variables,
         stdout=subprocess.PIPE,

@@ -6,12 +6,12 @@ import os
 import re
 import struct
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+import warm_python
 from ranks import HOROVODRUN, load
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
@@ -21,7 +21,7 @@ mnist = load(EXAMPLES / "mnist.py")
 
 def run_example(name, *arguments, flags=()):
     done = subprocess.run(
-        [*HOROVODRUN, "-np", "2", *flags, sys.executable, EXAMPLES / name, *map(str, arguments)],
+        [*HOROVODRUN, "-np", "2", *flags, *warm_python.command(), EXAMPLES / name, *map(str, arguments)],
         env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -6,7 +6,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import psutil
 import torch
 import trainee
 
+import warm_python
 from ranks import HOROVODRUN
 
 HOSTS = [f"127.0.0.{number}" for number in range(1, 7)]
@@ -41,7 +41,7 @@ class ElasticJob:
         command = [*HOROVODRUN, "-np", str(len(hosts)), *elastic_flags(folder, hosts, least)]
         with (folder / "output").open("w") as output:
             self.launcher = subprocess.Popen(
-                [*(mount if self.has_own_memory else []), *command, sys.executable, trainee.__file__],
+                [*(mount if self.has_own_memory else []), *command, *warm_python.command(), trainee.__file__],
                 cwd=folder,
                 env=os.environ | {"OMP_NUM_THREADS": "1", "ELASTIC_TEST_JOB": str(folder)} | (variables or {}),
                 stdout=output,
@@ -62,7 +62,7 @@ class ElasticJob:
     def show_stacks(self):
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
-                if process.cmdline()[1:] == [trainee.__file__]:
+                if process.pid in {entry["pid"] for entry in self.journal("started")}:
                     process.send_signal(signal.SIGUSR1)
                     time.sleep(0.3)
 
@@ -74,7 +74,7 @@ class ElasticJob:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("ELASTIC_TEST_JOB") == str(self.folder):
+                if str(self.folder) in (process.environ().get("ELASTIC_TEST_JOB"), process.cwd()):
                     found.append(process)
         return found
 

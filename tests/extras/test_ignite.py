@@ -3,13 +3,13 @@
 import json
 import re
 import subprocess
-import sys
 
 import pytest
 import regression
 import torch
 from sealed import EXAMPLES
 
+import warm_python
 from ranks import HOROVODRUN
 
 idist = pytest.importorskip("ignite.distributed")
@@ -46,6 +46,6 @@ def test_spawned_ranks_train_and_measure_as_one_process(tmp_path):
 
 
 def test_the_example_under_horovodrun():
-    command = [*HOROVODRUN, "-np", "2", sys.executable, EXAMPLES / "ignite_digits.py", "--epochs", "3"]
+    command = [*HOROVODRUN, "-np", "2", *warm_python.command(), EXAMPLES / "ignite_digits.py", "--epochs", "3"]
     (accuracy,) = re.findall(r"on 2 ranks: ([\d.]+)", subprocess.check_output(command, text=True))
     assert float(accuracy) > 0.7

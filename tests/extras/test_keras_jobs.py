@@ -6,20 +6,20 @@ import os
 import re
 import runpy
 import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 from keras_jobs import JAX, TENSORFLOW, TORCH, keras_environment  # noqa: F401
 
+import warm_python
 from ranks import HOROVODRUN, on_ranks
 
 HERE = Path(__file__).parent
 
 
 def launch(folder, job, flags, *script):
-    command = [*HOROVODRUN, "-np", "2", *flags, sys.executable, *script]
+    command = [*HOROVODRUN, "-np", "2", *flags, *warm_python.command(), *script]
     done = subprocess.run(
         command, cwd=folder, env=os.environ | job.variables, capture_output=True, text=True, timeout=170
     )

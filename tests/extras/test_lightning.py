@@ -17,6 +17,7 @@ from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, TensorDataset
 
 import horovod.torch as hvd
+import warm_python
 from horovod.lightning import HorovodStrategy
 from ranks import HOROVODRUN, SHM2, on_ranks
 
@@ -261,7 +262,7 @@ def test_the_older_name_alone_in_a_plain_process():
 
 
 def test_the_example(tmp_path):
-    command = [*HOROVODRUN, "-np", "2", sys.executable, EXAMPLES / "lightning_digits.py", "--epochs", "3"]
+    command = [*HOROVODRUN, "-np", "2", *warm_python.command(), EXAMPLES / "lightning_digits.py", "--epochs", "3"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True)
     (accuracy,) = re.findall(r"held-out accuracy: ([\d.]+)", output)
     assert float(accuracy) > 0.7

@@ -359,3 +359,12 @@ def test_bad_arguments_are_named_and_leave_the_optimizer_as_it_was():
         with pytest.raises(ValueError, match=words):
             hvd.DistributedOptimizer(plain, **options)
     assert type(plain) is optim.SGD
+
+
+@on_ranks(SHM2)
+def test_one_gradient_can_be_reduced_by_horovods_private_name():
+    weight = torch.nn.Parameter(torch.zeros(2))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1.0), compression=hvd.Compression.fp16)
+    weight.grad = torch.full((2,), float(hvd.rank()))
+    handle, context = optimizer._allreduce_grad_async(weight)
+    assert torch.equal(hvd.Compression.fp16.decompress(hvd.synchronize(handle), context), torch.full((2,), 0.5))

@@ -36,7 +36,7 @@ class Puppet:
         while os.path.exists(f"hold{self.worker}"):
             time.sleep(0.01)
         self.client = Client(Ticket.from_environment(os.environ), self.worker)
-        self.client.on_order = self.orders.append
+        self.client.handlers = dict.fromkeys(("change", "abort"), self.orders.append)
         last_words.address_to(self.client)
         atexit.register(self.client.tell, "leave", how="exited")
         threading.Thread(target=self.beat, daemon=True).start()

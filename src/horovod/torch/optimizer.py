@@ -24,7 +24,9 @@ from horovod._errors import ArgumentError
 from horovod._torch_private import SCALER_PROBE, STEP_IS_HOOKED
 from horovod.torch import _optimizer_options as options
 from horovod.torch import compression as compressions
+from horovod.torch._allreduce import allreduce_async_
 from horovod.torch._gradients.slots import Guards, Policy
+from horovod.torch._handles import Handle
 from horovod.torch._local_stepping import AdasumStepper, LocalSgdStepper
 from horovod.torch._stepping import GradientStepper, Stepper, precision_of
 from horovod.torch.compression import Compression
@@ -173,6 +175,17 @@ class _DistributedOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         self._stepper.adopt(self)
+
+    def _allreduce_grad_async(self, parameter: torch.Tensor) -> tuple[Handle, Any]:
+        """Start reducing one dense gradient, and return the handle and the compressor's context.
+
+        Roundel never calls it. Other libraries, such as Ignite's tests, know Horovod's optimizer by it.
+        """
+        policy, name = self._stepper.policy, self._stepper.names[parameter]
+        compressions._check(policy.compression)
+        packed, context = policy.compression.compress(parameter.grad)
+        scales = 1 / policy.predivide, policy.predivide
+        return allreduce_async_(packed, None, name, policy.op, *scales, self.process_set), context
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         self._stepper.policy.passes_per_step = options.whole_count(passes, "backward_passes_per_step")
