@@ -249,3 +249,19 @@ def test_init_with_static_sets_and_with_some_ranks():
     hvd.init(comm=[1] if first_rank == 1 else [2, 0])
     assert hvd.allgather_object(first_rank) == ([1] if first_rank == 1 else [2, 0])
     hvd.shutdown()
+
+
+@on_ranks()
+def test_a_repeated_small_allreduce_is_like_the_first_whatever_its_peers_do():
+    mean = (hvd.size() - 1) / 2 + torch.arange(4.0).view(2, 2)
+    for turn in range(5):
+        own = hvd.rank() + torch.arange(4.0).view(2, 2)
+        own = own.T.contiguous().T if turn == 3 and hvd.rank() else own
+        is_async = turn == 2 and hvd.rank()
+        assert torch.equal(hvd.synchronize(hvd.allreduce_async(own)) if is_async else hvd.allreduce(own), mean)
+        assert hvd.allreduce_(own, name="again") is own and torch.equal(own, mean)
+    with pytest.raises(ValueError, match="dense"):
+        hvd.allreduce(mean.to_sparse())
+    if hvd.rank() == 0:
+        torch.testing.assert_close(hvd.allreduce(mean), mean / hvd.size())
+    hvd.join()

@@ -92,7 +92,7 @@ class Allreduce(TensorOperation):
             self.reduction.allreduce(channels, self.sources, self.targets)
         else:
             target = self.targets[0]
-            memory, parts = _unpacking_area(id(channels), target.dtype, target.shape, len(details))
+            memory, parts = unpacking_area(id(channels), target.dtype, target.shape, len(details))
             memory[:] = b"".join([details[rank] for rank in sorted(details)])
             combine(parts, target, self.reduction.fold, self.reduction.divisor(channels.size))
         return self.targets
@@ -103,7 +103,7 @@ class Allreduce(TensorOperation):
 
 
 @functools.lru_cache(maxsize=256)
-def _unpacking_area(
+def unpacking_area(
     owner: int, dtype: torch.dtype, shape: torch.Size, count: int
 ) -> tuple[bytearray, Sequence[torch.Tensor]]:
     """Each process set has its own, since two may run at once."""

@@ -12,6 +12,18 @@ from horovod.runner._text import read_text
 from horovod.runner._tunables import TUNABLES, amount, switch, whole_number
 
 EXAMPLE = "horovodrun -np 2 python train.py"
+_EFFECTS = {
+    "fusion-threshold-mb": "the size of a bucket of gradients",
+    "autotune": "try several ways of bucketing, and keep the quickest",
+    "autotune-log-file": "where to write each way's step time",
+    "autotune-warmup-samples": "how many samples to skip first",
+    "autotune-steps-per-sample": "how many steps to time each way for",
+    "timeline-filename": "write a Chrome trace of all ranks",
+    "timeline-mark-cycles": "mark in it the rounds that match an operation",
+    "stall-check": "look for deadlocks, late ranks and frozen workers (default: on)",
+    "stall-check-warning-time-seconds": "warn of a rank that is this late (default: 60)",
+    "stall-check-shutdown-time-seconds": "give up on a rank that is this late (default: never)",
+}
 
 
 def _typed(read: Callable[..., Any], **bounds: int) -> Callable[[str], Any]:
@@ -104,10 +116,11 @@ def _add_elastic_options(add: Callable[..., Any]) -> None:
 
 def _add_tunables(add: Callable[..., Any]) -> None:
     for tunable in TUNABLES:
+        effect = _EFFECTS.get(tunable.flag, "ignored")
         if tunable.read is switch:
-            add(f"--{tunable.flag}", action=argparse.BooleanOptionalAction)
+            add(f"--{tunable.flag}", action=argparse.BooleanOptionalAction, help=effect)
         else:
-            add(f"--{tunable.flag}", type=_typed(tunable.read), metavar="VALUE")
+            add(f"--{tunable.flag}", type=_typed(tunable.read), metavar="VALUE", help=effect)
     timestamp = functools.partial(add, dest="log_hide_timestamp", action="store_const")
     timestamp("--log-with-timestamp", const=False)
     timestamp("--log-without-timestamp", const=True)

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from horovod._core import express
 from horovod._core.collectives import Allreduce
 from horovod._core.engine import Engine
 from horovod._core.process_sets import ProcessSet, engine_of, global_process_set
@@ -36,6 +37,18 @@ def _prepare(
     return engine, Allreduce(engine.channels, tensors, name, reduction, in_place)
 
 
+def _run_plain(tensor: Any, name: str | None, op: Any, process_set: ProcessSet, in_place: bool) -> Tensor | None:
+    """Run the commonest call by the shortest way, or return None if it is another."""
+    engine = engine_of(process_set)
+    operation: Allreduce | None = express.repeat(engine.channels, tensor, name, op, in_place)
+    if operation is None:
+        if type(tensor) is not Tensor or tensor.requires_grad:
+            return None
+        operation = Allreduce(engine.channels, [tensor], name, reduction_of(choose_op(op, None)), in_place)
+        express.remember(engine.channels, operation, op)
+    return engine.run(operation)[0]
+
+
 def allreduce(
     tensor: Tensor,
     average: bool | None = None,
@@ -47,9 +60,11 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Return the reduction of every rank's `tensor`, with the same bits on all. Differentiable."""
-    return grouped_allreduce([tensor], average, name, compression, op, prescale_factor, postscale_factor, process_set)[
-        0
-    ]
+    is_plain = average is None and prescale_factor == 1 == postscale_factor and compression is Compression.none
+    if is_plain and (result := _run_plain(tensor, name, op, process_set, False)) is not None:
+        return result
+    options = average, name, compression, op, prescale_factor, postscale_factor, process_set
+    return grouped_allreduce([tensor], *options)[0]
 
 
 def grouped_allreduce(
@@ -77,8 +92,9 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """allreduce() in place. Returns `tensor`."""
-    engine, operation = _prepare([tensor], average, name, op, prescale_factor, postscale_factor, process_set, True)
-    engine.run(operation)
+    is_plain = average is None and prescale_factor == 1 == postscale_factor
+    if not is_plain or _run_plain(tensor, name, op, process_set, True) is None:
+        grouped_allreduce_([tensor], average, name, op, prescale_factor, postscale_factor, process_set)
     return tensor
 
 

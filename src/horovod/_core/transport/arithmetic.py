@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import enum
+import functools
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -53,6 +56,16 @@ def divide(tensor: torch.Tensor, divisor: float) -> torch.Tensor:
     """Divide a floating-point tensor in place."""
     if divisor == 1:
         return tensor
-    whole = int(divisor) if 1 < divisor < 2**20 else 0
-    is_power_of_two = whole == divisor and whole & (whole - 1) == 0
-    return tensor.mul_(1 / divisor) if is_power_of_two else tensor.div_(divisor)  # the product is exact, and faster
+    operation, operand = division(tensor.dtype, divisor)
+    return operation(tensor, operand)
+
+
+@functools.lru_cache(maxsize=64)
+def division(dtype: torch.dtype, divisor: float) -> tuple[Callable[..., torch.Tensor], Any]:
+    """The in-place method, and its operand."""
+    is_power_of_two = math.frexp(divisor)[0] == 0.5  # then a product is exact, and faster
+    method, number = (torch.Tensor.mul_, 1 / divisor) if is_power_of_two else (torch.Tensor.div_, divisor)
+    if dtype not in (torch.float32, torch.float64):
+        return method, number
+    with torch.inference_mode(False):  # a Python number would be wrapped and converted at every call
+        return method, torch.tensor(number, dtype=dtype, device="cpu")

@@ -36,6 +36,7 @@ class Channels:
     def __init__(self, meeting: Meeting | None, only_gloo: bool) -> None:
         self._meeting, self._only_gloo = meeting, only_gloo
         self.path = SHARED_MEMORY
+        self.precedents: dict[Any, Any] = {}  # for express.py
         self._gpu: tuple[Transport, torch.device] | None = None
         with contextlib.ExitStack() as opened:
             if meeting is None or meeting.size == 1:

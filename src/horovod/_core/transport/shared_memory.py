@@ -9,7 +9,7 @@ from ctypes import memmove
 
 import torch
 
-from horovod._core.transport.arithmetic import ReduceOp, combine
+from horovod._core.transport.arithmetic import HALF_TYPES, ReduceOp, combine, division
 from horovod._core.transport.base import Rounds, Transport, offsets
 from horovod._core.transport.fence import Fence
 from horovod._core.transport.segment import Segment
@@ -21,7 +21,7 @@ _SUM_EVERYWHERE_BYTES = 2**15  # below this, a second fence costs more than ever
 
 def _slot_bytes(size: int) -> int:
     """Small enough to stay in a core's cache, and for the segment to stay under Docker's 64 MB."""
-    return max(2**18 if size <= 32 else 2**16, _round_up(size * _CACHE_LINE, mmap.PAGESIZE))
+    return max(2**19 if size == 2 else 2**18 if size <= 32 else 2**16, _round_up(size * _CACHE_LINE, mmap.PAGESIZE))
 
 
 def _round_up(count: int, unit: int) -> int:
@@ -88,6 +88,9 @@ class SharedMemory(Rounds, Transport):
         if self.size > 2 and source.nbytes > _SUM_EVERYWHERE_BYTES:
             self._allreduce_by_slices(source, target, op, divisor)
             return
+        if self.size == 2 and source is target and op == ReduceOp.Sum and source.dtype not in HALF_TYPES:
+            self._add_peers(target, divisor)
+            return
         fence, dtype, address = self._fence, source.dtype, source.data_ptr()
         for piece in self._pieces(target, self._slot):
             side, length = fence.side, piece.nbytes
@@ -95,6 +98,20 @@ class SharedMemory(Rounds, Transport):
             address += length
             fence.cross()
             combine(self._views(dtype, side, 0, length)[:-1], piece, op, divisor)
+
+    def _add_peers(self, data: torch.Tensor, divisor: float) -> None:
+        """Each of two ranks adds the other's slot into its own tensor, which is still in its cache."""
+        fence, dtype, address, rank = self._fence, data.dtype, data.data_ptr(), self.rank
+        scale, operand = division(dtype, divisor)
+        for piece in self._pieces(data, self._slot):
+            side, length = fence.side, piece.nbytes
+            memmove(self._addresses[side][rank], address, length)
+            address += length
+            fence.cross()
+            slots = self._views(dtype, side, 0, length)
+            torch.add(slots[0] if rank else piece, piece if rank else slots[1], out=piece)
+            if divisor != 1:
+                scale(piece, operand)
 
     def _allreduce_by_slices(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float) -> None:
         """Each rank reduces its slice of a chunk. One fence hands in the next chunk and hands out the last result."""
