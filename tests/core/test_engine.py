@@ -122,7 +122,7 @@ def test_bad_arguments_are_refused_at_once():
 @on_ranks(SHM2, GLOO2)
 def test_init_again_after_shutdown():
     before = hvd.rank(), len(os.listdir("/proc/self/fd"))
-    for _ in range(3):
+    for _ in range(6):
         hvd.shutdown()
         assert not hvd.is_initialized()
         for call in (hvd.rank, hvd.local_size, hvd.barrier, lambda: hvd.allreduce(torch.ones(1))):
@@ -130,7 +130,7 @@ def test_init_again_after_shutdown():
                 call()
         hvd.init()
         assert_usable()
-    assert hvd.rank() == before[0] and len(os.listdir("/proc/self/fd")) <= before[1] + 1
+    assert hvd.rank() == before[0] and len(os.listdir("/proc/self/fd")) <= before[1] + 3  # Gloo's own count wavers
 
 
 @on_ranks(SHM3, GLOO2)

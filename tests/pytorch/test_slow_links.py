@@ -184,3 +184,18 @@ def test_local_sgd_leaves_a_joined_rank_out_of_the_average():
         train(alone, torch.optim.SGD(alone.parameters(), 0.1), range(2))
     hvd.join()
     torch.testing.assert_close(weights(model), weights(alone))
+
+
+@on_ranks(SHM2)
+def test_local_sgd_after_a_warm_up_skips_a_peers_overflow_even_after_unscaling():
+    model, scaler = network(), torch.amp.GradScaler("cpu")
+    train(model, optimizer := wrap(model), range(1))
+    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), average_weights_every=2)
+    for step in range(3):
+        before = weights(model)
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, step) * (torch.inf if step == 0 and hvd.rank() else 1)).backward()
+        scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        assert torch.equal(weights(model), before) == (step == 0) and are_replicas_alike(model) == (step != 1)

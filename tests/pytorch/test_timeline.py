@@ -111,8 +111,8 @@ def test_a_killed_job_leaves_its_timeline_report_and_autotune_log(tmp_path):
     ("usage", "advice"),
     [
         (Usage(10, 10, 0.2, 0.2), "Speed up the model"),
-        (Usage(10, 10, 6, 1, path=LINK), "powersgd"),
-        (Usage(10, 10, 6, 1, path=LINK, is_compressed=True), "backward_passes_per_step"),
+        (Usage(10, 10, 6, 1, path=LINK, could_use_powersgd=True), "powersgd"),
+        (Usage(10, 10, 6, 1, path=LINK, could_use_powersgd=False), "backward_passes_per_step"),
         (Usage(10, 10, 6, 1, path=GLOO_ON_ONE_HOST), "/dev/shm"),
         (Usage(10, 10, 1, 4, calls=500), "grouped_allreduce"),
         (Usage(10, 10, 1, 4), "take turns"),

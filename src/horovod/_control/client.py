@@ -17,7 +17,7 @@ class Client:
     """Safe from several threads. Raises ConnectionError when the coordinator refuses, or is gone."""
 
     def __init__(self, ticket: Ticket, worker: int, address: str | None = None) -> None:
-        self.ticket, self.worker = ticket, worker
+        self.ticket, self.worker, self._pid = ticket, worker, os.getpid()
         self._link = wire.connect(ticket.host, ticket.port, ticket.secret)
         # The address that routes to the coordinator is the one at which peers can reach this host.
         self.address: str = address or self._link.socket.getsockname()[0].removeprefix("::ffff:")
@@ -35,6 +35,8 @@ class Client:
         return self._loss is not None
 
     def tell(self, kind: str, **fields: Any) -> None:
+        if os.getpid() != self._pid:
+            raise ConnectionError("a forked process cannot take its parent's place in the job")
         self._link.send({"type": kind, **fields})
 
     def ask(self, kind: str, keep_waiting: Callable[[], None], **fields: Any) -> Any:

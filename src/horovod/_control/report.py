@@ -55,7 +55,7 @@ def _advise(usages: Sequence[Usage], slowest: Usage, its_name: str) -> str:
     paths = {usage.path for usage in usages}
     if GLOO_ON_ONE_HOST in paths:
         return "The ranks share a host but not its memory. Give /dev/shm room, and leave ROUNDEL_TRANSPORT unset."
-    if LINK in paths and not slowest.is_compressed:
+    if LINK in paths and slowest.could_use_powersgd:
         return (
             "The link between the hosts limits the job. Pass compression=hvd.Compression.powersgd() to the optimizer."
         )

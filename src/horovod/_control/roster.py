@@ -105,6 +105,7 @@ class Roster:
         introductions = [applications[worker].introduction for worker in self.members]
         for application in applications.values():
             application.reply({"value": [number, self.members, introductions]})
+        self._announce_changes()  # a courier leaves at the first commit
 
     def _dismiss(self, worker: int) -> None:
         self._alive.discard(worker)

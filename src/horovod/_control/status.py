@@ -20,7 +20,7 @@ class Usage(NamedTuple):
     waiting: float = 0.0
     calls: int = 0  # of the user's own
     path: str = ""
-    is_compressed: bool = False
+    could_use_powersgd: bool = False
 
     @property
     def compute(self) -> float:

@@ -15,7 +15,7 @@ from horovod._core import tracing
 from horovod._core.engine import Engine
 from horovod._core.operation import Operation
 from horovod._core.tracing import Steps
-from horovod._core.whereabouts import is_delegating, locate
+from horovod._core.whereabouts import is_delegating, is_native, locate
 
 _WINDOW_SAMPLES = 200
 _LONG_WAIT_SECONDS = 0.9
@@ -69,7 +69,9 @@ class Observer:
         users = {Engine.training_thread, threading.main_thread().ident}.union(
             *(e.users.copy() for e in engines.values())
         )
-        could_act = any(thread in frames and not is_delegating(frames[thread]) for thread in users - waiting_threads)
+        has_native = any(thread in frames and is_native(frames[thread]) for thread in waiting_threads)
+        others = [frames[thread] for thread in users - waiting_threads if thread in frames]
+        could_act = not all(is_delegating(frame, has_native) for frame in others)
         is_blocked = waiting_threads and not could_act and not any(engine.is_moving for engine in engines.values())
         if not is_blocked or self._blockage[0] != set(first_seen):
             self._blockage = (set(first_seen) if is_blocked else None), now

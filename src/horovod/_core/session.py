@@ -13,7 +13,7 @@ from typing import Any
 
 from horovod._control import last_words
 from horovod._control.generation import StallLimits
-from horovod._core import process_sets
+from horovod._core import process_sets, tracing
 from horovod._core.coordination import Agreement, broadcast_object
 from horovod._core.engine import Engine
 from horovod._core.launchers import mpi
@@ -68,7 +68,7 @@ class Session:
 
             client, workers = self.membership.client, [self.membership.workers[rank] for rank in ranks]
             meeting = Meeting(client, key, workers, ranks, keep_waiting) if client else None
-            return Channels(meeting, only_gloo=self.settings.transport == "gloo")
+            return Channels(meeting, only_gloo=self.settings.transport == "gloo", instrument=tracing.instrument)
 
         if self.placement.rank in ranks:
             process_set._engine = Engine(tuple(ranks), open_channels)

@@ -40,7 +40,7 @@ class _ThreadState(threading.local):
 class Recorder:
     def __init__(self) -> None:
         self.spans: collections.deque[Span] | None = None  # while a timeline takes them
-        self.is_compressed = False
+        self.could_use_powersgd = False
         self._here = _ThreadState()
         self._moving_since: dict[int, float] = {}  # by thread
         self._moved_seconds = 0.0
@@ -48,7 +48,7 @@ class Recorder:
         self._is_warm = False
 
     def usage(self) -> Usage:
-        return self._usage._replace(is_compressed=self.is_compressed)
+        return self._usage._replace(could_use_powersgd=self.could_use_powersgd)
 
     def note(self, name: str, category: str, start: float, end: float, facts: dict[str, Any] | None = None) -> None:
         if (spans := self.spans) is not None:
@@ -58,7 +58,8 @@ class Recorder:
     def blocked_in(self, operation: Operation, is_training: bool) -> Iterator[None]:
         start = perf_counter()
         if not self._is_warm and Steps.taken > self._first_step:  # the start and the first step are not typical
-            self._usage, self._since, self._first_step, self._is_warm = Usage(), start, Steps.taken, True
+            self._since = self._since + self._usage.seconds if self._usage.seconds else start
+            self._usage, self._first_step, self._is_warm = Usage(), Steps.taken, True
         moved = self._moved_by(start)
         try:
             yield
@@ -121,7 +122,7 @@ class Recorder:
 recorder: Recorder | None = None
 
 
-class TimedTransport:
+class _TimedTransport:
     """Stands in for a transport while a recorder is on."""
 
     def __init__(self, transport: Any, recorder: Recorder) -> None:
@@ -130,6 +131,10 @@ class TimedTransport:
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._transport, name)
         return (lambda *arguments: self._recorder.transfer(found, *arguments)) if callable(found) else found
+
+
+def instrument(transport: Any) -> Any:
+    return transport if recorder is None else _TimedTransport(transport, recorder)
 
 
 @contextlib.contextmanager

@@ -10,8 +10,8 @@ from types import FrameType
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _USER, _LIBRARY, _OURS = range(3)
-# A thread in one of these only waits for other threads: autograd's, TensorFlow's, or one that it joins.
-_DELEGATING = {"_engine_run_backward", "quick_execute", "_wait_for_tstate_lock", "join", "_shutdown"}
+_JOINING = {"_wait_for_tstate_lock", "join", "_shutdown"}
+_IN_NATIVE_POOL = {"_engine_run_backward", "quick_execute"}  # autograd's threads or TensorFlow's may do the work
 
 
 @functools.lru_cache(maxsize=1024)
@@ -44,5 +44,15 @@ def _shorten(path: str) -> str:
         return path
 
 
-def is_delegating(frame: FrameType) -> bool:
-    return frame.f_code.co_name in _DELEGATING and _owner(frame.f_code.co_filename) == _LIBRARY
+def is_delegating(frame: FrameType, is_native_thread_blocked: bool) -> bool:
+    """Whether a thread only waits for other threads."""
+    name = frame.f_code.co_name
+    is_waiting = name in _JOINING or (is_native_thread_blocked and name in _IN_NATIVE_POOL)
+    return is_waiting and _owner(frame.f_code.co_filename) == _LIBRARY
+
+
+def is_native(frame: FrameType) -> bool:
+    """Whether a library's own thread, and no Python thread, runs this stack."""
+    while frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code.co_name not in ("_bootstrap", "<module>", "_run_module_as_main")

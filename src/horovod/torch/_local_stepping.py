@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import abc
+import dataclasses
 import math
+import sys
 from typing import Any
 
 import torch
@@ -11,14 +14,31 @@ from horovod._core.collectives import Allreduce
 from horovod._core.engine import Engine
 from horovod._core.reduction import AVERAGE, Reduction
 from horovod._core.transport.arithmetic import ReduceOp
+from horovod.torch._gradients.reducer import reducer_of
 from horovod.torch._optimizer_options import parameters_of
 from horovod.torch._stepping import Closure, Step, Stepper
 from horovod.torch.compression import _while_compressed
 
 
 class _LocalStepper(Stepper):
+    _must_skip = False
+
     def adopt(self, optimizer: Any) -> None:
-        """Parameters are looked up at each step."""
+        """Stop the reduction that an earlier wrap has hooked onto these parameters."""
+        reducer = reducer_of(self.process_set)
+        never_due = dataclasses.replace(self.policy, wait_in_backward=False, passes_per_step=sys.maxsize)
+        for parameter in parameters_of(optimizer):
+            if slot := reducer.by_id.get(id(parameter)):
+                reducer.adopt(parameter, slot.name, never_due)
+
+    def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any:
+        must_skip, self._must_skip = self._must_skip, False
+        if must_skip:  # a GradScaler that had unscaled already, and so has not seen a peer's overflow
+            return None
+        return step(closure) if (engine := self._engine()) is None else self._step(engine, optimizer, step, closure)
+
+    @abc.abstractmethod
+    def _step(self, engine: Engine, optimizer: Any, step: Step, closure: Closure | None) -> Any: ...
 
     def synchronize(self, optimizer: Any, asker: str) -> None:
         """Gradients stay local, but a loss scaler must see any rank's overflow on every rank."""
@@ -28,6 +48,7 @@ class _LocalStepper(Stepper):
         values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
         overflowed = torch.tensor(not all(bool(each.isfinite().all()) for each in values), device="cpu")
         engine.run(Allreduce(engine.channels, [overflowed], "optimizer.overflow", Reduction(ReduceOp.Max), True))
+        self._must_skip = bool(overflowed) and asker == "scaler"
         if overflowed and gradients:
             gradients[0].detach().mul_(math.inf)
 
@@ -36,13 +57,12 @@ class _LocalStepper(Stepper):
         return None
 
     def clear(self, optimizer: Any) -> None:
-        """Nothing is kept between steps."""
+        self._must_skip = False
 
     def land(self) -> None:
         """Nothing is in flight."""
 
-    def abandon(self, optimizer: Any) -> None:
-        """Nothing is kept between steps."""
+    abandon = clear
 
     def is_accumulating(self) -> bool:
         """Without hooks, there is no telling."""
@@ -57,9 +77,7 @@ class _LocalStepper(Stepper):
 class AdasumStepper(_LocalStepper):
     """Combines the changes in the weights at every step."""
 
-    def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any:
-        if (engine := self._engine()) is None:
-            return step(closure)
+    def _step(self, engine: Engine, optimizer: Any, step: Step, closure: Closure | None) -> Any:
         weights = [parameter.detach() for parameter in parameters_of(optimizer) if parameter.requires_grad]
         starts = [weight.clone() for weight in weights]
         result = step(closure)
@@ -83,14 +101,13 @@ class LocalSgdStepper(_LocalStepper):
     _steps = 0
     _era: tuple[Engine, int] | None = None
 
-    def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any:
+    def _step(self, engine: Engine, optimizer: Any, step: Step, closure: Closure | None) -> Any:
         result = step(closure)
-        if (engine := self._engine()) is not None:
-            if self._era != (engine, engine.joins):  # so that a newcomer and a joined rank count as the others do
-                self._era, self._steps = (engine, engine.joins), 0
-            self._steps += 1
-            if self._steps >= (self.policy.averaging_period or 1):
-                self.average_weights(optimizer)
+        if self._era != (engine, engine.joins):  # so that a newcomer and a joined rank count as the others do
+            self._era, self._steps = (engine, engine.joins), 0
+        self._steps += 1
+        if self._steps >= (self.policy.averaging_period or 1):
+            self.average_weights(optimizer)
         return result
 
     def average_weights(self, optimizer: Any) -> None:
@@ -106,7 +123,5 @@ class LocalSgdStepper(_LocalStepper):
             ]
             engine.run(Allreduce(engine.channels, sent, "optimizer.weights", AVERAGE, in_place=True))
             active = round(presence.item() * len(engine.ranks))
-            for weight in here:
-                if active < len(engine.ranks):
-                    weight.mul_(len(engine.ranks) / active)
-                torch.autograd.graph.increment_version(weight)  # amp's master weights follow by it
+            for weight in here if active < len(engine.ranks) else ():
+                weight.mul_(len(engine.ranks) / active)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import marshal
 import socket
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from horovod._control.status import GLOO_ON_ONE_HOST, LINK, SHARED_MEMORY
-from horovod._core import tracing
 from horovod._core.transport.base import Rounds, Transport
 from horovod._core.transport.fusion import Fuser
 from horovod._core.transport.gloo import Gloo
@@ -33,8 +33,8 @@ class Channels:
     rounds: Rounds
     _cpu: Transport
 
-    def __init__(self, meeting: Meeting | None, only_gloo: bool) -> None:
-        self._meeting, self._only_gloo = meeting, only_gloo
+    def __init__(self, meeting: Meeting | None, only_gloo: bool, instrument: Callable[[Any], Transport]) -> None:
+        self._meeting, self._only_gloo, self._instrument = meeting, only_gloo, instrument
         self.path = SHARED_MEMORY
         self.precedents: dict[Any, Any] = {}  # for express.py
         self._gpu: tuple[Transport, torch.device] | None = None
@@ -60,9 +60,7 @@ class Channels:
 
     def transport(self, device: torch.device) -> Transport:
         """From inside an operation, the transport for tensors on `device`."""
-        if tracing.recorder is not None:
-            return cast(Transport, tracing.TimedTransport(self._transport_for(device), tracing.recorder))
-        return self._transport_for(device)
+        return self._instrument(self._transport_for(device))
 
     def _transport_for(self, device: torch.device) -> Transport:
         if device.type == "cpu" or self.size == 1:

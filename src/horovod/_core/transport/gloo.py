@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import datetime
+import threading
 from typing import Any
 
 import torch
@@ -48,11 +49,17 @@ class Gloo(TorchGroup):
     def _connect(self) -> Any:
         """On another thread, since the constructor would sit out its time-out for a rank that dies meanwhile."""
         meeting, address = self._meeting, self._meeting.client.address
-        thread = concurrent.futures.ThreadPoolExecutor(1, "roundel-connect")
-        group = thread.submit(
-            _torch_private.gloo_group, self._store, meeting.index, meeting.size, address, _CONNECT_TIMEOUT
-        )
-        thread.shutdown(wait=False)
+        group: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+        def connect() -> None:
+            try:
+                arguments = self._store, meeting.index, meeting.size, address, _CONNECT_TIMEOUT
+                group.set_result(_torch_private.gloo_group(*arguments))
+            except BaseException as error:
+                group.set_exception(error)
+
+        # No executor, which refuses work once the main thread has returned.
+        threading.Thread(target=connect, name="roundel-connect", daemon=False).start()
         while not concurrent.futures.wait([group], TICK_SECONDS).done:
             meeting.keep_waiting()
         try:

@@ -54,10 +54,10 @@ def _reduce_compressed(
 def _dense_gradient(slot: Slot, is_joined: bool) -> torch.Tensor:
     """This rank's part, in the tensor that is to hold the result. A missing gradient counts as zero."""
     parameter = slot.parameter()
-    if is_joined:
-        return torch.zeros_like(parameter)
-    if (gradient := parameter.grad) is None:
-        gradient = parameter.grad = torch.zeros_like(parameter, dtype=getattr(parameter, "grad_dtype", None))
+    if is_joined or (gradient := parameter.grad) is None:
+        gradient = torch.zeros_like(parameter, dtype=getattr(parameter, "grad_dtype", None))
+        if not is_joined:
+            parameter.grad = gradient
     elif gradient.is_sparse:
         gradient = parameter.grad = gradient.to_dense()
     return gradient

@@ -213,7 +213,7 @@ class Ledger:
 def _traced(slots: Sequence[Slot], policy: Policy) -> contextlib.AbstractContextManager[None]:
     if (recorder := tracing.recorder) is None:
         return contextlib.nullcontext()
-    recorder.is_compressed |= isinstance(policy.compression, PowerSGD)
+    recorder.could_use_powersgd |= not isinstance(policy.compression, PowerSGD)
     return recorder.bucket([slot.name for slot in slots])
 
 

@@ -86,7 +86,7 @@ class PowerSGD:
 
         for matrix, left, right in zip(matrices, lefts, rights, strict=True):
             _expand(left, right, matrix)
-        if torch.stack([each.sum().isfinite() for each in (*rights, *whole)]).all():
+        if torch.stack([each.isfinite().all() for each in (*rights, *whole)]).all():
             for memory, right in zip(memories, rights, strict=True):
                 lengths = torch.linalg.vector_norm(right, dim=1, keepdim=True)
                 memory.right = torch.where((lengths > 0) & lengths.isfinite(), right / lengths, memory.right)
