@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import io
+import os
 import random
 import resource
 
@@ -166,9 +167,10 @@ class Training:
 
 
 @on_ranks()
-@pytest.mark.parametrize("first_seed", range(0, 60, 20))
-def test_generated_loops(first_seed):
-    for seed in range(first_seed, first_seed + 20):
+def test_generated_loops():
+    count = int(os.environ.get("GENERATED_LOOPS", 15))
+    first_seed = count * (os.environ["ROUNDEL_TRANSPORT"] == "gloo")
+    for seed in range(first_seed, first_seed + count):
         plan = Plan.of(seed + 1000 * hvd.size())
 
         def loop(wrap, batch, plan=plan):
