@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch
-# Passed on to pytest or to the benchmark driver.
+# Passed on to pytest or to the benchmark driver. ARGS="-m ''" adds the slow tests.
 ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
@@ -14,7 +14,7 @@ export PATH := $(BIN):$(PATH)
 # Or every rank would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-extras lint bench
+.PHONY: demo test test-extras install-extras lint bench
 
 demo: $(STAMP)
 	"$(BIN)/horovodrun" -np 2 python examples/digits.py
@@ -22,7 +22,9 @@ demo: $(STAMP)
 test: $(STAMP)
 	"$(BIN)/python" -m pytest $(ARGS)
 
-test-extras: $(STAMP)-extras
+install-extras: $(STAMP)-extras
+
+test-extras: install-extras
 	"$(BIN)/python" -m pytest tests/extras $(ARGS)
 
 lint: $(STAMP)
@@ -41,6 +43,6 @@ $(STAMP): pyproject.toml
 
 # Compiling every file would take minutes, and few are imported. tf-keras would bring a second build of TensorFlow.
 $(STAMP)-extras: $(STAMP)
-	$(INSTALL) --no-compile '$(TORCH)' --editable '.[dev,dev-extras]'
+	$(INSTALL) --no-compile '$(TORCH)' --editable '.[dev,keras,lightning,ignite,ray,spark,dev-extras]'
 	$(INSTALL) --no-compile --no-deps tf-keras
 	touch "$@"

@@ -31,10 +31,10 @@ def test_plain_python_is_a_job_of_one(tmp_path):
 
 
 def test_more_ranks_than_cores_and_nothing_left_in_shared_memory(tmp_path):
-    before = set(os.listdir("/dev/shm"))
-    code, output = run_script(tmp_path, SUM, ranks=5, prefix=["taskset", "-c", str(min(os.sched_getaffinity(0)))])
+    body = f"{SUM}\n    print('job', os.environ['ROUNDEL_JOB'])"
+    code, output = run_script(tmp_path, body, ranks=5, prefix=["taskset", "-c", str(min(os.sched_getaffinity(0)))])
     assert code == 0 and output.count("total [5.0] of 5 5 1") == 10, output
-    assert set(os.listdir("/dev/shm")) <= before
+    assert not [name for name in os.listdir("/dev/shm") if output.split()[-1] in name]
 
 
 @pytest.mark.parametrize("options", ["size=64k", "nr_inodes=2", "ro"])

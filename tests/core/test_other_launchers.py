@@ -98,17 +98,20 @@ def test_torchrun_on_one_host_with_a_restart():
     check(TWO_ON_ONE, [*launcher, *RANK, "die_once", "again"], on_one_host=True, leftovers=1)
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_hosts_with_a_restart(hosts):
     launcher = [*TORCHRUN, "--nnodes=2", f"--master-addr={FIRST_ADDRESS}", "--max-restarts=1"]
     check(ONE_ON_EACH, *([*enter, *launcher, f"--node-rank={at}", *RANK, "die_once"] for at, enter in enumerate(hosts)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [("own_group", "init"), ("again", "init", "own_group")], ids=["before", "after"])
 def test_master_port_is_shared_with_the_users_process_group(hosts, steps):
     variables = {"MASTER_ADDR": FIRST_ADDRESS, "LOCAL_RANK": 0, "GLOO_SOCKET_IFNAME": "wire"}
     check(ONE_ON_EACH, *([*enter, *by_hand(at, **variables), *RANK, *steps] for at, enter in enumerate(hosts)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("secret", ["", "a secret"], ids=["file", "store"])
 def test_srun_variables_on_two_hosts_find_the_route(hosts, secret):
     step = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 3, "SLURM_STEP_NUM_NODES": 2}
@@ -135,6 +138,7 @@ def test_mpirun_inside_other_launchers_variables(flavour):
     check(TWO_ON_ONE, [*outer, *MPIRUN[flavour], "-np", "2", *RANK, "again"], on_one_host=True)
 
 
+@pytest.mark.slow
 def test_mpi4py_communicators():
     require("mpirun.openmpi")
     pytest.importorskip("mpi4py")
@@ -150,6 +154,7 @@ def test_aprun_variables_with_mpi4py(hosts):
     check(TWO_ON_ONE, [*launcher, *as_aprun, *RANK])
 
 
+@pytest.mark.slow
 def test_rank_zero_outlasts_the_start_of_ranks_outside_its_comm():
     check([[0, 1, 0, 1], *TWO_ON_ONE], *([*by_hand(rank, 3), *RANK, "apart"] for rank in range(3)))
 
@@ -161,6 +166,7 @@ def test_a_timeout_says_who_is_missing():
     assert not invitations()
 
 
+@pytest.mark.slow
 def test_a_given_secret_is_never_published_and_ctrl_c_ends_the_wait():
     with started([*by_hand(0, ROUNDEL_SECRET="swordfish"), *RANK]) as first:
         while not invitations():

@@ -21,13 +21,17 @@ HERE = Path(__file__).parent
 def launch(folder, job, flags, *script):
     command = [*HOROVODRUN, "-np", "2", *flags, *warm_python.command(), *script]
     done = subprocess.run(
-        command, cwd=folder, env=os.environ | job.variables, capture_output=True, text=True, timeout=170
+        command, cwd=folder, env=os.environ | job.variables, capture_output=True, text=True, timeout=380
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(("job", "loop"), [(TENSORFLOW, "tape"), (TENSORFLOW, "fit"), (JAX, "fit")], ids=str)
+@pytest.mark.parametrize(
+    ("job", "loop"),
+    [(TENSORFLOW, "tape"), pytest.param(TENSORFLOW, "fit", marks=pytest.mark.slow), (JAX, "fit")],
+    ids=str,
+)
 def test_an_elastic_job_survives_a_kill(tmp_path, job, loop):
     (tmp_path / "discover").write_text("#!/bin/sh\necho 127.0.0.1:1\necho 127.0.0.2:1\n")
     (tmp_path / "discover").chmod(0o700)

@@ -208,6 +208,7 @@ def test_an_elastic_workers_error_is_raised(_):
     assert_nothing_is_left()
 
 
+@pytest.mark.slow
 @inside
 def test_the_example(_):
     with mock.patch.object(sys, "argv", ["ray_digits.py", "--epochs", "3"]):

@@ -102,6 +102,7 @@ def test_too_few_slots_are_reported(context):
     assert_nothing_is_left(context)
 
 
+@pytest.mark.slow
 @inside
 def test_the_example(_):
     with mock.patch.object(sys, "argv", ["spark_digits.py", "--epochs", "3"]):

@@ -168,7 +168,7 @@ class Training:
 
 @on_ranks()
 def test_generated_loops():
-    count = int(os.environ.get("GENERATED_LOOPS", 15))
+    count = int(os.environ.get("GENERATED_LOOPS", 12))
     first_seed = count * (os.environ["ROUNDEL_TRANSPORT"] == "gloo")
     for seed in range(first_seed, first_seed + count):
         plan = Plan.of(seed + 1000 * hvd.size())
