@@ -7,7 +7,6 @@ import os
 import random
 import resource
 
-import pytest
 import torch
 from reference import assert_matches_one_process, batches, fit, mlp
 from torch import nn, optim
