@@ -50,6 +50,7 @@ class Observer:
 
     def status(self, engines: dict[str, Engine], now: float) -> Status:
         frames = _current_frames()
+        del frames[threading.get_ident()]  # or a cycle would keep every thread's locals, gradients among them
         training = frames.get(Engine.training_thread or 0)
         waits, first_seen, waiting_threads = [], {}, set[int]()
         for group, engine in engines.items():
