@@ -35,6 +35,7 @@ class HorovodStrategy(_Base):
 
     strategy_name = "horovod"
     is_distributed = True  # or Lightning gives every rank all the data
+    parallel_devices: Any  # the Trainer fills it in
     _origin: tuple[type, str] | None = None
 
     def __init__(
@@ -69,8 +70,9 @@ class HorovodStrategy(_Base):
     @accelerator.setter
     def accelerator(self, accelerator: Any) -> None:
         if self._origin is None:
-            devices, package = vars(self).pop("parallel_devices"), _packages.package_of(accelerator)
-            self.__class__ = _packages.class_for(type(self), package)
+            devices, package = self.__dict__.pop("parallel_devices"), _packages.package_of(accelerator)
+            own_class: Any = type(self)
+            self.__class__ = _packages.class_for(own_class, package)
             super().__init__(None, devices, self.cluster_environment, self._checkpoint_io, self._precision_plugin)
         self._accelerator = accelerator
 
