@@ -44,7 +44,8 @@ def test_hosts_come_and_go_with_no_commit(tmp_path):
     ]
     with ElasticJob(tmp_path, HOSTS[:3], least=2, faults=faults, commits=False, has_pair=True) as job:
         steps = job.audit()
-    assert sizes(steps)[:3] == [3, 2, 3] and sizes(steps)[-1] == 2
+    # The last reset may come after the last step.
+    assert sizes(steps)[:3] == [3, 2, 3] and job.journal("synced")[-1]["size"] == 2
     assert "going back" not in (tmp_path / "output").read_text()
     for worker in job.journal("started"):
         events = [entry["event"] for entry in job.journal() if entry["pid"] == worker["pid"]]
