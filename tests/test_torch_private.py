@@ -89,6 +89,13 @@ def test_the_base_of_every_batch_norm():
     assert not issubclass(torch.nn.InstanceNorm2d, private.BatchNorm)
 
 
+def test_a_batch_norm_lets_its_subclass_check_the_input():
+    seen = []
+    kind = type("Checked", (private.BatchNorm,), {private.BATCH_NORM_CHECK: lambda _, rows: seen.append(rows.shape)})
+    kind(3)(torch.ones(2, 3))
+    assert seen == [(2, 3)]
+
+
 def test_is_profiling():
     with torch.profiler.profile():
         assert private.is_profiling()

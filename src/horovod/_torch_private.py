@@ -22,6 +22,8 @@ map_leaves: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
 check_and_multiply: Callable[..., None] = torch._amp_foreach_non_finite_check_and_unscale_
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
+# The method with which a BatchNorm's forward() checks its input.
+BATCH_NORM_CHECK = "_check_input_dim"
 # GradScaler.step reads this attribute of an optimizer before it looks at a gradient.
 SCALER_PROBE = "_step_supports_amp_scaling"
 # An optimizer class whose `step` lacks this mark gets its step hooks attached a second time.

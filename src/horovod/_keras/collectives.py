@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from horovod._core import coordination
+from horovod._core.exports import Average
 from horovod._core.process_sets import ProcessSet, global_process_set
 from horovod._core.reduction import choose_op, reduction_of
 from horovod._keras import host
 from horovod._keras.arrays import HostFunction
-from horovod._keras.basics import Average
 from horovod._keras.compression import Compression
 from horovod._keras.library import backend, keras
 

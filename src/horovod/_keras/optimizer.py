@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from horovod._core.exports import Average, Sum
 from horovod._core.process_sets import ProcessSet, global_process_set
 from horovod._errors import ArgumentError
 from horovod._keras import hooks
 from horovod._keras.backends import backend_named
-from horovod._keras.basics import Average, Sum
 from horovod._keras.compression import Compression
 from horovod._keras.gradients import Reducer, weights_of
 from horovod._keras.library import backend, keras

@@ -1,7 +1,7 @@
 """Horovod's Keras API, on TensorFlow, PyTorch or JAX: `import horovod.keras as hvd`."""
 
-from horovod._keras import basics as _basics
-from horovod._keras.basics import *  # noqa: F403
+from horovod._core import exports as _exports
+from horovod._core.exports import *  # noqa: F403
 from horovod._keras.collectives import (
     allgather,
     allgather_object,
@@ -30,4 +30,4 @@ __all__ = [
     "load_model",
     "reducescatter",
 ]
-__all__ += _basics.__all__
+__all__ += _exports.__all__

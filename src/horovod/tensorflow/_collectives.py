@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from horovod._core.coordination import Join
+from horovod._core.exports import Average, Sum
 from horovod._core.process_sets import ProcessSet, engine_of, global_process_set
 from horovod._core.reduction import Reduction, choose_op, reduction_of
 from horovod._keras.backends.tensorflow import BACKEND, in_explicit_graph, tf
-from horovod._keras.basics import Average, Sum
 from horovod._keras.compression import Compression
 from horovod.tensorflow import _derivatives, _explicit_graph
 from horovod.tensorflow._job_ops import ask

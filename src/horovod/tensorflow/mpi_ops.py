@@ -1,7 +1,7 @@
 """The collectives and the questions about a job, at Horovod's path for them. No MPI is involved."""
 
-from horovod._keras import basics as _basics
-from horovod._keras.basics import *  # noqa: F403
+from horovod._core import exports as _exports
+from horovod._core.exports import *  # noqa: F403
 from horovod.tensorflow._collectives import (
     allgather,
     allreduce,
@@ -33,4 +33,4 @@ __all__ = [
     "reducescatter",
     "size_op",
 ]
-__all__ += _basics.__all__
+__all__ += _exports.__all__

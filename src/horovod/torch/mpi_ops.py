@@ -1,35 +1,7 @@
 """The collectives and the questions about a job, at Horovod's path for them. No MPI is involved."""
 
-from horovod._core.basics import (
-    ccl_built,
-    cross_rank,
-    cross_size,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    is_homogeneous,
-    local_rank,
-    local_size,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    rank,
-    rocm_built,
-    size,
-)
-from horovod._core.process_sets import ProcessSet, global_process_set
-from horovod._core.session import (
-    add_process_set,
-    init,
-    is_initialized,
-    remove_process_set,
-    shutdown,
-    start_timeline,
-    stop_timeline,
-)
-from horovod._core.transport.arithmetic import ReduceOp as _ReduceOp
+from horovod._core import exports as _exports
+from horovod._core.exports import *  # noqa: F403
 from horovod._errors import HorovodInternalError
 from horovod.torch._allreduce import (
     allreduce,
@@ -62,18 +34,8 @@ from horovod.torch._collectives import (
 )
 from horovod.torch._handles import poll, synchronize
 
-Average, Sum, Adasum, Min, Max, Product = _ReduceOp
-
 __all__ = [
-    "Adasum",
-    "Average",
     "HorovodInternalError",
-    "Max",
-    "Min",
-    "ProcessSet",
-    "Product",
-    "Sum",
-    "add_process_set",
     "allgather",
     "allgather_async",
     "allreduce",
@@ -87,14 +49,6 @@ __all__ = [
     "broadcast_",
     "broadcast_async",
     "broadcast_async_",
-    "ccl_built",
-    "cross_rank",
-    "cross_size",
-    "cuda_built",
-    "ddl_built",
-    "global_process_set",
-    "gloo_built",
-    "gloo_enabled",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",
@@ -103,26 +57,11 @@ __all__ = [
     "grouped_allreduce_async_",
     "grouped_reducescatter",
     "grouped_reducescatter_async",
-    "init",
-    "is_homogeneous",
-    "is_initialized",
     "join",
-    "local_rank",
-    "local_size",
-    "mpi_built",
-    "mpi_enabled",
-    "mpi_threads_supported",
-    "nccl_built",
     "poll",
-    "rank",
     "reducescatter",
     "reducescatter_async",
-    "remove_process_set",
-    "rocm_built",
-    "shutdown",
-    "size",
     "sparse_allreduce_async",
-    "start_timeline",
-    "stop_timeline",
     "synchronize",
 ]
+__all__ += _exports.__all__

@@ -10,7 +10,7 @@ from torch import Tensor
 from horovod._core.process_sets import ProcessSet, global_process_set
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._errors import ArgumentError
-from horovod._torch_private import BatchNorm
+from horovod._torch_private import BATCH_NORM_CHECK, BatchNorm
 from horovod.torch._allreduce import allreduce_
 
 __all__ = ["SyncBatchNorm"]
@@ -34,7 +34,7 @@ class SyncBatchNorm(BatchNorm):
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
 
-    def _check_input_dim(self, input: Tensor) -> None:
+    def _check_shape(self, input: Tensor) -> None:
         if input.ndim < 2 or input.shape[1] != self.num_features:
             raise ArgumentError(
                 f"SyncBatchNorm needs an input of shape (N, {self.num_features}, ...), and got {list(input.shape)}."
@@ -44,7 +44,7 @@ class SyncBatchNorm(BatchNorm):
         ranks = global_process_set if self._process_set is None else self._process_set
         if (not self.training and self.running_mean is not None) or ranks.size() == 1 or not ranks.included():
             return super().forward(input)
-        self._check_input_dim(input)
+        self._check_shape(input)
         count, mean, variance = _statistics(input.detach(), ranks)
         if count == 1:
             raise ArgumentError("SyncBatchNorm needs more than 1 value per channel, and all ranks together have 1.")
@@ -60,6 +60,9 @@ class SyncBatchNorm(BatchNorm):
             momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
             for running, new in (self.running_mean, mean), (self.running_var, variance * count / (count - 1)):
                 running.copy_(running.double().lerp(new, momentum))
+
+
+setattr(SyncBatchNorm, BATCH_NORM_CHECK, SyncBatchNorm._check_shape)
 
 
 def _widened(values: Tensor) -> Tensor:

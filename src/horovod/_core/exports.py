@@ -1,4 +1,4 @@
-"""The names that the TensorFlow and Keras modules all take from the core as they are."""
+"""The public names that every framework's module takes from the core as they are."""
 
 from horovod._core.basics import (
     ccl_built,
