@@ -173,6 +173,7 @@ _has_state = False  # this worker has been in the first generation, or has compl
 def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], object]) -> Any:
     global _has_state
     _has_state |= session.is_founder
+    state.save()  # a checkpoint may have been loaded since the state was made, and the first sync may fail
     if elastic.is_newcomer():
         session.renew(_has_state)
     is_reset, loss = False, None
