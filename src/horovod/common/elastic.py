@@ -17,6 +17,11 @@ from horovod._errors import ArgumentError, HorovodInternalError, HostsUpdatedInt
 
 __all__ = ["ObjectState", "State", "run_fn"]
 
+_UNSYNCED = (
+    "WARNING: rank 0 was lost before it had shared its state, so a checkpoint that it alone loaded is NOT in use. "
+    "Load the checkpoint on every rank to be safe from this. Training starts from another worker's own state"
+)
+
 
 class State:
     """What an elastic job keeps when workers come and go. A subclass provides save(), restore() and sync().
@@ -177,6 +182,7 @@ def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], obj
     if elastic.is_newcomer():
         session.renew(_has_state)
     is_reset, loss = False, None
+    has_roots_state = session.current().placement.rank == 0
     while True:
         try:
             if is_reset:
@@ -185,11 +191,11 @@ def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], obj
                 if loss is None:
                     state.save()  # check_host_updates() alone has not, and the sync may yet fail
                 else:
-                    _roll_back(state, loss)
+                    _roll_back(state, loss, has_roots_state)
                 reset()
                 state.on_reset()
             state._sync_and_save()
-            _has_state = True
+            _has_state = has_roots_state = True
             result = train()
             # A rank that left early would be missed if the rest had to go back.
             engine_of(global_process_set).run(Agreement("return from hvd.elastic.run", {}))
@@ -200,7 +206,8 @@ def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], obj
             is_reset, loss = True, None
 
 
-def _roll_back(state: State, loss: str) -> None:
+def _roll_back(state: State, loss: str, has_roots_state: bool) -> None:
     if session.current().placement.rank == 0:
-        print(f"Roundel: going back to the last commit, since {loss}", file=sys.stderr, flush=True)
+        text = "going back to the last commit" if has_roots_state else _UNSYNCED
+        print(f"Roundel: {text}, since {loss}", file=sys.stderr, flush=True)
     state.restore()
