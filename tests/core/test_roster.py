@@ -9,10 +9,10 @@ class Job:
         self.roster.expect(list(range(size)))
         self.apply(*range(size))
 
-    def apply(self, *workers, has_state=True):
+    def apply(self, *workers, has_state=True, missed=0):
         for worker in workers:
             self.roster.apply(
-                worker, None, has_state, lambda answer, worker=worker: self.answers.update({worker: answer})
+                worker, None, has_state, missed, lambda answer, worker=worker: self.answers.update({worker: answer})
             )
 
     def add(self, *workers):
@@ -58,6 +58,14 @@ def test_the_last_holder_hands_the_state_over_before_it_leaves():
     job.apply(0, 2)
     assert job.events[1:] == [Dismissed(1), Shortage(0), Formed(1, [0, 2]), Dismissed(0), Formed(2, [2])]
     assert job.answers[0] == {"value": None}
+
+
+def test_the_worker_that_missed_fewest_commits_comes_first():
+    job = Job(4, least=1)
+    job.roster.remove(3)
+    job.apply(0, missed=5)
+    job.apply(2, 1, missed=2)
+    assert job.events[-1] == Formed(1, [1, 2, 0])
 
 
 def test_training_never_restarts_from_a_newcomer():

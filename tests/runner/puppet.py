@@ -60,7 +60,7 @@ class Puppet:
         self.waiting_since = None
         if self.is_elastic:
             has_state = self.has_state or not self.ask("is_under_way")
-            answer = self.ask("apply", introduction=self.host, has_state=has_state) or sys.exit(0)
+            answer = self.ask("apply", introduction=self.host, has_state=has_state, missed_commits=0) or sys.exit(0)
         else:
             workers = list(range(int(os.environ["HOROVOD_SIZE"])))
             answer = 0, workers, self.ask("gather", key="init", workers=workers, value=self.host)

@@ -216,6 +216,6 @@ class Coordinator:
         roster = self._elastic_roster()
         if message["type"] == "apply":
             self._monitor.attendance(worker).parting = None  # it called shutdown() only to call init()
-            roster.apply(worker, message["introduction"], message["has_state"], reply)
+            roster.apply(worker, message["introduction"], message["has_state"], message["missed_commits"], reply)
         else:
             reply({"value": roster.absent() if message["type"] == "absent" else roster.generations > 0})

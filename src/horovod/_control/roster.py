@@ -16,12 +16,13 @@ _BATCH_SECONDS = 10.0  # a newcomer waits this long for those that started with 
 class _Application(NamedTuple):
     introduction: Any
     has_state: bool
+    missed_commits: int  # the others', while it waited in join()
     reply: Reply
     since: float
 
 
 class Roster:
-    """Ranks go by seniority, so rank 0 holds the state and stays rank 0 for as long as it lives."""
+    """Ranks go by seniority, with the holders of the latest state first, since the state is copied from rank 0."""
 
     def __init__(self, least: int, publish: Callable[[Event], None], send: Callable[[int, Message], None]) -> None:
         self._least, self._publish, self._send = least, publish, send
@@ -46,11 +47,11 @@ class Roster:
         self._waiting.pop(worker, None)
         self.review()
 
-    def apply(self, worker: int, introduction: Any, has_state: bool, reply: Reply) -> None:
+    def apply(self, worker: int, introduction: Any, has_state: bool, missed_commits: int, reply: Reply) -> None:
         if worker not in self._alive:
             reply({"error": "the launcher has given this worker up"})
             return
-        self._waiting[worker] = _Application(introduction, has_state, reply, time.monotonic())
+        self._waiting[worker] = _Application(introduction, has_state, missed_commits, reply, time.monotonic())
         self.review()
 
     def absent(self) -> list[int]:
@@ -81,7 +82,7 @@ class Roster:
 
     def _form(self) -> None:
         seniority = {worker: rank for rank, worker in enumerate(self.members)}
-        holders = [worker for worker in self.members if worker in self._waiting and self._waiting[worker].has_state]
+        holders = self._holders()
         if self.generations and not holders:
             if not self._is_finishing and self._is_first("lost"):
                 self._publish(StateLost())
@@ -106,6 +107,16 @@ class Roster:
         for application in applications.values():
             application.reply({"value": [number, self.members, introductions]})
         self._announce_changes()  # a courier leaves at the first commit
+
+    def _holders(self) -> list[int]:
+        """The members with the latest state. A loss inside commit() makes none miss it, and so demotes none."""
+        missed = {
+            worker: application.missed_commits
+            for worker in self.members
+            if (application := self._waiting.get(worker)) and application.has_state
+        }
+        fewest = min(missed.values(), default=0)
+        return [worker for worker, count in missed.items() if count == fewest]
 
     def _dismiss(self, worker: int) -> None:
         self._alive.discard(worker)

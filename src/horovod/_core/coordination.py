@@ -43,6 +43,7 @@ class ChangeCheck(Operation):
     """A barrier, whose result says whether any rank has heard that workers are to come or go, and all are ready."""
 
     kind = "check_host_updates"
+    missed = 0  # those that join() has stood in for since this rank last saved its state
 
     def __init__(self, has_heard: bool, is_ready: bool) -> None:
         self.detail = has_heard, is_ready
@@ -71,6 +72,8 @@ class Join(Operation):
     def stand_in(self, key: Key, spec: Hashable) -> Operation:
         if key[0] == Allreduce.kind:
             return Allreduce.neutral(self._channels, spec, self._device_for)
+        if key[0] == ChangeCheck.kind:
+            ChangeCheck.missed += 1
         is_barrier = key[0] in (Barrier.kind, ChangeCheck.kind)
         return Barrier() if is_barrier or self._others is None else self._others(key)
 

@@ -81,7 +81,7 @@ def meet(comm: Any, settings: Settings) -> Membership:
 _generations: list[int] = []  # that this process has been in
 
 
-def meet_next_generation(settings: Settings, has_state: bool) -> Membership:
+def meet_next_generation(settings: Settings, has_state: bool, missed_commits: int = 0) -> Membership:
     """Wait for the other workers of an elastic job. Exits, with code 0, if the job no longer wants this one."""
     client, patience = _elastic_client(settings), Patience(settings.start_timeout)
     is_first = not client.ask("is_under_way", lambda: None)
@@ -97,7 +97,7 @@ def meet_next_generation(settings: Settings, has_state: bool) -> Membership:
     # The local rank chooses a GPU, so it stays what the launcher made it.
     own = _introduction(client, settings, int(os.environ["HOROVOD_LOCAL_RANK"]))
     with watchdog_of(client).between_generations():
-        answer = client.ask("apply", keep_waiting, introduction=own, has_state=has_state)
+        answer = client.ask("apply", keep_waiting, introduction=own, has_state=has_state, missed_commits=missed_commits)
     if answer is None:
         sys.exit(0)
     number, workers, answers = answer

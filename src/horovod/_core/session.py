@@ -14,7 +14,7 @@ from typing import Any
 from horovod._control import last_words
 from horovod._control.generation import StallLimits
 from horovod._core import process_sets, tracing
-from horovod._core.coordination import Agreement, broadcast_object
+from horovod._core.coordination import Agreement, ChangeCheck, broadcast_object
 from horovod._core.engine import Engine
 from horovod._core.launchers import mpi
 from horovod._core.launchers.hosting import finish_step
@@ -191,7 +191,8 @@ def _try_next_generation(has_state: bool) -> None:
         settings = current().settings
         for process_set in registered.values():
             _disconnect(process_set)
-        _begin(session := Session(settings, meet_next_generation(settings, has_state), current().timeline))
+        membership = meet_next_generation(settings, has_state, ChangeCheck.missed)
+        _begin(session := Session(settings, membership, current().timeline))
         global_process_set.ranks = list(range(size := session.placement.size))
         session.connect(global_process_set)
         # A newcomer has not seen the sets that were added or removed since the start.

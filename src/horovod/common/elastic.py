@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from horovod._core import elastic, session
-from horovod._core.coordination import Agreement
+from horovod._core.coordination import Agreement, ChangeCheck
 from horovod._core.process_sets import engine_of, global_process_set
 from horovod._core.tracing import Steps
 from horovod._errors import ArgumentError, HorovodInternalError, HostsUpdatedInterrupt
@@ -55,8 +55,7 @@ class State:
         Between a backward pass and its step it saves nothing, since the samples would count and their gradients not.
         """
         if self._is_between_steps():
-            self.save()
-            self._steps_at_commit = Steps.taken
+            self._save_as_commit()
         elif Steps.taken != self._steps_at_commit:
             warnings.warn(
                 "state.commit() saved nothing, because gradients are waiting for a step. Call it after "
@@ -95,8 +94,11 @@ class State:
             self.sync()
         finally:
             self._is_saved_afterwards = False
+        self._save_as_commit()
+
+    def _save_as_commit(self) -> None:
         self.save()
-        self._steps_at_commit = Steps.taken
+        self._steps_at_commit, ChangeCheck.missed = Steps.taken, 0
 
 
 class ObjectState(State):
@@ -178,7 +180,7 @@ _has_state = False  # this worker has been in the first generation, or has compl
 def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], object]) -> Any:
     global _has_state
     _has_state |= session.is_founder
-    state.save()  # a checkpoint may have been loaded since the state was made, and the first sync may fail
+    state._save_as_commit()  # a checkpoint may have been loaded since the state was made, and the first sync may fail
     if elastic.is_newcomer():
         session.renew(_has_state)
     is_reset, loss = False, None
@@ -204,6 +206,7 @@ def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], obj
             is_reset, loss = True, str(error)
         except HostsUpdatedInterrupt:
             is_reset, loss = True, None
+            ChangeCheck.missed = 0  # this rank goes on from its present state
 
 
 def _roll_back(state: State, loss: str, has_roots_state: bool) -> None:
