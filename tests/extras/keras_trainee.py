@@ -42,6 +42,12 @@ def tape_step(x, y):
     model.optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
 
 
+def step_and_undo():
+    """Horovod's scripts step in a reset callback, to pair with a newcomer's warm-up."""
+    step(X[:2], Y[:2]) if USES_TAPE else model.fit(X[:2], Y[:2], verbose=0)
+    state.restore()
+
+
 @hvd.elastic.run
 def train(state):
     while USES_TAPE and hvd.size() < 2:  # for the replacement
@@ -80,6 +86,7 @@ if USES_TAPE:
 else:
     model = make_model(seed, hvd.DistributedOptimizer)
     state = hvd.elastic.KerasState(model, epoch=0, batch=0)
+state.register_reset_callbacks([step_and_undo])
 train(state)
 
 alone = make_model(0, lambda optimizer: optimizer)

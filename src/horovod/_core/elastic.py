@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 from horovod._core import session
 from horovod._core.coordination import ChangeCheck
 from horovod._core.process_sets import engine_of, global_process_set
+
+_is_resetting = False  # not per thread, since a graph runs its collectives on threads of its own
 
 
 def is_elastic() -> bool:
@@ -14,6 +19,24 @@ def is_elastic() -> bool:
 def is_newcomer() -> bool:
     """Whether this worker was started for a job that is under way, and has not joined it yet."""
     return session.current().membership.is_provisional
+
+
+def is_awaiting_sync() -> bool:
+    """Whether this worker is a newcomer, or is in its reset callbacks.
+
+    Its peers may not be running the same code, and the sync will make all alike, so it sets up and warms up alone.
+    """
+    return is_newcomer() or _is_resetting
+
+
+@contextlib.contextmanager
+def resetting() -> Iterator[None]:
+    global _is_resetting
+    _is_resetting = True
+    try:
+        yield
+    finally:
+        _is_resetting = False
 
 
 def has_membership_changed(is_ready: bool = True) -> bool:

@@ -52,7 +52,7 @@ class BroadcastGlobalVariablesCallback(Callback):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._sent, self._is_first_batch = {}, True
-        if elastic.is_newcomer():
+        if elastic.is_awaiting_sync():
             return
         backend().settle()
         model = self.model
@@ -85,7 +85,7 @@ class BroadcastGlobalVariablesCallback(Callback):
     def _broadcast_new(self) -> None:
         shared = variables.shared_variables(self.model, variables.optimizers_of(self.model), self._local)
         new = {id(each): each for each in shared if id(each) not in self._sent}
-        if new and not elastic.is_newcomer():
+        if new and not elastic.is_awaiting_sync():
             backend().settle()
             variables.broadcast(list(new.values()), self.root_rank, global_process_set)
             self._sent |= new
@@ -98,7 +98,7 @@ class MetricAverageCallback(Callback):
         super().__init__()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        if logs is None or elastic.is_newcomer():
+        if logs is None or elastic.is_awaiting_sync():
             return
         backend().settle()
         own = {name: value for name in logs if (value := np.asarray(logs[name])).dtype.kind in "biuf"}

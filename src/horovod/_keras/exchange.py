@@ -95,7 +95,7 @@ class Exchange:
         if self.passes_per_step > 1:
             tensors, present, is_step = self._accumulate(step, tensors)
         if is_step:
-            if elastic.is_newcomer() or not self.process_set.included() or self.process_set.size() == 1:
+            if elastic.is_awaiting_sync() or not self.process_set.included() or self.process_set.size() == 1:
                 tensors = [tensor.clone() for tensor in tensors]
             else:
                 tensors, present = self._reduce(step, tensors, present, extras)

@@ -48,6 +48,10 @@ class VariableState(ObjectState):
     def _shared_variables(self) -> Sequence[Any]:
         return self._kept_variables()
 
+    def on_reset(self) -> None:
+        super().on_reset()
+        library.backend().settle()  # a callback's step must run while steps are still local
+
     def save(self) -> None:
         self._save_variables()
         super().save()

@@ -117,7 +117,7 @@ class ObjectState(State):
         self._assign(self._copy(self._saved_state))
 
     def sync(self) -> None:
-        if elastic.is_newcomer():  # called ahead of `run`, which will sync when the others do
+        if elastic.is_awaiting_sync():  # `run` will sync when the others do
             return
         self._broadcast()
         if not self._is_saved_afterwards:
@@ -195,7 +195,8 @@ def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], obj
                 else:
                     _roll_back(state, loss, has_roots_state)
                 reset()
-                state.on_reset()
+                with elastic.resetting():
+                    state.on_reset()
             state._sync_and_save()
             _has_state = has_roots_state = True
             result = train()

@@ -52,7 +52,7 @@ def differentiable(
 
     def forward(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         results = function(tensors)
-        is_counted = name is None and not elastic.is_newcomer()
+        is_counted = name is None and not elastic.is_awaiting_sync()
         return [*results, torch.tensor(_serials.next(engine_of(process_set)) if is_counted else 0, device="cpu")]
 
     def check_order(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

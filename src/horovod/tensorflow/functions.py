@@ -23,7 +23,7 @@ def broadcast_variables(
 ) -> None:
     """Assign the root's values to the variables. `inplace` changes nothing.
 
-    A newcomer to an elastic job skips this until hvd.elastic.run, which gives it the state.
+    An elastic job skips this on a newcomer and in a reset callback, since hvd.elastic.run is about to sync the state.
     """
     variables = list(variables)
     if strays := [each for each in variables if not hasattr(each, "assign")]:
@@ -33,13 +33,13 @@ def broadcast_variables(
     if not variables:
         warnings.warn("broadcast_variables got no variables. Call it once the model is built.", stacklevel=3)
     if tf.executing_eagerly():
-        if not elastic.is_newcomer():
+        if not elastic.is_awaiting_sync():
             _variables.broadcast(variables, root_rank, process_set)
     elif variables:
         send = host.broadcast(root_rank, "variables", process_set)
 
         def receive(tensors: list[Any]) -> Any:
-            return [tensor.clone() for tensor in tensors] if elastic.is_newcomer() else send(tensors)
+            return [tensor.clone() for tensor in tensors] if elastic.is_awaiting_sync() else send(tensors)
 
         tensors = [tf.convert_to_tensor(each) for each in variables]
         values = BACKEND.run(receive, tensors, [(each.dtype, each.shape) for each in tensors])

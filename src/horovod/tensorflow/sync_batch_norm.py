@@ -72,7 +72,7 @@ def _global_moments(inputs: Any, axes: Any, keep_dims: bool, mask: Any = None) -
 
 
 def _sum_on_host(tensors: list[torch.Tensor]) -> Any:
-    if elastic.is_newcomer():
+    if elastic.is_awaiting_sync():
         return [tensors[0].clone()]
     return host.allreduce(SUM, None, global_process_set)(tensors)
 
