@@ -10,7 +10,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from horovod._core import coordination
+from horovod._core import coordination, elastic
 from horovod._core.collectives import Broadcast
 from horovod._core.process_sets import ProcessSet, engine_of, global_process_set, root_in
 from horovod._core.tensors import usable
@@ -39,7 +39,8 @@ def broadcast_parameters(
 ) -> None:
     """Overwrite a model's state_dict(), named_parameters() or parameters() with the root's.
 
-    If the models differ, every rank raises a MismatchError that names the tensor.
+    If the models differ, every rank raises a MismatchError that names the tensor. An elastic job skips this on a
+    newcomer and in a reset callback, since hvd.elastic.run is about to sync the state.
     """
     if isinstance(params, torch.Tensor) or not isinstance(params, Iterable):
         raise ArgumentError(
@@ -51,7 +52,8 @@ def broadcast_parameters(
     ]
     named.sort(key=lambda pair: pair[0])
     tensors = [usable(tensor, f"broadcast_parameters, at {name!r},") for name, tensor in named]
-    _broadcast_all(tensors, [name for name, _ in named], "parameters", root_rank, process_set)
+    if not elastic.is_awaiting_sync():
+        _broadcast_all(tensors, [name for name, _ in named], "parameters", root_rank, process_set)
 
 
 def _broadcast_all(
@@ -70,7 +72,17 @@ def broadcast_optimizer_state(
     model: torch.nn.Module | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Copy the root's optimizer state and settings to every rank. It takes no step, and needs no `model`."""
+    """Copy the root's optimizer state and settings to every rank. It takes no step, and needs no `model`.
+
+    An elastic job skips the copy where it skips broadcast_parameters().
+    """
+    if not elastic.is_awaiting_sync():
+        _copy_optimizer_state(optimizer, root_rank, process_set)
+    if not optimizer.state:
+        add_placeholders(optimizer)
+
+
+def _copy_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, process_set: ProcessSet) -> None:
     engine = engine_of(process_set)
     is_root = root_in(engine, root_rank)[1] == engine.channels.rank
     parameters = parameters_of(optimizer)
@@ -89,8 +101,6 @@ def broadcast_optimizer_state(
     _broadcast_all(tensors, [f"state {at}" for at in range(len(tensors))], "optimizer.state", root_rank, process_set)
     if not is_root:
         load_exactly(optimizer, _put_together(outline, tensors))
-    if not optimizer.state:
-        add_placeholders(optimizer)
 
 
 def _take_apart(state: Any) -> tuple[bytes, list[torch.Tensor]]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from horovod._core import elastic
 from horovod._core.process_sets import ProcessSet, global_process_set
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._errors import ArgumentError
@@ -46,7 +47,7 @@ class SyncBatchNorm(BatchNorm):
             return super().forward(input)
         self._check_shape(input)
         count, mean, variance = _statistics(input.detach(), ranks)
-        if count == 1:
+        if count == 1 and not elastic.is_awaiting_sync():
             raise ArgumentError("SyncBatchNorm needs more than 1 value per channel, and all ranks together have 1.")
         if self.training and self.track_running_stats:
             self._track(count, mean, variance)
@@ -56,7 +57,7 @@ class SyncBatchNorm(BatchNorm):
         if self.num_batches_tracked is None or self.running_mean is None or self.running_var is None:
             return
         self.num_batches_tracked.add_(1)
-        if count:
+        if count > 1:
             momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
             for running, new in (self.running_mean, mean), (self.running_var, variance * count / (count - 1)):
                 running.copy_(running.double().lerp(new, momentum))
@@ -77,6 +78,10 @@ def _per_channel(values: Tensor, like: Tensor) -> Tensor:
     return values.to(like.dtype).view(-1, *[1] * (like.ndim - 2))
 
 
+def _sum_(values: Tensor, name: str, ranks: ProcessSet) -> Tensor:
+    return values if elastic.is_awaiting_sync() else allreduce_(values, name=name, op=ReduceOp.Sum, process_set=ranks)
+
+
 def _statistics(rows: Tensor, ranks: ProcessSet) -> tuple[int, Tensor, Tensor]:
     """The count, mean and biased variance over all ranks, in float64."""
     # A gather, done as a sum so that a joined rank can stand in. A sum of squares would be smaller, but would cancel.
@@ -85,7 +90,7 @@ def _statistics(rows: Tensor, ranks: ProcessSet) -> tuple[int, Tensor, Tensor]:
         own = table[:, ranks.rank()]
         own[0] = rows.numel() // rows.shape[1]
         own[1], own[2] = torch.var_mean(_widened(rows), _all_but_channels(rows), correction=0)
-    counts, variances, means = allreduce_(table, name="SyncBatchNorm.forward", op=ReduceOp.Sum, process_set=ranks)
+    counts, variances, means = _sum_(table, "SyncBatchNorm.forward", ranks)
     count = int(counts[:, 0].sum())
     shares = counts / max(count, 1)
     mean = (shares * means).sum(0)
@@ -124,8 +129,7 @@ class _Normalize(torch.autograd.Function):
         # These two stay this rank's own, since the optimizer reduces them.
         of_weight, of_bias, of_rows = (gradient * standard).sum(dims), gradient.sum(dims), None
         if ctx.needs_input_grad[0]:
-            sums = torch.stack([of_weight, of_bias]).double()
-            allreduce_(sums, name="SyncBatchNorm.backward", op=ReduceOp.Sum, process_set=ctx.ranks)
+            sums = _sum_(torch.stack([of_weight, of_bias]).double(), "SyncBatchNorm.backward", ctx.ranks)
             slope, offset = (_per_channel(each, standard) for each in sums / max(ctx.count, 1))
             gain = _per_channel(inverse_std if weight is None else inverse_std * weight, standard)
             of_rows = standard.mul_(-slope).sub_(offset).add_(gradient).mul_(gain)
