@@ -23,6 +23,15 @@ class Placement(NamedTuple):
     def to_environment(self) -> dict[str, str]:
         return {f"HOROVOD_{field.upper()}": str(value) for field, value in self._asdict().items()}
 
+    def to_torchrun_environment(self) -> dict[str, str]:
+        """Libraries such as Lightning read these, some of them at import."""
+        return {
+            "RANK": str(self.rank),
+            "WORLD_SIZE": str(self.size),
+            "LOCAL_RANK": str(self.local_rank),
+            "LOCAL_WORLD_SIZE": str(self.local_size),
+        }
+
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Placement:
         return cls(*(int(environment[f"HOROVOD_{field.upper()}"]) for field in cls._fields))

@@ -105,7 +105,7 @@ def meet_next_generation(settings: Settings, has_state: bool, missed_commits: in
     everyone = _hear_everyone(client, own, answers, workers)
     placements = place([each.host for each in everyone], [each.local_rank or 0 for each in everyone])
     membership = dataclasses.replace(_seat(client, workers, everyone, placements, len(workers)), generation=number)
-    os.environ.update(membership.placement.to_environment())
+    os.environ.update(membership.placement.to_environment() | membership.placement.to_torchrun_environment())
     return membership
 
 

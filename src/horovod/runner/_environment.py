@@ -35,11 +35,5 @@ def worker_defaults(cores: int, ranks_on_machine: int, master: tuple[str, int], 
 
 
 def worker_identity(placement: Placement, ticket: Ticket, host: str) -> dict[str, str]:
-    # Libraries such as Lightning read these, some of them at import.
-    torchrun = {
-        "RANK": str(placement.rank),
-        "WORLD_SIZE": str(placement.size),
-        "LOCAL_RANK": str(placement.local_rank),
-        "LOCAL_WORLD_SIZE": str(placement.local_size),
-    }
-    return {**torchrun, **placement.to_environment(), **ticket.to_environment(), "HOROVOD_HOSTNAME": host}
+    place = placement.to_environment() | placement.to_torchrun_environment()
+    return {**place, **ticket.to_environment(), "HOROVOD_HOSTNAME": host}
