@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import puppet
@@ -13,7 +14,12 @@ from puppetry import HOROVODRUN, KILL, PUPPET, discover, generation, list_hosts,
 
 import horovod
 import namespaces
+from horovod._control.coordinator import Coordinator
+from horovod._control.placement import new_secret
 from horovod.runner._elastic.blacklist import Blacklist
+from horovod.runner._elastic.driver import ElasticSupervisor
+from horovod.runner._elastic.terms import Terms
+from horovod.runner._function_job import describe_function_job, open_console
 from horovod.runner._hostlist import parse_discovered
 from namespaces import FAR, NEAR, wait_until
 
@@ -242,6 +248,15 @@ def test_a_remote_host_joins_a_local_job_and_is_lost(launch, cluster):
     output = launcher.communicate(timeout=40)[0]
     assert launcher.returncode == 0, output
     assert "cannot start on 10.81.0.9" in output and f"{FAR} gets no new worker" in output, output
+
+
+@pytest.mark.timeout(30)
+def test_a_finder_that_lists_no_host_is_timed():
+    job, options = describe_function_job("test", print, sys.executable, num_proc=1, min_num_proc=1, elastic_timeout=0.2)
+    terms = Terms.from_options(options, sys.executable, finder=dict)
+    with closing(open_console()) as console, closing(Coordinator(new_secret())) as coordinator:
+        verdict = ElasticSupervisor(job, console, coordinator, terms).run()
+    assert "--elastic-timeout" in verdict.message and "no host is listed" in verdict.message
 
 
 def test_a_cooldown_doubles_within_its_range():

@@ -206,9 +206,10 @@ class ElasticSupervisor(Supervisor):
     def _describe_shortage(self) -> str:
         listed, barred = self._pool.listed, self._pool.barred()
         hosts = ", ".join(f"{name}:{count}{' (blacklisted)' * (name in barred)}" for name, count in listed.items())
+        supply = f"the hosts are {hosts}" if hosts else "no host is listed"
         if not self.members:
-            return f"-np is {self._job.size} and --min-np {self._terms.least}, and the hosts are {hosts}"
-        return f"--min-np is {self._terms.least}, and the hosts are {hosts}"
+            return f"-np is {self._job.size} and --min-np {self._terms.least}, and {supply}"
+        return f"--min-np is {self._terms.least}, and {supply}"
 
     def _end_after_losses(self, text: str) -> None:
         """The last word is the first loss that the job did not get over, if there was one."""

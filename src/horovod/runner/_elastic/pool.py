@@ -56,6 +56,7 @@ class Pool:
         self._discovery: Polling | None = None
         self._gateway: Gateway | None = None
         self._warned_at: float | None = None  # of the discovery script, if its last run failed
+        self._has_list = False  # though perhaps an empty one
         self.listed: dict[str, int] = {}
         self.stations: dict[str, Station] = {}
 
@@ -172,12 +173,12 @@ class Pool:
         if self._warned_at is not None:
             self._warned_at = None
             self._say("the host discovery script works again")
-        if hosts != self.listed:
-            self.listed = hosts
+        if hosts != self.listed or not self._has_list:
+            self.listed, self._has_list = hosts, True
             self._on_change()
 
     def _on_discovery_problem(self, text: str) -> None:
-        if not self.listed:
+        if not self._has_list:
             raise ArgumentError(text)
         if self._warned_at is None or time.monotonic() - self._warned_at > _REMINDER_SECONDS:
             self._warned_at = time.monotonic()
