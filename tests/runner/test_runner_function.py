@@ -34,6 +34,10 @@ def test_closures_and_results_larger_than_a_message():
     assert horovod.run(work, (0.2,), {"tag": "t"}, np=2, min_np=1, max_np=2) == [(0, "t", large), (1, "t", large)]
 
 
+def test_a_minimum_needs_no_num_proc():
+    assert horovod.run(rank, min_num_proc=2, host_discovery_script="echo localhost:2") == [0, 1]
+
+
 def test_workers_get_the_callers_search_path(tmp_path, monkeypatch):
     (tmp_path / "users_module.py").write_text("def answer(): return 42")
     monkeypatch.syspath_prepend(tmp_path)

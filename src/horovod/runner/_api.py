@@ -45,13 +45,16 @@ def run(
     from horovod.runner._function_job import run_function
 
     interfaces = network_interfaces or network_interface
+    size, least = num_proc if np is None else np, min_num_proc if min_np is None else min_np
+    if size == 1 and least:  # the default, which must not contradict the minimum
+        size = least
     return run_function(
         func,
         args,
         kwargs,
         executable,
-        num_proc=num_proc if np is None else np,
-        min_num_proc=min_num_proc if min_np is None else min_np,
+        num_proc=size,
+        min_num_proc=least,
         max_num_proc=max_num_proc if max_np is None else max_np,
         slots=slots,
         reset_limit=reset_limit,
