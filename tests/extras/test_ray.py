@@ -174,8 +174,10 @@ def test_a_failure_in_run_remote_frees_the_ranks_that_wait(_):
         waiting, failed = executor.run_remote(fail)
         with pytest.raises(KeyError, match="no such shard"):
             ray.get(failed)
+        executor.start()
         with pytest.raises(HorovodInternalError, match="rank 1"):
             ray.get(waiting, timeout=60)
+        assert executor.run(reader_of("HOROVOD_RANK")) == [["0"], ["1"]]
 
 
 @inside

@@ -42,6 +42,8 @@ class Team:
         self._job_id = new_job_id()
         self._unfinished: set[Any] = set()
         self._has_lost_an_actor = False
+        self._watchers: dict[threading.Thread, list[Any]] = {}  # with the calls that each watches
+        self._closing = threading.Lock()
         self._cleanup = contextlib.ExitStack()
         try:
             self._hire(settings, shape, needs)
@@ -66,21 +68,25 @@ class Team:
         raise error
 
     def call_remote(self, function: Callable[[Any], Any]) -> list[Any]:
-        def watch() -> None:
-            with contextlib.suppress(Exception):  # Ray may be shut down meanwhile
-                results, failures = self._collect(calls)
-                if len(results) + len(failures) < len(calls):  # the rest would wait for ever
-                    for rank in failures:
-                        self._coordinator.worker_exited(rank, "failed in run_remote")
-
+        """Call on all ranks, and return at once. A failure closes the team as in call()."""
         calls = [actor.execute.remote(function) for actor in self.actors]
         self._unfinished.update(calls)
-        threading.Thread(target=watch, name="roundel-watch", daemon=True).start()
+        watcher = threading.Thread(target=self._watch, args=(list(calls),), name="roundel-watch", daemon=True)
+        self._watchers[watcher] = list(calls)
+        watcher.start()
         return calls
 
+    def is_open(self) -> bool:
+        """The caller may know of a remote call's failure before its watcher does, so wait for the outcome of one."""
+        self._watchers = {watcher: calls for watcher, calls in self._watchers.items() if watcher.is_alive()}
+        for watcher, calls in self._watchers.items():
+            if _has_any_failed(calls):
+                watcher.join()
+        return bool(self.actors)
+
     def close(self) -> None:
-        actors, self.actors = self.actors, []
-        with self._cleanup:
+        with self._closing, self._cleanup:
+            actors, self.actors = self.actors, []
             if not actors or not ray.is_initialized():
                 return
             is_calm = bool(self._places) and not self._unfinished and not self._has_lost_an_actor
@@ -136,6 +142,17 @@ class Team:
             updates.append(actor.update_env_vars.remote({**shared, **gpus, **variables, **identity}, defaults))
         ray.get(updates)
 
+    def _watch(self, calls: list[Any]) -> None:
+        with contextlib.suppress(Exception):  # Ray may be shut down meanwhile
+            results, failures = self._collect(calls)
+            if is_stranded := len(results) + len(failures) < len(calls):
+                for rank in failures:
+                    self._coordinator.worker_exited(rank, "failed in run_remote")
+                # Ranks that wait for those now raise an error that names them, which a kill would replace.
+                ray.wait(calls, num_returns=len(calls), timeout=_GRACE_SECONDS)
+            if is_stranded or self._has_lost_an_actor:
+                self.close()
+
     def _collect(self, calls: list[Any]) -> tuple[dict[int, Any], dict[int, Any]]:
         """Results and failures by rank. After a failure, ranks that do not finish soon are in neither."""
         results: dict[int, Any] = {}
@@ -171,3 +188,11 @@ class Team:
             for node in {each.node for each in self._places}
         ]
         ray.wait(sweeps, num_returns=len(sweeps), timeout=_EXIT_SECONDS)
+
+
+def _has_any_failed(calls: list[Any]) -> bool:
+    try:
+        ray.get(ray.wait(calls, num_returns=len(calls), timeout=0)[0])
+    except ray.exceptions.RayError:
+        return True
+    return False

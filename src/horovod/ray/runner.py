@@ -98,7 +98,7 @@ class RayExecutor:
             return executable_cls and executable_cls(*executable_args or (), **executable_kwargs or {})
 
         check_connection()
-        if self._team and self._team.actors:
+        if self._team and self._team.is_open():
             raise ArgumentError("this executor has started already; call shutdown() first")
         if self._elastic:
             self._elastic.env_vars = dict(extra_env_vars or {})
@@ -155,7 +155,7 @@ class RayExecutor:
             raise ArgumentError(
                 f"{method} needs workers that outlast a call; use run(), or num_workers for min_workers"
             )
-        if not self._team or not self._team.actors:
+        if not self._team or not self._team.is_open():
             raise ArgumentError(f"{method} needs running workers; call start() first, and again after a failed job")
         return self._team
 
