@@ -105,8 +105,8 @@ def load_model(
     if getattr(model, "optimizer", None) is not None:
         DistributedOptimizer(model.optimizer, compression=compression)
     if keras.backend.backend() == "tensorflow":
-        from horovod.tensorflow.sync_batch_norm import _synchronize_again
+        from horovod._keras.sync_batch_norm import synchronize_again
 
-        _synchronize_again(model)
+        synchronize_again(model)
         model.jit_compile = False  # the file holds what "auto" meant where it was saved
     return model

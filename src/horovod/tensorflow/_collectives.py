@@ -15,9 +15,10 @@ from horovod._core.coordination import Join
 from horovod._core.exports import Average, Sum
 from horovod._core.process_sets import ProcessSet, engine_of, global_process_set
 from horovod._core.reduction import Reduction, choose_op, reduction_of
+from horovod._keras import explicit_graph
 from horovod._keras.backends.tensorflow import BACKEND, in_explicit_graph, tf
 from horovod._keras.compression import Compression
-from horovod.tensorflow import _derivatives, _explicit_graph
+from horovod.tensorflow import _derivatives
 from horovod.tensorflow._job_ops import ask
 
 
@@ -200,4 +201,4 @@ def join() -> Any:
         engine = engine_of(global_process_set)
         return [torch.tensor(engine.run(Join(engine.channels, -1)), dtype=torch.int32, device="cpu")]
 
-    return _explicit_graph.run(wait, [], [(tf.int32, [])], Join.kind)[0]
+    return explicit_graph.run(wait, [], [(tf.int32, [])], Join.kind)[0]

@@ -1,0 +1,69 @@
+"""Giving a collective a gradient in TensorFlow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from horovod._core import elastic
+from horovod._core.coordination import Barrier
+from horovod._core.process_sets import ProcessSet, engine_of
+from horovod._keras import host
+from horovod._keras.arrays import Form, HostFunction
+from horovod._keras.backends.tensorflow import BACKEND, tf
+from horovod._keras.explicit_graph import run
+
+Tensors = Sequence[Any]
+_serials = host.Tally()
+
+
+class _SameGradient(Barrier):
+    """Ranks whose graphs differ may reach unnamed collectives in different orders on the way back."""
+
+    def __init__(self, serial: int) -> None:
+        self.spec = serial
+
+    def describe(self) -> str:
+        return "the order of gradients (the ranks' graphs must have the same structure)"
+
+    @classmethod
+    def facts(cls, spec: Any) -> dict[str, str]:
+        return {"the next collective to differentiate": f"number {spec}"}
+
+
+def differentiable(
+    function: HostFunction,
+    inputs: Tensors,
+    forms: Sequence[Form],
+    backward: Callable[[Tensors, Tensors], Tensors],
+    name: str | None,
+    process_set: ProcessSet,
+) -> list[Any]:
+    """`backward` gets the outputs' gradients, and the outputs."""
+
+    def forward(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        results = function(tensors)
+        is_counted = name is None and not elastic.is_awaiting_sync()
+        return [*results, torch.tensor(_serials.next(engine_of(process_set)) if is_counted else 0, device="cpu")]
+
+    def check_order(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        if serial := int(tensors[0]):
+            engine_of(process_set).run(_SameGradient(serial))
+        return [tensors[0].clone()]
+
+    @tf.custom_gradient
+    def collective(*tensors: Any) -> Any:
+        *outputs, serial = run(forward, tensors, [*forms, (tf.int64, [])], name)
+
+        def gradient(*given: Any) -> Any:
+            if name is None:
+                BACKEND.run(check_order, [serial], [(tf.int64, [])])
+            pairs = zip(given, outputs, strict=True)
+            dense = [tf.zeros_like(output) if each is None else tf.convert_to_tensor(each) for each, output in pairs]
+            return list(backward(dense, outputs))
+
+        return outputs, gradient
+
+    return list(collective(*inputs))
