@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from horovod.runner._call import describe_failure
+from horovod.runner._failures import describe_failure
 from horovod.runner._hired import as_variables
 from horovod.runner._resources import free_port
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from horovod._control import wire
-from horovod.runner._call import receive_parcels, send_parcels
+from horovod.runner._parcels import receive_parcels, send_parcels
 
 Callbacks = Sequence[Callable[[Any], Any]] | None
 VARIABLES = {"ROUNDEL_RAY": "1"}  # tells a worker that there is an inbox

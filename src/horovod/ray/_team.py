@@ -18,8 +18,8 @@ from horovod.ray._actor import BaseHorovodWorker, Whereabouts
 from horovod.ray._placement import Needs, describe_shortage
 from horovod.ray._settings import Settings
 from horovod.runner import _network
-from horovod.runner._call import Failure, rebuild_error
 from horovod.runner._environment import worker_defaults, worker_identity
+from horovod.runner._failures import Failure, rebuild_error
 from horovod.runner._hired import as_interfaces, visible_gpus
 from horovod.runner._resources import sweep_shared_memory
 

@@ -11,7 +11,7 @@ import cloudpickle
 
 from horovod._control import wire
 from horovod._control.placement import Ticket
-from horovod.runner._call import receive_parcels, send_parcels
+from horovod.runner._parcels import receive_parcels, send_parcels
 
 __all__ = ["log"]
 

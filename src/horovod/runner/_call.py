@@ -7,24 +7,15 @@ import os
 import pickle
 import sys
 import threading
-import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import cloudpickle
 
-import horovod.common.exceptions  # noqa: F401 (or its errors are pickled by value, and arrive as other classes)
 from horovod._control import last_words, wire
 from horovod._control.attendance import Error
 from horovod._control.placement import ELASTIC_WORKER, Ticket
-from horovod.runner._network import wait_for_frames
-
-_CHUNK_BYTES = 1 << 18
-
-
-class Failure(NamedTuple):
-    error: Error
-    pickled: bytes
+from horovod.runner._failures import Failure, describe_failure
+from horovod.runner._parcels import receive_parcels, send_parcels
 
 
 class Exchange:
@@ -71,56 +62,3 @@ def work() -> None:
 def _report(error: BaseException) -> Failure:
     last_words.report(error)
     return describe_failure(error)
-
-
-def describe_failure(error: BaseException) -> Failure:
-    """Call while handling the error."""
-    pickled = b""
-    # An error whose __init__ takes other arguments than its `args` does not survive plain pickling.
-    for parts in ((type(error), error.args, vars(error)), (type(error), (), {})):
-        with contextlib.suppress(Exception):
-            pickled = pickled or cloudpickle.dumps(parts)
-    summary = "".join(traceback.format_exception_only(error)).strip()
-    return Failure(
-        Error(type(error).__name__, summary, traceback.format_exc(), last_words.is_consequence(error)), pickled
-    )
-
-
-def rebuild_error(who: str, failure: Failure) -> RuntimeError:
-    """A RuntimeError that is also of the worker's error's type, where that type allows it."""
-    message = f"{who} raised {failure.error.summary}\n\n{failure.error.traceback}"
-    with contextlib.suppress(Exception):
-        kind, args, attributes = pickle.loads(failure.pickled)
-        if issubclass(kind, Exception) and not issubclass(RuntimeError, kind):
-            bases = (kind,) if issubclass(kind, RuntimeError) else (kind, RuntimeError)
-            members = {
-                "__module__": kind.__module__,
-                "__str__": lambda _: message,
-                "__reduce__": lambda _: (RuntimeError, (message,)),
-            }
-            both: Any = type(kind.__name__, bases, members)
-            error: RuntimeError = both.__new__(both, *args)
-            if kind.__module__ == "builtins":
-                kind.__init__(error, *args)
-            error.args = args
-            vars(error).update(attributes)
-            return error
-    return RuntimeError(message)
-
-
-def send_parcels(link: wire.Link, parcels: list[bytes]) -> None:
-    """An empty frame ends each parcel, so that its size has no limit."""
-    for parcel in parcels:
-        for start in range(0, len(parcel), _CHUNK_BYTES):
-            link.send_frame(parcel[start : start + _CHUNK_BYTES], keep_waiting=lambda: None)
-        link.send_frame(b"", keep_waiting=lambda: None)
-
-
-def receive_parcels(link: wire.Link, count: int) -> list[bytearray]:
-    parcels = [bytearray()]
-    while len(parcels) <= count:
-        for frame in wait_for_frames(link):
-            parcels[-1] += frame
-            if not frame:
-                parcels.append(bytearray())
-    return parcels[:count]

@@ -16,8 +16,9 @@ import cloudpickle
 from horovod._control.coordinator import Coordinator
 from horovod._errors import ArgumentError
 from horovod.runner._arguments import build_parser
-from horovod.runner._call import Exchange, Failure, rebuild_error
+from horovod.runner._call import Exchange
 from horovod.runner._console import Console
+from horovod.runner._failures import Failure, rebuild_error
 from horovod.runner._host import PACKAGE_PARENT
 from horovod.runner._job import Job, describe_job
 from horovod.runner._supervision import supervision

@@ -1,0 +1,26 @@
+"""Byte strings of any size over an authenticated link."""
+
+from __future__ import annotations
+
+from horovod._control import wire
+from horovod.runner._network import wait_for_frames
+
+_CHUNK_BYTES = 1 << 18
+
+
+def send_parcels(link: wire.Link, parcels: list[bytes]) -> None:
+    """An empty frame ends each parcel, so that its size has no limit."""
+    for parcel in parcels:
+        for start in range(0, len(parcel), _CHUNK_BYTES):
+            link.send_frame(parcel[start : start + _CHUNK_BYTES], keep_waiting=lambda: None)
+        link.send_frame(b"", keep_waiting=lambda: None)
+
+
+def receive_parcels(link: wire.Link, count: int) -> list[bytearray]:
+    parcels = [bytearray()]
+    while len(parcels) <= count:
+        for frame in wait_for_frames(link):
+            parcels[-1] += frame
+            if not frame:
+                parcels.append(bytearray())
+    return parcels[:count]
