@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import horovod.torch as hvd
-from horovod._core.session import Session
+from horovod._core.registrar import Registrar
 from horovod.torch.elastic.state import StateHandler, get_handler_registry, set_handler_registry
 
 SAMPLES, BATCH_SIZE, PASSES = 53, 3, 2
@@ -78,8 +78,8 @@ def main():
     faulthandler.register(signal.SIGUSR1)
     note("started")
     hvd.init()
-    connect = Session.connect
-    Session.connect = lambda *arguments: (faults.reach("renew"), connect(*arguments))
+    connect = Registrar.connect
+    Registrar.connect = lambda *arguments: (faults.reach("renew"), connect(*arguments))
     pair = hvd.add_process_set([0, 1]) if plan.get("has_pair") else None
 
     set_handler_registry([(Faults, Tripwire), *get_handler_registry()])

@@ -5,25 +5,21 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
-import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from horovod._control import last_words
 from horovod._control.generation import StallLimits
-from horovod._core import process_sets, tracing
-from horovod._core.coordination import Agreement, ChangeCheck, broadcast_object
-from horovod._core.engine import Engine
+from horovod._core import process_sets
+from horovod._core.coordination import Agreement, ChangeCheck
 from horovod._core.launchers import mpi
-from horovod._core.launchers.hosting import finish_step
 from horovod._core.membership import Membership, meet, meet_next_generation, own_host
 from horovod._core.process_sets import NOT_INITIALIZED, ProcessSet, engine_of, global_process_set, registered
+from horovod._core.registrar import Registrar, disconnect
 from horovod._core.settings import Settings
 from horovod._core.timeline import Timeline
-from horovod._core.transport.channels import Channels
-from horovod._core.transport.meeting import Meeting
 from horovod._core.watchdog import watchdog_of
 from horovod._errors import ArgumentError, HorovodInternalError
 
@@ -31,84 +27,13 @@ from horovod._errors import ArgumentError, HorovodInternalError
 class Session:
     def __init__(self, settings: Settings, membership: Membership, timeline: Timeline | None = None) -> None:
         self.settings, self.membership, self.placement = settings, membership, membership.placement
-        self._serials = itertools.count()
         client, title = membership.client, f"rank {self.placement.rank} on {own_host()}"
         self.timeline = timeline or Timeline(client, client.worker if client else 0, title, settings.is_reported)
         self.watchdog = watchdog_of(membership.client) if membership.client else None
+        self.sets = Registrar(settings, membership, self.watchdog)
         if self.watchdog and not membership.is_provisional:
             limits = StallLimits(not settings.is_stall_check_off, settings.stall_warning, settings.stall_limit)
             self.watchdog.enter(membership.key, membership.workers, own_host(), limits)
-
-    def add(self, process_set: ProcessSet) -> None:
-        """Register a set. Every rank does so in the same order, and the set's members connect."""
-        ranks, size = process_set.ranks or [], self.placement.size
-        is_too_large = bool(ranks) and ranks[-1] >= size and not self.membership.is_provisional
-        if not ranks or len(set(ranks)) != len(ranks) or ranks[0] < 0 or is_too_large:
-            raise ArgumentError(f"A process set needs one or more distinct ranks below {size}, and got {ranks}.")
-        if self.has_set(ranks):
-            raise ArgumentError(f"A process set of ranks {ranks} is a duplicate. Use the one that exists.")
-        number = next(number for number in itertools.count() if number not in registered)
-        if not self.membership.is_provisional:
-            self.connect(process_set)
-        process_set.process_set_id, registered[number] = number, process_set
-
-    def has_set(self, ranks: list[int] | None) -> bool:
-        """A newcomer repeats the sets of the job's start, when the global one may have had another size."""
-        sets = [each for number, each in registered.items() if number or not self.membership.is_provisional]
-        return any(each.ranks == ranks for each in sets)
-
-    def connect(self, process_set: ProcessSet) -> None:
-        key, ranks = f"{self.membership.key}/{next(self._serials)}", process_set.ranks or []
-
-        def open_channels(check_engine: Callable[[], None]) -> Channels:
-            def keep_waiting() -> None:
-                check_engine()
-                if self.watchdog and process_set._engine is None:
-                    self.watchdog.check(ranks)
-
-            client, workers = self.membership.client, [self.membership.workers[rank] for rank in ranks]
-            meeting = Meeting(client, key, workers, ranks, keep_waiting) if client else None
-            return Channels(meeting, only_gloo=self.settings.transport == "gloo", instrument=tracing.instrument)
-
-        if self.placement.rank in ranks:
-            process_set._engine = Engine(tuple(ranks), open_channels)
-            if self.watchdog:
-                self.watchdog.watch(process_set._engine)
-        if self.membership.client:
-            finish_step(self.membership.client, key, self.membership.workers)
-
-    def add_communicator(self, process_set: ProcessSet) -> None:
-        """Register the set of each rank's communicator. After a Split() they differ, and some may be COMM_NULL."""
-        client, workers = self.membership.client, list(self.membership.workers)
-        members = mpi.world_ranks(process_set.mpi_comm, self.membership.launched)
-        groups = [members]
-        if client:
-            key, ranks = f"{self.membership.key}/{next(self._serials)}", range(len(workers))
-            groups = Meeting(client, key, workers, ranks, lambda: None).gather("communicators", members)
-        if not any(groups) or not {worker for group in groups for worker in group} <= set(workers):
-            raise ArgumentError(
-                "A process set's communicator needs members, all from the communicator given to init()."
-            )
-        own = members or next(filter(None, groups))
-        for group in sorted({tuple(sorted(group)) for group in groups if group}):
-            each = process_set if set(group) == set(own) else ProcessSet([])
-            each.ranks = sorted(map(workers.index, group))
-            if twin := next((other for other in registered.values() if other.ranks == each.ranks), None):
-                each.process_set_id, each._engine = twin.process_set_id, twin._engine
-            else:
-                self.add(each)
-
-    def remove(self, number: int) -> None:
-        process_set = registered.pop(number)
-        if process_set is not global_process_set:
-            process_set.process_set_id = None
-        _disconnect(process_set)
-
-
-def _disconnect(process_set: ProcessSet) -> None:
-    engine, process_set._engine = process_set._engine, None
-    if engine is not None:
-        engine.close()
 
 
 _session: Session | None = None
@@ -152,7 +77,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
             _add_global_set()
             for process_set in process_sets or ():
                 # Horovod leaves a repeated set unregistered, and goes on.
-                if process_set.mpi_comm is not None or not current().has_set(process_set.ranks):
+                if process_set.mpi_comm is not None or not current().sets.has_set(process_set.ranks):
                     add_process_set(process_set)
         except BaseException:
             shutdown()
@@ -161,7 +86,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
 
 def _add_global_set() -> None:
     try:
-        current().add(global_process_set)
+        current().sets.add(global_process_set)
     except HorovodInternalError:
         if current().membership.generation is None:
             raise
@@ -186,25 +111,13 @@ def renew(has_state: bool) -> None:
 
 
 def _try_next_generation(has_state: bool) -> None:
-    """Process sets keep their ranks, and go if the job has too few."""
     with _lifecycle:
         settings = current().settings
         for process_set in registered.values():
-            _disconnect(process_set)
+            disconnect(process_set)
         membership = meet_next_generation(settings, has_state, ChangeCheck.missed)
-        _begin(session := Session(settings, membership, current().timeline))
-        global_process_set.ranks = list(range(size := session.placement.size))
-        session.connect(global_process_set)
-        # A newcomer has not seen the sets that were added or removed since the start.
-        own = {number: each.ranks for number, each in registered.items() if number}
-        agreed = dict(broadcast_object(own, 0, "process sets", global_process_set))
-        for number, ranks in own.items():
-            if agreed.get(number) != ranks or (ranks or [0])[-1] >= size:
-                session.remove(number)
-        for number, ranks in sorted(agreed.items()):
-            if ranks[-1] < size:
-                registered.setdefault(number, ProcessSet(ranks)).process_set_id = number
-                session.connect(registered[number])
+        _begin(Session(settings, membership, current().timeline))
+        current().sets.carry_over()
 
 
 def shutdown() -> None:
@@ -220,7 +133,7 @@ def _leave(how: str) -> None:
                 if _session.watchdog:
                     _session.watchdog.leave(how)
             for number in list(registered):
-                _session.remove(number)
+                _session.sets.remove(number)
             _begin(None)
 
 
@@ -249,9 +162,9 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     described = str(process_set.ranks) if is_listed else "a communicator"
     _agree("add_process_set", described)
     if is_listed:
-        current().add(process_set)
+        current().sets.add(process_set)
     else:
-        current().add_communicator(process_set)
+        current().sets.add_communicator(process_set)
     return process_set
 
 
@@ -260,7 +173,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     if not (number := process_set.process_set_id):
         return False
     _agree("remove_process_set", str(process_set.ranks))
-    current().remove(number)
+    current().sets.remove(number)
     return True
 
 
