@@ -222,7 +222,7 @@ def test_the_example(_):
     [
         ({}, "exactly one of"),
         ({"num_workers": 2, "min_workers": 1}, "exactly one of"),
-        ({"num_workers": 0}, "num_workers needs a whole number"),
+        ({"num_workers": 0}, "num_workers must be a whole number"),
         ({"num_workers": 1, "max_workers": 2}, "needs min_workers"),
         ({"min_workers": 3, "max_workers": 2}, "below the fewest"),
         ({"num_workers": 1, "gpus_per_worker": 1}, "use_gpu=True"),

@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
+import numpy
 import pytest
 
 import horovod
@@ -35,7 +36,7 @@ def test_closures_and_results_larger_than_a_message():
 
 
 def test_a_minimum_needs_no_num_proc():
-    assert horovod.run(rank, min_num_proc=2, host_discovery_script="echo localhost:2") == [0, 1]
+    assert horovod.run(rank, min_num_proc=numpy.int64(2), host_discovery_script="echo localhost:2") == [0, 1]
 
 
 def test_workers_get_the_callers_search_path(tmp_path, monkeypatch):
@@ -89,7 +90,7 @@ def test_a_worker_that_vanishes(code, words):
 
 @pytest.mark.parametrize(
     ("options", "words"),
-    [({"func": 3}, "needs a function"), ({"args": [threading.Lock()]}, "cannot send"), ({"np": 0}, "at least 1")],
+    [({"func": 3}, "needs a function"), ({"args": [threading.Lock()]}, "cannot send"), ({"np": 0}, "1 or more")],
 )
 def test_bad_input(options, words):
     with pytest.raises(ValueError, match=words):

@@ -12,6 +12,7 @@ import numpy as np
 from horovod._core.process_sets import ProcessSet
 from horovod._core.reduction import reduction_of
 from horovod._core.transport.arithmetic import ReduceOp
+from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 from horovod._keras.backends import Backend
 from horovod._keras.compression import Compression
@@ -45,8 +46,7 @@ class Reducer:
             )
         if not (groups is None or isinstance(groups, list | tuple) or (isinstance(groups, int) and groups > 0)):
             raise ArgumentError(f"groups must be a positive number or a list of lists of variables, not {groups!r}.")
-        if not hasattr(passes, "__index__") or passes < 1:
-            raise ArgumentError(f"backward_passes_per_step must be a whole number of 1 or more, not {passes!r}.")
+        passes = whole_count(passes, "backward_passes_per_step")
         if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
             raise ArgumentError(f"compression must be like hvd.Compression.fp16, not {compression!r}.")
         if passes > 1 and self._compression is not Compression.none:

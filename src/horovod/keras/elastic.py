@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 from horovod._keras.callbacks import Callback as _Callback
 from horovod._keras.states import KerasState, run
@@ -16,9 +17,7 @@ class CommitStateCallback(_Callback):
 
     def __init__(self, state: Any, batches_per_commit: int = 1) -> None:
         super().__init__()
-        if not hasattr(batches_per_commit, "__index__") or batches_per_commit < 1:
-            raise ArgumentError(f"batches_per_commit must be a whole number of 1 or more, not {batches_per_commit!r}.")
-        self.state, self.batches_per_commit = state, batches_per_commit
+        self.state, self.batches_per_commit = state, whole_count(batches_per_commit, "batches_per_commit")
         self._batches = 0
 
     def on_train_begin(self, logs: Any = None) -> None:

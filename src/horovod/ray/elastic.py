@@ -11,6 +11,7 @@ import ray
 
 from horovod._control.coordinator import Coordinator
 from horovod._control.placement import new_secret
+from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 from horovod.ray import _inbox
 from horovod.ray._nodes import Nodes
@@ -19,7 +20,7 @@ from horovod.ray._settings import Settings
 from horovod.runner._elastic.driver import ElasticSupervisor
 from horovod.runner._elastic.terms import Terms
 from horovod.runner._function_job import call_under, describe_function_job, open_console, pack
-from horovod.runner._hired import as_interfaces, as_variables, check_count
+from horovod.runner._hired import as_interfaces, as_variables
 
 __all__ = ["ElasticRayExecutor", "RayHostDiscovery"]
 
@@ -82,8 +83,8 @@ class ElasticRayExecutor:
     ) -> None:
         if not isinstance(settings, Settings):
             raise ArgumentError(f"settings must come from ElasticRayExecutor.create_settings(), and is {settings!r}")
-        least, most = check_count("min_num_proc", settings.min_num_proc), settings.max_num_proc
-        if most is not None and check_count("max_num_proc", most) < least:
+        least, most = whole_count(settings.min_num_proc, "min_num_proc"), settings.max_num_proc
+        if most is not None and whole_count(most, "max_num_proc") < least:
             raise ArgumentError(f"the most workers, {most}, is below the fewest, {least}")
         self.settings, self.env_vars = settings, env_vars
         self._needs = Needs.checked(cpus_per_slot, use_gpu, gpus_per_slot, "slot")

@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 from horovod.ray._inbox import Callbacks
 from horovod.ray._placement import Needs, check_connection
 from horovod.ray._settings import Settings
 from horovod.ray._team import Shape, Team
 from horovod.ray.elastic import ElasticRayExecutor
-from horovod.runner._hired import check_count
 
 __all__ = ["RayExecutor"]
 
@@ -68,14 +68,14 @@ class RayExecutor:
         self._elastic: ElasticRayExecutor | None = None
         self._make_executable: Callable[[], Any] | None = None  # None until start()
         if num_workers is not None:
-            self._shape = Shape(check_count("num_workers", num_workers), 1, "PACK", use_current_placement_group)
+            self._shape = Shape(whole_count(num_workers, "num_workers"), 1, "PACK", use_current_placement_group)
         elif num_hosts is not None:
-            per_host = check_count("num_workers_per_host", num_workers_per_host)
-            self._shape = Shape(check_count("num_hosts", num_hosts), per_host, "STRICT_SPREAD", False)
+            per_host = whole_count(num_workers_per_host, "num_workers_per_host")
+            self._shape = Shape(whole_count(num_hosts, "num_hosts"), per_host, "STRICT_SPREAD", False)
         else:
             terms = dataclasses.replace(
                 settings,
-                min_num_proc=check_count("min_workers", min_workers),
+                min_num_proc=whole_count(min_workers, "min_workers"),
                 max_num_proc=max_workers,
                 reset_limit=reset_limit,
                 cooldown_range=cooldown_range,

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from horovod._errors import ArgumentError
 from horovod.runner._function_job import worker_command
 from horovod.runner._job import Job
 
@@ -32,9 +31,3 @@ def as_variables(given: Mapping[str, Any] | None) -> dict[str, str]:
 
 def as_interfaces(nics: str | Collection[str] | None) -> list[str]:
     return [nics] if isinstance(nics, str) else sorted(nics or ())
-
-
-def check_count(name: str, count: Any) -> int:
-    if not isinstance(count, int) or isinstance(count, bool) or count < 1:
-        raise ArgumentError(f"{name} needs a whole number, at least 1, not {count!r}")
-    return count

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from horovod._control.status import REPORT
+from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 from horovod.runner._tunables import amount, switch, to_variables
 
@@ -79,12 +80,11 @@ def _checks_stalls(variables: Mapping[str, str]) -> bool:
 
 
 def _check_sizes(options: Namespace) -> None:
-    size = options.num_proc
-    if not isinstance(size, int) or size < 1:
-        raise ArgumentError(f"num_proc needs a whole number of ranks, at least 1, not {size!r}")
+    """Also makes them plain ints, which JSON can carry."""
     for name in ("min_num_proc", "max_num_proc", "slots"):
-        if (count := vars(options)[name]) is not None and (not isinstance(count, int) or count < 1):
-            raise ArgumentError(f"{name} needs a whole number, at least 1, not {count!r}")
+        if (count := vars(options)[name]) is not None:
+            vars(options)[name] = whole_count(count, name)
+    size = options.num_proc = whole_count(options.num_proc, "num_proc")
     if (options.min_num_proc or size) > size:
         raise ArgumentError(f"--min-np {options.min_num_proc} is more than -np {size}; lower it, or raise -np")
     if (options.max_num_proc or size) < size:

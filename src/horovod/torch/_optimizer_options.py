@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 
 from horovod._core.reduction import reduction_of
 from horovod._core.transport.arithmetic import ReduceOp
+from horovod._counts import whole_count as whole_count
 from horovod._errors import ArgumentError
 
 
@@ -53,12 +53,6 @@ def checked_op(op: Any, predivide: float) -> ReduceOp:
             f"gradient_predivide_factor must be positive, and needs op=Average. Got {predivide} with {checked.name}."
         )
     return checked
-
-
-def whole_count(value: Any, argument: str, least: int = 1) -> int:
-    if not hasattr(value, "__index__") or value < least:
-        raise ArgumentError(f"{argument} must be a whole number of {least} or more, not {value!r}.")
-    return operator.index(value)
 
 
 def read_groups(groups: Any) -> tuple[int, dict[int, int]]:

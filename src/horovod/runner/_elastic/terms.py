@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 from horovod.runner._host import Line, Seat
 from horovod.runner._hostlist import fill
@@ -45,9 +46,7 @@ class Terms(NamedTuple):
         timeout = options.elastic_timeout
         if timeout is None:
             timeout = seconds_from_environment("HOROVOD_ELASTIC_TIMEOUT") or _TIMEOUT_SECONDS
-        limit = options.reset_limit
-        if limit is not None and (not isinstance(limit, int) or limit < 0):
-            raise ArgumentError(f"reset_limit needs a whole number, at least 0, not {limit!r}")
+        limit = None if options.reset_limit is None else whole_count(options.reset_limit, "reset_limit", least=0)
         least, cooldown = options.min_num_proc or options.num_proc, _cooldown(options.cooldown_range)
         access = Access.from_options(options, python)
         return cls(
