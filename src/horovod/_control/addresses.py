@@ -30,6 +30,15 @@ def interface_addresses() -> dict[str, list[str]]:
     }
 
 
+def own_addresses() -> list[str]:
+    return [address for addresses in interface_addresses().values() for address in addresses]
+
+
+def every_address() -> str:
+    """The address at which to listen for other hosts."""
+    return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+
+
 def address_of(interfaces: str) -> str:
     """The address of the first of these comma-separated interfaces that this host has. Raises LookupError."""
     known = {name: addresses for name, addresses in interface_addresses().items() if addresses}

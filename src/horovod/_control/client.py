@@ -6,11 +6,23 @@ import itertools
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 from horovod._control import wire
 from horovod._control.placement import Ticket
+
+
+def for_at_most(seconds: float) -> Callable[[], None]:
+    """A `keep_waiting` that raises TimeoutError once this long has passed from now."""
+    deadline = time.monotonic() + seconds
+
+    def keep_waiting() -> None:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+
+    return keep_waiting
 
 
 class Client:

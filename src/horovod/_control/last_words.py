@@ -38,10 +38,10 @@ def report(error: BaseException) -> None:
     if _listener is None or _listener[1] != os.getpid() or is_interactive:
         return
     (client, _), _listener = _listener, None
-    summary = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_SUMMARY]
-    trace = "".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:]
+    whole = record_of(error)
+    brief = whole._replace(summary=whole.summary[:_LONGEST_SUMMARY], traceback=whole.traceback[-_LONGEST_TRACEBACK:])
     with contextlib.suppress(OSError):
-        client.tell("raised", error=Error(type(error).__name__, summary, trace, is_consequence(error)))
+        client.tell("raised", error=brief)
 
 
 def report_if_crashed() -> None:
@@ -52,7 +52,12 @@ def report_if_crashed() -> None:
         report(error)
 
 
-def is_consequence(error: BaseException) -> bool:
+def record_of(error: BaseException) -> Error:
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    return Error(type(error).__name__, summary, "".join(traceback.format_exception(error)), _is_consequence(error))
+
+
+def _is_consequence(error: BaseException) -> bool:
     """Whether another worker's going led to this error, which a framework may have wrapped."""
     chain: list[BaseException] = []
     link: BaseException | None = error

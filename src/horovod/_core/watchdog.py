@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from horovod._control import last_words
-from horovod._control.client import Client
+from horovod._control.client import Client, for_at_most
 from horovod._control.generation import DEADLOCK, LOST, STALL, StallLimits
 from horovod._control.levels import STRICT
 from horovod._control.status import HEARTBEAT_SECONDS, NEXT_GENERATION, Status, Wait, name_group
@@ -96,14 +96,8 @@ class Watchdog:
 
     def _ask_cause(self) -> str | None:
         """A transport sees only its neighbour go, who may have gone because of a third."""
-        deadline = time.monotonic() + 2
-
-        def keep_waiting() -> None:
-            if time.monotonic() > deadline:
-                raise TimeoutError
-
         with contextlib.suppress(OSError):
-            return self._client.ask("cause", keep_waiting)
+            return self._client.ask("cause", for_at_most(2))
         return None
 
     def _tell(self, kind: str, **fields: object) -> None:

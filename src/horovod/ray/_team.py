@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from horovod._control.addresses import every_address
 from horovod._control.coordinator import Coordinator
 from horovod._control.placement import Ticket, new_job_id, new_secret, place
 from horovod.ray import _inbox
@@ -128,7 +129,7 @@ class Team:
     def _introduce(self, interfaces: str, needs: Needs, variables: Mapping[str, Any]) -> None:
         places, address = self._places, ray.util.get_node_ip_address()
         is_here = all(each.address == address for each in places)
-        coordinator = Coordinator(new_secret(), _network.LOOPBACK if is_here else _network.every_address())
+        coordinator = Coordinator(new_secret(), _network.LOOPBACK if is_here else every_address())
         self._coordinator = self._cleanup.enter_context(contextlib.closing(coordinator))
         coordinator.welcome("log", self.inbox.admit)
         ticket = Ticket(_network.LOOPBACK if is_here else address, coordinator.port, coordinator.secret, self._job_id)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-import traceback
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -20,16 +19,12 @@ class Failure(NamedTuple):
 
 
 def describe_failure(error: BaseException) -> Failure:
-    """Call while handling the error."""
     pickled = b""
     # An error whose __init__ takes other arguments than its `args` does not survive plain pickling.
     for parts in ((type(error), error.args, vars(error)), (type(error), (), {})):
         with contextlib.suppress(Exception):
             pickled = pickled or cloudpickle.dumps(parts)
-    summary = "".join(traceback.format_exception_only(error)).strip()
-    return Failure(
-        Error(type(error).__name__, summary, traceback.format_exc(), last_words.is_consequence(error)), pickled
-    )
+    return Failure(last_words.record_of(error), pickled)
 
 
 def rebuild_error(who: str, failure: Failure) -> RuntimeError:

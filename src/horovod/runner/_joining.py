@@ -11,7 +11,7 @@ import threading
 import time
 
 from horovod._control import wire
-from horovod._control.addresses import is_loopback
+from horovod._control.addresses import every_address, is_loopback
 from horovod._control.coordinator import Coordinator
 from horovod.runner import _network
 from horovod.runner._console import Console
@@ -66,7 +66,7 @@ def _take_the_lead(meeting: Meeting) -> Coordinator | None:
     if is_loopback(meeting.host):
         address = meeting.host.replace("localhost", _network.LOOPBACK)
     else:
-        address = _network.every_address() if meeting.num_hosts > 1 else _network.LOOPBACK
+        address = every_address() if meeting.num_hosts > 1 else _network.LOOPBACK
     try:
         return Coordinator(meeting.secret, address, meeting.port)
     except OSError as error:

@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import NamedTuple
 
+from horovod._control.addresses import every_address
 from horovod._errors import ArgumentError
 from horovod.runner import _network
 from horovod.runner._environment import portable
@@ -48,7 +49,7 @@ class ListedHosts:
         self._remote = remote_among(list(self._ranks))
         self._access = Access.from_options(options, python)
         self.count = len(self._ranks)
-        self.listen_address = _network.every_address() if self._remote else _network.LOOPBACK
+        self.listen_address = every_address() if self._remote else _network.LOOPBACK
 
     def open(self, job_id: str, add: Callable[[Seat, Line], object]) -> None:
         for order, (name, ranks) in enumerate(self._ranks.items()):

@@ -9,20 +9,11 @@ import socket
 from collections.abc import Iterable
 
 from horovod._control import wire
-from horovod._control.addresses import address_of, interface_addresses, is_loopback
+from horovod._control.addresses import address_of, is_loopback, own_addresses
 from horovod.runner._protocol import Check, Checked
 
 LOOPBACK = "127.0.0.1"
 _PROBE_SECONDS = 4.0
-
-
-def every_address() -> str:
-    """The address at which to listen for other hosts."""
-    return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
-
-
-def own_addresses() -> list[str]:
-    return [address for addresses in interface_addresses().values() for address in addresses]
 
 
 def is_this_host(name: str) -> bool:

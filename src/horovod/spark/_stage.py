@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from horovod._control import wire
+from horovod._control.addresses import every_address
 from horovod._control.coordinator import Coordinator
 from horovod._control.placement import Ticket, new_secret
 from horovod.runner import _network
@@ -32,9 +33,7 @@ def supervision(
 ) -> Iterator[tuple[Supervisor, Coordinator]]:
     is_local = context._jsc.sc().isLocal()
     address = _network.LOOPBACK if is_local else context.getConf().get("spark.driver.host").strip("[]")
-    with contextlib.closing(
-        Coordinator(new_secret(), address if is_local else _network.every_address())
-    ) as coordinator:
+    with contextlib.closing(Coordinator(new_secret(), address if is_local else every_address())) as coordinator:
         stage = Stage(context, job, coordinator, address, python, lambda message: supervisor.abort(message))
         supervisor: Supervisor = FixedSupervisor(job, console, coordinator, stage)
         with contextlib.closing(stage):

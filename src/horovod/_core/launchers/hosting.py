@@ -7,15 +7,13 @@ import contextlib
 import hmac
 import json
 import os
-import socket
 import sys
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from horovod._control import wire
-from horovod._control.addresses import interface_addresses, is_loopback
-from horovod._control.client import Client
+from horovod._control.addresses import every_address, is_loopback, own_addresses
+from horovod._control.client import Client, for_at_most
 from horovod._control.coordinator import Coordinator
 from horovod._control.placement import Ticket, new_job_id, new_secret
 from horovod._core.launchers.mailboxes import Mailbox
@@ -64,10 +62,9 @@ class Host:
 
     def __init__(self, on_one_host: bool, preferred: Sequence[str]) -> None:
         secret, job = given_secret() or new_secret(), new_job_id()
-        known = [] if on_one_host else [each for found in interface_addresses().values() for each in found]
+        known = [] if on_one_host else own_addresses()
         outward = sorted((each for each in known if not is_loopback(each)), key=lambda each: ":" in each)
-        everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
-        self._coordinator = Coordinator(_job_secret(secret, job), "127.0.0.1" if on_one_host else everywhere)
+        self._coordinator = Coordinator(_job_secret(secret, job), "127.0.0.1" if on_one_host else every_address())
         self.ticket = Ticket("127.0.0.1", self._coordinator.port, _job_secret(secret, job), job)
         addresses = ["127.0.0.1"] if on_one_host else list(dict.fromkeys([*preferred, *outward])) or ["127.0.0.1"]
         self.invitation = Invitation(addresses, self.ticket.port, job, None if given_secret() else secret)
@@ -115,12 +112,7 @@ def finish_step(client: Client, key: str, workers: Sequence[int]) -> None:
 
 
 def _await_notices(client: Client, notices: Sequence[str]) -> None:
-    deadline = time.monotonic() + _LINGER_SECONDS
-
-    def keep_waiting() -> None:
-        if time.monotonic() > deadline:
-            raise TimeoutError
-
+    keep_waiting = for_at_most(_LINGER_SECONDS)
     with contextlib.suppress(OSError):
         for notice in notices:
             client.ask("read", keep_waiting, key=notice)

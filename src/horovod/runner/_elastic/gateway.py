@@ -8,8 +8,8 @@ import selectors
 import threading
 
 from horovod._control import wire
+from horovod._control.addresses import every_address
 from horovod._control.placement import Ticket
-from horovod.runner import _network
 
 _POLL_SECONDS = 0.1
 
@@ -19,7 +19,7 @@ class Gateway:
 
     def __init__(self, inner: Ticket) -> None:
         self._inner, self._is_open = inner, True
-        self._selector, address = selectors.DefaultSelector(), _network.every_address()
+        self._selector, address = selectors.DefaultSelector(), every_address()
         self._gate = wire.Gate(address, 0, inner.secret, self._selector, self._admit)
         self.ticket = inner._replace(host=address, port=self._gate.port)
         self._thread = threading.Thread(target=self._serve, name="roundel-gateway", daemon=True)
