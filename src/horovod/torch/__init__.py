@@ -1,5 +1,6 @@
 """Horovod's PyTorch API: `import horovod.torch as hvd`."""
 
+from horovod._core.exports import *  # noqa: F403 (mypy does not follow these through mpi_ops)
 from horovod.torch import amp, elastic, mpi_ops
 from horovod.torch.compression import Compression
 from horovod.torch.functions import allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters
