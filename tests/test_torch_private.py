@@ -2,8 +2,10 @@
 
 import datetime
 import re
+import weakref
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
@@ -41,6 +43,22 @@ def test_callbacks_tell_a_nested_pass_from_the_outer_one():
     weight.register_post_accumulate_grad_hook(accumulated)
     checkpoint(lambda rows: rows * weight, weight * 2, use_reentrant=True).backward()
     assert nested == [True, False] and len(set(tasks)) == 2 and private.current_graph_task() == -1
+
+
+def test_a_pass_that_raises_drops_its_callbacks():
+    weight, queued = torch.ones(1, requires_grad=True), []
+
+    def fail(_):
+        private.after_backward(callback := lambda: None)
+        queued.append(weakref.ref(callback))
+        del callback
+        assert queued[0]() is not None
+        raise KeyError
+
+    weight.register_post_accumulate_grad_hook(fail)
+    with pytest.raises(KeyError) as held:
+        (weight * 2).backward()
+    assert held.traceback and queued[0]() is None
 
 
 def test_the_scaler_probes_before_it_looks_for_overflow():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,10 +11,11 @@ import torch
 
 from horovod._control.levels import STRICT
 from horovod._core.operation import Operation
+from horovod._core.recipe import Recipe, recipe_for
 from horovod._core.reduction import Reduction, reduction_of
 from horovod._core.streams import StreamOrder
 from horovod._core.tensors import DTYPES, form_facts, form_of, sources_of, targets_for
-from horovod._core.transport.arithmetic import ReduceOp, combine
+from horovod._core.transport.arithmetic import ReduceOp
 from horovod._core.transport.base import even_shares
 from horovod._core.transport.channels import Channels
 from horovod._core.transport.fusion import flatten, is_plain_memory
@@ -60,6 +60,7 @@ def _reduction_facts(spec: tuple[int, float, float]) -> dict[str, str]:
 
 class Allreduce(TensorOperation):
     kind = "allreduce"
+    recipe: Recipe
 
     def __init__(
         self, channels: Channels, tensors: Sequence[Any], name: str | None, reduction: Reduction, in_place: bool
@@ -68,14 +69,14 @@ class Allreduce(TensorOperation):
         sources, first = self.sources, self.sources[0]
         self.reduction = reduction
         self._aim(in_place, what)
-        self.spec = reduction.spec, tuple(map(form_of, sources))
-        if len(sources) == 1 and first.dtype in reduction.direct_dtypes:
-            if 0 < first.nbytes <= channels.rounds.payload_bytes and first.is_cpu:
-                # Always, not only when the timing allows: the order of a sum must not depend on the path.
+        if len(sources) == 1 and (recipe := recipe_for(channels, reduction, first)):
+            self.recipe, self.spec = recipe, recipe.spec
+            if recipe.rides_along:
                 plain = first if is_plain_memory(first) else flatten(first)
-                self.detail = ctypes.string_at(plain.data_ptr(), plain.nbytes)
+                self.detail = ctypes.string_at(plain.data_ptr(), recipe.nbytes)
         else:
             reduction.check(sources, what)
+            self.spec = reduction.spec, tuple(map(form_of, sources))
 
     @classmethod
     def neutral(cls, channels: Channels, spec: Any, device_for: Callable[[str], torch.device]) -> Allreduce:
@@ -91,25 +92,12 @@ class Allreduce(TensorOperation):
         if self.detail is None:
             self.reduction.allreduce(channels, self.sources, self.targets)
         else:
-            target = self.targets[0]
-            memory, parts = unpacking_area(id(channels), target.dtype, target.shape, len(details))
-            memory[:] = b"".join([details[rank] for rank in sorted(details)])
-            combine(parts, target, self.reduction.fold, self.reduction.divisor(channels.size))
+            self.recipe.reduce_payloads(details, self.targets[0])
         return self.targets
 
     @classmethod
     def facts(cls, spec: Any) -> dict[str, str]:
         return form_facts(spec[1]) | _reduction_facts(spec[0])
-
-
-@functools.lru_cache(maxsize=256)
-def unpacking_area(
-    owner: int, dtype: torch.dtype, shape: torch.Size, count: int
-) -> tuple[bytearray, Sequence[torch.Tensor]]:
-    """Each process set has its own, since two may run at once."""
-    memory = bytearray(count * shape.numel() * dtype.itemsize)
-    with torch.inference_mode(False):
-        return memory, torch.frombuffer(memory, dtype=dtype).view(count, *shape).unbind()
 
 
 class Broadcast(TensorOperation):

@@ -18,9 +18,12 @@ from horovod._core.engine import Engine
 from horovod._core.process_sets import ProcessSet, engine_of, global_process_set
 from horovod._core.reduction import choose_op, reduction_of
 from horovod._core.sparse import SparseAllreduce
+from horovod._core.transport.arithmetic import ReduceOp
 from horovod.torch import _derivatives
 from horovod.torch._handles import FIRST, Handle, start, synchronize
 from horovod.torch.compression import Compression, _while_compressed
+
+_AVERAGE = ReduceOp.Average
 
 
 def _prepare(
@@ -37,16 +40,11 @@ def _prepare(
     return engine, Allreduce(engine.channels, tensors, name, reduction, in_place)
 
 
-def _run_plain(tensor: Any, name: str | None, op: Any, process_set: ProcessSet, in_place: bool) -> Tensor | None:
+def _run_again(tensor: Any, name: str | None, op: Any, process_set: ProcessSet, in_place: bool) -> Tensor | None:
     """Run the commonest call by the shortest way, or return None if it is another."""
     engine = engine_of(process_set)
-    operation: Allreduce | None = express.repeat(engine.channels, tensor, name, op, in_place)
-    if operation is None:
-        if type(tensor) is not Tensor or tensor.requires_grad:
-            return None
-        operation = Allreduce(engine.channels, [tensor], name, reduction_of(choose_op(op, None)), in_place)
-        express.remember(engine.channels, operation, op)
-    return engine.run(operation)[0]
+    operation = express.repeat(engine.channels, tensor, name, _AVERAGE if op is None else op, in_place)
+    return None if operation is None else engine.run(operation)[0]
 
 
 def allreduce(
@@ -61,7 +59,7 @@ def allreduce(
 ) -> Tensor:
     """Return the reduction of every rank's `tensor`, with the same bits on all. Differentiable."""
     is_plain = average is None and prescale_factor == 1 == postscale_factor and compression is Compression.none
-    if is_plain and (result := _run_plain(tensor, name, op, process_set, False)) is not None:
+    if is_plain and (result := _run_again(tensor, name, op, process_set, False)) is not None:
         return result
     options = average, name, compression, op, prescale_factor, postscale_factor, process_set
     return grouped_allreduce([tensor], *options)[0]
@@ -93,7 +91,7 @@ def allreduce_(
 ) -> Tensor:
     """allreduce() in place. Returns `tensor`."""
     is_plain = average is None and prescale_factor == 1 == postscale_factor
-    if not is_plain or _run_plain(tensor, name, op, process_set, True) is None:
+    if not is_plain or _run_again(tensor, name, op, process_set, True) is None:
         grouped_allreduce_([tensor], average, name, op, prescale_factor, postscale_factor, process_set)
     return tensor
 

@@ -56,12 +56,12 @@ def divide(tensor: torch.Tensor, divisor: float) -> torch.Tensor:
     """Divide a floating-point tensor in place."""
     if divisor == 1:
         return tensor
-    operation, operand = division(tensor.dtype, divisor)
+    operation, operand = _division(tensor.dtype, divisor)
     return operation(tensor, operand)
 
 
 @functools.lru_cache(maxsize=64)
-def division(dtype: torch.dtype, divisor: float) -> tuple[Callable[..., torch.Tensor], Any]:
+def _division(dtype: torch.dtype, divisor: float) -> tuple[Callable[..., torch.Tensor], Any]:
     """The in-place method, and its operand."""
     is_power_of_two = math.frexp(divisor)[0] == 0.5  # then a product is exact, and faster
     method, number = (torch.Tensor.mul_, 1 / divisor) if is_power_of_two else (torch.Tensor.div_, divisor)

@@ -36,7 +36,7 @@ class Channels:
     def __init__(self, meeting: Meeting | None, only_gloo: bool, instrument: Callable[[Any], Transport]) -> None:
         self._meeting, self._only_gloo, self._instrument = meeting, only_gloo, instrument
         self.path = SHARED_MEMORY
-        self.precedents: dict[Any, Any] = {}  # for express.py
+        self.recipes: dict[Any, Any] = {}  # see recipe.py
         self._gpu: tuple[Transport, torch.device] | None = None
         with contextlib.ExitStack() as opened:
             if meeting is None or meeting.size == 1:

@@ -13,7 +13,7 @@ from horovod._core.transport.base import Transport
 from horovod._core.transport.staging_area import MOST_TENSORS, Parcel, StagingArea
 
 Move = Callable[[torch.Tensor, torch.Tensor], None]
-_kind_of = operator.attrgetter("dtype", "shape")
+_dtype_of = operator.attrgetter("dtype")
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:
@@ -39,7 +39,7 @@ def move_one(move: Move, source: torch.Tensor, target: torch.Tensor) -> None:
 class Fuser:
     """Large tensors travel in place, small ones through one reused buffer.
 
-    The grouping depends on shapes and types alone, so it is the same on every rank and in every run.
+    The grouping depends on sizes and types alone, so it is the same on every rank and in every run.
     """
 
     def __init__(self) -> None:
@@ -53,19 +53,27 @@ class Fuser:
         if len(sources) == 1:
             move_one(move, sources[0], targets[0])
             return
-        kinds = tuple(map(_kind_of, sources))
-        for pick, parcel in self._layout(kinds, sources[0].device, transport.fuse_below, transport.fuse_bytes):
+        # Not shapes, whose making would set off the garbage collector.
+        kinds = tuple(map(_dtype_of, sources)), tuple(map(torch.Tensor.numel, sources))
+        trips = self._layout(*kinds, sources[0].device, transport.fuse_below, transport.fuse_bytes)
+        for pick, parcel in trips:  # all first, since moving one pushes the tensors' records out of the cache
+            if parcel is not None:
+                parcel.aim_at(pick(sources))
+        for pick, parcel in trips:
             if parcel is None:
                 move_one(move, pick(sources), pick(targets))
-            else:
-                parcel.pack(pick(sources))
-                move(parcel.flat, parcel.flat)
-                parcel.unpack(pick(targets), are_those_packed=sources is targets)
+                continue
+            parcel.pack(pick(sources))
+            move(parcel.flat, parcel.flat)
+            if targets is not sources:
+                parcel.aim_at(pick(targets))
+            parcel.unpack(pick(targets))
 
 
 def _lay_out(
     area_for: Callable[[torch.device, int], StagingArea],
-    kinds: tuple[tuple[torch.dtype, torch.Size], ...],
+    dtypes: tuple[torch.dtype, ...],
+    counts: tuple[int, ...],
     device: torch.device,
     fuse_below: int,
     fuse_bytes: int,
@@ -73,8 +81,8 @@ def _lay_out(
     """For each trip, how to pick its tensor or tensors from the list, and the parcel of those that share one."""
     groups: list[list[int]] = []
     filling: dict[torch.dtype, tuple[list[int], int]] = {}
-    for position, (dtype, shape) in enumerate(kinds):
-        length = shape.numel() * dtype.itemsize
+    for position, dtype in enumerate(dtypes):
+        length = counts[position] * dtype.itemsize
         if length >= fuse_below:
             groups.append([position])
             continue
@@ -86,7 +94,7 @@ def _lay_out(
         filling[dtype] = group, used + length
 
     def parcel_for(group: list[int]) -> Parcel:
-        return Parcel(area_for(device, fuse_bytes), kinds[group[0]][0], [kinds[position][1] for position in group])
+        return Parcel(area_for(device, fuse_bytes), dtypes[group[0]], [counts[position] for position in group])
 
     with torch.inference_mode(False):
         return [(operator.itemgetter(*group), parcel_for(group) if len(group) > 1 else None) for group in groups]

@@ -9,14 +9,18 @@ from ctypes import memmove
 
 import torch
 
-from horovod._core.transport.arithmetic import HALF_TYPES, ReduceOp, combine, division
+from horovod._core.transport.arithmetic import ReduceOp, combine
 from horovod._core.transport.base import Rounds, Transport, offsets
 from horovod._core.transport.fence import Fence
 from horovod._core.transport.segment import Segment
 
 _LENGTH = struct.Struct("I")
 _CACHE_LINE = 64
-_SUM_EVERYWHERE_BYTES = 2**15  # below this, a second fence costs more than every rank adding everything
+
+
+def _sum_everywhere_bytes(size: int) -> int:
+    """Up to this, a second fence costs more than every rank adding everything."""
+    return 2**17 if size == 2 else 2**15
 
 
 def _slot_bytes(size: int) -> int:
@@ -85,33 +89,38 @@ class SharedMemory(Rounds, Transport):
         del self._fence, self._typed, self._bytes, self._memory  # the last reference unmaps the segment
 
     def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
-        if self.size > 2 and source.nbytes > _SUM_EVERYWHERE_BYTES:
-            self._allreduce_by_slices(source, target, op, divisor)
+        if source.nbytes > _sum_everywhere_bytes(self.size):
+            (self._allreduce_by_halves if self.size == 2 else self._allreduce_by_slices)(source, target, op, divisor)
             return
-        if self.size == 2 and source is target and op == ReduceOp.Sum and source.dtype not in HALF_TYPES:
-            self._add_peers(target, divisor)
-            return
-        fence, dtype, address = self._fence, source.dtype, source.data_ptr()
-        for piece in self._pieces(target, self._slot):
-            side, length = fence.side, piece.nbytes
-            memmove(self._addresses[side][self.rank], address, length)
-            address += length
-            fence.cross()
-            combine(self._views(dtype, side, 0, length)[:-1], piece, op, divisor)
+        side, length = self._fence.side, source.nbytes
+        if length:
+            memmove(self._addresses[side][self.rank], source.data_ptr(), length)
+            self._fence.cross()
+            combine(self._views(source.dtype, side, 0, length)[:-1], target, op, divisor)
 
-    def _add_peers(self, data: torch.Tensor, divisor: float) -> None:
-        """Each of two ranks adds the other's slot into its own tensor, which is still in its cache."""
-        fence, dtype, address, rank = self._fence, data.dtype, data.data_ptr(), self.rank
-        scale, operand = division(dtype, divisor)
-        for piece in self._pieces(data, self._slot):
-            side, length = fence.side, piece.nbytes
-            memmove(self._addresses[side][rank], address, length)
-            address += length
-            fence.cross()
-            slots = self._views(dtype, side, 0, length)
-            torch.add(slots[0] if rank else piece, piece if rank else slots[1], out=piece)
-            if divisor != 1:
-                scale(piece, operand)
+    def _allreduce_by_halves(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float) -> None:
+        """Each of two ranks lends the other half of a chunk, in a slot that comes back with that half's result.
+
+        A rank writes only where it has just read, so a cache line never has to be taken from the other core twice.
+        """
+        cross, me, item, total = self._fence.cross, self.rank, source.itemsize, source.nbytes
+        lent, borrowed = self._addresses[me][-1], self._addresses[1 - me][-1]
+        reading, writing = source.data_ptr(), target.data_ptr()
+        for first in range(0, total, self._slot):
+            last = min(total, first + self._slot)
+            middle = first + (last - first) // (2 * _CACHE_LINE) * _CACHE_LINE
+            (start, stop), (away, away_stop) = (
+                ((middle, last), (first, middle)) if me else ((first, middle), (middle, last))
+            )
+            memmove(lent, reading + away, away_stop - away)
+            own = source[start // item : stop // item]
+            result = own if source is target else target[start // item : stop // item]
+            other = self._views(source.dtype, 1 - me, 0, stop - start)[-1]
+            cross()
+            combine((other, own) if me else (own, other), result, op, divisor)
+            memmove(borrowed, writing + start, stop - start)
+            cross()
+            memmove(writing + away, lent, away_stop - away)
 
     def _allreduce_by_slices(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float) -> None:
         """Each rank reduces its slice of a chunk. One fence hands in the next chunk and hands out the last result."""

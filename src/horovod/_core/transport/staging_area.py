@@ -12,7 +12,6 @@ from collections.abc import Sequence
 
 import torch
 
-from horovod._core.transport.base import offsets
 from horovod._torch_private import copy_each
 
 MOST_TENSORS = 1024  # IOV_MAX
@@ -44,28 +43,33 @@ class StagingArea:
 
 
 class Parcel:
-    """Tensors of one dtype and these shapes, end to end at the start of a staging area."""
+    """Tensors of one dtype and these numbers of elements, end to end at the start of a staging area."""
 
-    def __init__(self, area: StagingArea, dtype: torch.dtype, shapes: Sequence[torch.Size]) -> None:
-        starts = offsets([shape.numel() for shape in shapes])
-        self.flat = area.bytes.view(dtype)[: starts[-1]]
-        self._area = area
-        self._views = [self.flat[starts[at] : starts[at + 1]].view(shape) for at, shape in enumerate(shapes)]
-        self._spans = array.array("L", [field for view in self._views for field in (0, view.nbytes)])  # iovecs
+    def __init__(self, area: StagingArea, dtype: torch.dtype, counts: Sequence[int]) -> None:
+        self.flat = area.bytes.view(dtype)[: sum(counts)]
+        self._area, self._counts = area, list(counts)
+        self._spans = array.array("L", [field for count in counts for field in (0, count * dtype.itemsize)])  # iovecs
         self._is_aimed = False
+        self._shapes: list[torch.Size] = []
+        self._views: list[torch.Tensor] = []
 
     def pack(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._aim_at(tensors)
         if not (self._is_aimed and self._copy_with(_libc.pwritev)):
-            copy_each(self._views, tensors)
+            copy_each(self._views_like(tensors), tensors)
 
-    def unpack(self, tensors: Sequence[torch.Tensor], are_those_packed: bool) -> None:
-        if not are_those_packed:
-            self._aim_at(tensors)
+    def unpack(self, tensors: Sequence[torch.Tensor]) -> None:
         if not (self._is_aimed and self._copy_with(_libc.preadv)):
-            copy_each(tensors, self._views)
+            copy_each(tensors, self._views_like(tensors))
 
-    def _aim_at(self, tensors: Sequence[torch.Tensor]) -> None:
+    def _views_like(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if (shapes := [tensor.shape for tensor in tensors]) != self._shapes:
+            with torch.inference_mode(False):
+                self._views = list(map(torch.Tensor.view, self.flat.split(self._counts), shapes))
+            self._shapes = shapes
+        return self._views
+
+    def aim_at(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Name the tensors of the pack() or unpack() that follows."""
         self._is_aimed = (
             self._area.descriptor is not None
             and not self.flat.is_complex()  # conjugation and negation can be lazy
@@ -76,4 +80,4 @@ class Parcel:
             self._spans[::2] = array.array("L", map(torch.Tensor.data_ptr, tensors))
 
     def _copy_with(self, call: ctypes._NamedFuncPointer) -> bool:
-        return bool(call(self._area.descriptor, self._spans.buffer_info()[0], len(self._views), 0) == self.flat.nbytes)
+        return bool(call(self._area.descriptor, self._spans.buffer_info()[0], len(self._counts), 0) == self.flat.nbytes)

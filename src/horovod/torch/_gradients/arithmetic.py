@@ -11,15 +11,14 @@ from horovod._core.sparse import sum_sparse
 from horovod._core.transport.arithmetic import ReduceOp, divide
 from horovod._core.transport.channels import Channels
 from horovod._torch_private import copy_each
-from horovod.torch._gradients.slots import Policy, Slot
+from horovod.torch._gradients.slots import Policy, Slot, dense_gradients
 from horovod.torch.compression import FP16Compressor, NoneCompressor, PowerSGD, _while_compressed
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def reduce_dense(channels: Channels, slots: Sequence[Slot], policy: Policy, is_joined: bool) -> list[torch.Tensor]:
-    gradients = [slot.parameter().grad for slot in slots]
-    if is_joined or any(gradient is None or gradient.is_sparse for gradient in gradients):
+    if is_joined or (gradients := dense_gradients(slots)) is None:
         gradients = [_dense_gradient(slot, is_joined) for slot in slots]
     reduction = reduction_of(policy.op, 1 / policy.predivide, policy.predivide)
     if policy.compression is NoneCompressor:

@@ -21,11 +21,13 @@ class Bucket:
     missing: int = 0  # gradients that this pass has yet to produce
 
 
-def suitable_bytes(slots: Sequence[Slot]) -> int:
+def suitable_bytes(slots: Sequence[Slot], shares_memory: bool) -> int:
     """From sizes alone, and not from times, so that every run sums in the same order."""
     parameters = [slot.parameter() for slot in slots]
-    most = _MOST_BYTES["cuda" if any(parameter.is_cuda for parameter in parameters) else "cpu"]
-    return max(_LEAST_BYTES, min(most, sum(parameter.nbytes for parameter in parameters) // _BUCKETS))
+    device = "cuda" if any(parameter.is_cuda for parameter in parameters) else "cpu"
+    if shares_memory and device == "cpu":  # a smaller one would cost more to start than to send
+        return _MOST_BYTES[device]
+    return max(_LEAST_BYTES, min(_MOST_BYTES[device], sum(parameter.nbytes for parameter in parameters) // _BUCKETS))
 
 
 def split(slots: Sequence[Slot], bucket_bytes: int) -> Iterator[list[Slot]]:

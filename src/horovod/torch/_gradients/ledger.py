@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from horovod._control.levels import JOIN, PASS, STEP
+from horovod._control.status import SHARED_MEMORY
 from horovod._core import tracing
 from horovod._core.mismatch import differences
 from horovod._core.transport.arithmetic import ReduceOp
@@ -195,7 +196,8 @@ class Ledger:
         self._verified.update(new)
         if not self.buckets:
             chosen = self.tuner.choice.bucket_bytes
-            self._bucket_bytes = buckets.suitable_bytes(unplaced) if chosen is None else chosen
+            suitable = buckets.suitable_bytes(unplaced, shares_memory=channels.path == SHARED_MEMORY)
+            self._bucket_bytes = suitable if chosen is None else chosen
         for slots in buckets.split(unplaced, self._bucket_bytes):
             self.buckets.append(Bucket(len(self.buckets), slots))
         self.layout_version += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,24 +14,22 @@ class PassWatcher:
 
     def __init__(self, on_end: Callable[[], None]) -> None:
         self._on_end = on_end
-        # By task, and not one flag, because a task that raises never runs its callbacks.
-        self._watched: set[int] = set()
-        self.task: int | None = None
+        # Weakly, because a task that raises never runs its callbacks, and only drops them.
+        self.queued: weakref.ref[Any] | None = None
 
     def watch(self) -> None:
-        """Call from inside a pass, whenever the current graph task is not `task`."""
-        self.task = task = current_graph_task()
-        if task not in self._watched and task >= 0:
-            self._watched.add(task)
-            after_backward(self._task_ended)
+        """Call from inside a pass, whenever nothing is `queued`."""
+        if self.queued is None and current_graph_task() >= 0:
+            callback = self._task_ended  # a new object each time
+            self.queued = weakref.ref(callback, self.forget)
+            after_backward(callback)
 
-    def forget(self) -> None:
-        self._watched.clear()
-        self.task = None
+    def forget(self, _: object = None) -> None:
+        self.queued = None
 
     def _task_ended(self) -> None:
+        self.forget()
         if (node := current_autograd_node()) is None:
-            self.forget()
             self._on_end()
             return
 

@@ -16,6 +16,7 @@ from horovod.torch._gradients.slots import Slot
 from horovod.torch._optimizer_options import whole_count
 
 _LEAST_SAVING = 2  # a matrix whose factors are not this much smaller travels whole
+_BLOCK_BYTES = 2**18  # for each thread
 
 
 @dataclasses.dataclass
@@ -72,12 +73,12 @@ class PowerSGD:
         whole = [gradient for gradient in gradients if not (is_due and self._pays_for(gradient))]
         matrices, memories = [each for _, each in pairs], [self._memory_of(*pair) for pair in pairs]
 
-        # The right factor is kept transposed, since the thin products then run several times as fast.
+        # The factors are made transposed, since the thin products then run faster.
         lefts = [_add_and_project(memory, matrix, is_joined) for memory, matrix in zip(memories, matrices, strict=True)]
         reduction.allreduce(channels, sent := [*lefts, *whole], sent)
         if not matrices:
             return
-        lefts = [torch.linalg.qr(left).Q.contiguous() for left in lefts]
+        lefts = [torch.linalg.qr(left.T).Q.contiguous() for left in lefts]
         rights = [_take_out(memory, left) for memory, left in zip(memories, lefts, strict=True)]
         reduction.allreduce(channels, rights, rights)
         # The last bits of a QR depend on the number of threads, which can differ between hosts.
@@ -126,10 +127,15 @@ def _product(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 
 def _add_and_project(memory: _Memory, gradient: torch.Tensor, is_joined: bool) -> torch.Tensor:
+    """Return this rank's left factor, transposed. Each block of rows is projected while its sum is in the cache."""
     if is_joined:
         memory.error.zero_()
-    memory.error.view(gradient.shape).add_(gradient)
-    return _product(memory.error, memory.right.T)
+    block_bytes = _BLOCK_BYTES * torch.get_num_threads() if gradient.is_cpu else memory.error.nbytes
+    rows, parts = max(1, block_bytes * len(gradient) // memory.error.nbytes), []
+    for error, block in zip(memory.error.split(rows), gradient.split(rows), strict=True):
+        error.view(block.shape).add_(block)
+        parts.append(_product(memory.right, error.T))
+    return torch.cat(parts, dim=1)
 
 
 def _take_out(memory: _Memory, left: torch.Tensor) -> torch.Tensor:

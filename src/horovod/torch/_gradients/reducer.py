@@ -6,8 +6,9 @@ import collections
 import itertools
 import os
 import time
+import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,13 +22,13 @@ from horovod._core.planner import Key
 from horovod._core.process_sets import ProcessSet
 from horovod._core.streams import order_for
 from horovod._core.tracing import Steps
-from horovod._torch_private import current_graph_task, version_of
+from horovod._torch_private import version_of
 from horovod.torch._gradients import operations, reports
 from horovod.torch._gradients.buckets import Bucket
 from horovod.torch._gradients.ledger import Ledger
 from horovod.torch._gradients.passes import PassWatcher
 from horovod.torch._gradients.reports import Report
-from horovod.torch._gradients.slots import Policy, Slot, thawed
+from horovod.torch._gradients.slots import Policy, Slot, dense_gradients, thawed
 from horovod.torch._gradients.tuner import Tuner
 from horovod.torch.compression import PowerSGD
 
@@ -57,6 +58,7 @@ class Reducer:
         self._engine: Engine | None = None
         self._ledger: Ledger
         self._armed: tuple[int, list[Bucket]] = (0, [])
+        self._hook = self._make_hook()
 
     def adopt(self, parameter: torch.Tensor, name: str, policy: Policy) -> Slot:
         """Never communicates."""
@@ -70,17 +72,19 @@ class Reducer:
                 number, name, weakref.ref(parameter, forget), policy
             )
             if parameter.is_floating_point() or parameter.is_complex():
-                self._hook(parameter, slot)
+                with thawed(parameter):
+                    parameter.register_post_accumulate_grad_hook(types.MethodType(self._hook, slot))
         elif slot.policy is not policy:
             slot.policy, self._rewrapped = policy, True
             self.handovers += 1
         return slot
 
-    def _hook(self, parameter: torch.Tensor, slot: Slot) -> None:
+    def _make_hook(self) -> Callable[[Slot, torch.Tensor], None]:
+        """One for all parameters, since a closure for each would cost it several cache misses in every pass."""
         watcher, touch, full = self._watcher, self._touched.append, self._full
 
-        def accumulated(_: torch.Tensor) -> None:  # runs for every parameter in every pass
-            if current_graph_task() != watcher.task:
+        def accumulated(slot: Slot, _: torch.Tensor) -> None:
+            if watcher.queued is None:
                 watcher.watch()
             slot.is_local = True
             touch(slot)
@@ -91,8 +95,7 @@ class Reducer:
                 if not bucket.missing:
                     full.append(bucket)
 
-        with thawed(parameter):
-            parameter.register_post_accumulate_grad_hook(accumulated)
+        return accumulated
 
     def engine(self) -> Engine | None:
         """The engine to reduce with, or None where gradients are complete as they are."""
@@ -127,14 +130,14 @@ class Reducer:
         engine = self.engine()
         while self._full:
             bucket = self._full.pop(0)
-            policy, gradients = bucket.slots[0].policy, [slot.gradient() for slot in bucket.slots]
+            policy, gradients = bucket.slots[0].policy, dense_gradients(bucket.slots)
             if (
                 engine is None
                 or self._rewrapped
                 or self._armed[0] != self._ledger.layout_version
                 or policy.passes + 1 < policy.passes_per_step
                 or just_touched.bucket is bucket
-                or any(gradient is None or gradient.is_sparse for gradient in gradients)
+                or gradients is None
             ):
                 continue
             flight = operations.BucketReady(self._ledger, bucket.number)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from horovod._core.tensors import overlaps_itself
 from horovod._torch_private import version_of
 from horovod.torch._gradients.arithmetic import fingerprints
-from horovod.torch._gradients.slots import Policy, Slot
+from horovod.torch._gradients.slots import Policy, Slot, dense_gradients
 
 
 class Report(NamedTuple):
@@ -28,7 +28,9 @@ class Report(NamedTuple):
     seconds: float = 0.0  # since the last step, while autotuning
 
 
-def local_gradients(slots: Iterable[Slot]) -> dict[str, tuple[object, ...]]:
+def local_gradients(slots: Sequence[Slot]) -> dict[str, tuple[object, ...]]:
+    if dense_gradients(slots) is not None:
+        return {"dense": tuple([slot.number for slot in slots])}
     dense, sparse = [], []
     for slot in slots:
         if (gradient := slot.gradient()) is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,8 @@ from horovod._torch_private import version_of
 
 if TYPE_CHECKING:
     from horovod.torch._gradients.buckets import Bucket
+
+_is_sparse = operator.attrgetter("is_sparse")
 
 
 @dataclasses.dataclass(eq=False)
@@ -88,6 +91,15 @@ class Slot:
         # Not a tensor hook, which would also fire in torch.autograd.grad(), where nothing is added.
         node.register_prehook(lambda _: before_accumulating(self))
         guards[self] = node, kind
+
+
+def dense_gradients(slots: Sequence[Slot]) -> list[torch.Tensor] | None:
+    """The slots' gradients, if each has one and it is dense. This is the usual case, and quick to tell."""
+    try:
+        gradients = [slot.parameter().grad for slot in slots]
+        return None if any(map(_is_sparse, gradients)) else gradients
+    except AttributeError:  # a parameter or a gradient is None
+        return None
 
 
 def mark_reduced(slots: Sequence[Slot], gradients: Sequence[torch.Tensor], clock: int, share: float) -> None:

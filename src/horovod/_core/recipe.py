@@ -1,0 +1,46 @@
+"""What every allreduce of one CPU tensor with a given op, dtype and shape has in common."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from horovod._core.reduction import Reduction
+from horovod._core.tensors import form_of
+from horovod._core.transport.arithmetic import combine
+from horovod._core.transport.channels import Channels
+
+_MOST_RECIPES = 256
+
+
+class Recipe:
+    """Each process set has its own, since two may run at once."""
+
+    def __init__(self, channels: Channels, reduction: Reduction, tensor: torch.Tensor) -> None:
+        self.reduction, self.nbytes = reduction, tensor.nbytes
+        self.spec = reduction.spec, (form_of(tensor),)
+        # Always, not only when the timing allows: the order of a sum must not depend on the path.
+        self.rides_along = tensor.nbytes <= channels.rounds.payload_bytes
+        if self.rides_along:
+            self._fold, self._divisor = reduction.fold, reduction.divisor(channels.size)
+            self._memory = bytearray(channels.size * tensor.nbytes)
+            with torch.inference_mode(False):
+                self._parts = torch.frombuffer(self._memory, dtype=tensor.dtype).view(-1, *tensor.shape).unbind()
+
+    def reduce_payloads(self, payloads: dict[int, Any], target: torch.Tensor) -> None:
+        """Ranks that have joined have no payload."""
+        joined = b"".join(map(payloads.__getitem__, sorted(payloads)))
+        self._memory[: len(joined)] = joined
+        combine(self._parts[: len(payloads)], target, self._fold, self._divisor)
+
+
+def recipe_for(channels: Channels, reduction: Reduction, tensor: torch.Tensor) -> Recipe | None:
+    """None unless the whole reduction is a fold and a division."""
+    if tensor.dtype not in reduction.direct_dtypes or not tensor.is_cpu or not tensor.numel():
+        return None
+    if (recipe := channels.recipes.get(key := (reduction.op, tensor.dtype, tensor.shape))) is None:
+        if len(channels.recipes) >= _MOST_RECIPES:
+            channels.recipes.clear()
+        recipe = channels.recipes[key] = Recipe(channels, reduction, tensor)
+    return recipe
