@@ -10,6 +10,7 @@ from horovod.torch._gradients.slots import Slot
 from horovod.torch.compression import PowerSGD
 
 _BUCKETS = 8  # for a model between these bounds: all but the last can leave during the pass
+_SMALL_BYTES = 2**16
 _LEAST_BYTES = 2**20
 _MOST_BYTES = {"cpu": 2**22, "cuda": 2**25}
 
@@ -51,12 +52,14 @@ def split(slots: Sequence[Slot], bucket_bytes: int) -> Iterator[list[Slot]]:
 
 
 def _by_size(slots: list[Slot], bucket_bytes: int) -> Iterator[list[Slot]]:
-    run, used = [], 0
+    """Small tensors fill buckets of their own. Beside large ones, a few would cost each bucket another trip."""
+    filling: dict[bool, tuple[list[Slot], int]] = {}
     for slot in slots:
+        nbytes = slot.parameter().nbytes
+        run, used = filling.pop(is_small := nbytes < _SMALL_BYTES, ([], 0))
         run.append(slot)
-        used += slot.parameter().nbytes
-        if used >= bucket_bytes:
+        if used + nbytes >= bucket_bytes:
             yield run
-            run, used = [], 0
-    if run:
-        yield run
+        else:
+            filling[is_small] = run, used + nbytes
+    yield from (run for run, _ in filling.values())
