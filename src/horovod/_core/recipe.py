@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import operator
 from typing import Any
 
 import torch
 
 from horovod._core.reduction import Reduction
 from horovod._core.tensors import form_of
-from horovod._core.transport.arithmetic import combine
+from horovod._core.transport.arithmetic import ReduceOp, combine
 from horovod._core.transport.channels import Channels
 
 _MOST_RECIPES = 256
+_SCALARS: dict[torch.dtype, tuple[Any, Any]] = {
+    torch.float32: ("f", ctypes.c_float),
+    torch.float64: ("d", ctypes.c_double),
+}
 
 
 class Recipe:
@@ -35,6 +42,20 @@ class Recipe:
         combine(self._parts[: len(payloads)], target, self._fold, self._divisor)
 
 
+class _ScalarSum(Recipe):
+    """One float, as a metric is. Python adds it, in double precision, in less time than one call of PyTorch takes."""
+
+    def __init__(self, channels: Channels, reduction: Reduction, tensor: torch.Tensor) -> None:
+        super().__init__(channels, reduction, tensor)
+        self._code, self._c_type = _SCALARS[tensor.dtype]
+
+    def reduce_payloads(self, payloads: dict[int, Any], target: torch.Tensor) -> None:
+        values = memoryview(b"".join(map(payloads.__getitem__, sorted(payloads)))).cast(self._code)
+        # Not sum(), whose rounding depends on the version of Python.
+        result = functools.reduce(operator.add, values) / self._divisor
+        self._c_type.from_address(target.data_ptr()).value = -result if target.is_neg() else result
+
+
 def recipe_for(channels: Channels, reduction: Reduction, tensor: torch.Tensor) -> Recipe | None:
     """None unless the whole reduction is a fold and a division."""
     if tensor.dtype not in reduction.direct_dtypes or not tensor.is_cpu or not tensor.numel():
@@ -42,5 +63,6 @@ def recipe_for(channels: Channels, reduction: Reduction, tensor: torch.Tensor) -
     if (recipe := channels.recipes.get(key := (reduction.op, tensor.dtype, tensor.shape))) is None:
         if len(channels.recipes) >= _MOST_RECIPES:
             channels.recipes.clear()
-        recipe = channels.recipes[key] = Recipe(channels, reduction, tensor)
+        is_scalar_sum = tensor.numel() == 1 and tensor.dtype in _SCALARS and reduction.fold == ReduceOp.Sum
+        recipe = channels.recipes[key] = (_ScalarSum if is_scalar_sum else Recipe)(channels, reduction, tensor)
     return recipe

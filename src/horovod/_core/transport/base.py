@@ -41,7 +41,7 @@ class Transport(abc.ABC):
     rank: int
     size: int
     fuse_below = 2**16  # smaller tensors are worth a copy into a common buffer
-    fuse_bytes = 2**19  # the size of that buffer
+    fuse_bytes = 2**18  # the size of that buffer, which should stay in a core's cache
 
     @abc.abstractmethod
     def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
