@@ -125,6 +125,33 @@ def test_uneven_allgather_and_alltoall(width):
 
 
 @on_ranks()
+def test_only_some_ranks_are_small_enough_to_ride_along():
+    me, ranks = hvd.rank(), range(hvd.size())
+    blocks = [torch.arange(hvd.size() * (5000 if rank == 1 else 2)) + rank for rank in ranks]
+    assert_equal(hvd.allgather(blocks[me]), torch.cat(blocks))
+    assert_equal(hvd.alltoall(blocks[me]), torch.cat([block.chunk(hvd.size())[me] for block in blocks]))
+    assert hvd.allgather_object(blocks[me].tolist()) == [block.tolist() for block in blocks]
+
+
+@on_ranks()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_scalars_at_the_edges_of_their_range(dtype):
+    largest, size = torch.finfo(dtype).max, hvd.size()
+    for own, total in [(largest, torch.inf), (-torch.inf, -torch.inf), (torch.nan, torch.nan), (0.25, size / 4)] * 2:
+        result = hvd.allreduce(torch.tensor(own, dtype=dtype), op=hvd.Sum)
+        assert_equal(result, torch.tensor(total, dtype=dtype), equal_nan=True)
+    negated = torch.complex(*torch.tensor([[1.0], [3.0]], dtype=dtype)).conj().imag
+    assert negated.is_neg() and hvd.allreduce_(negated, op=hvd.Sum).item() == -3 * size
+
+
+@on_ranks(SHM2)
+def test_a_pair_at_the_edges_of_its_chunks():
+    for length, dtype in itertools.product([2**17 + 1, 2**19, 2**19 + 1, 2**19 + 129], [torch.uint8, torch.float64]):
+        stack = parts(length, dtype=dtype)
+        assert_equal(hvd.allreduce_(stack[hvd.rank()].clone(), op=hvd.Sum), stack.sum(0, dtype=dtype))
+
+
+@on_ranks()
 def test_broadcast_from_every_root():
     for root, length in itertools.product(range(hvd.size()), [0, *LENGTHS]):
         stack = parts(length, dtype=torch.int16)

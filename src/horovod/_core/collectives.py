@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,9 +15,10 @@ from horovod._core.reduction import Reduction, reduction_of
 from horovod._core.streams import StreamOrder
 from horovod._core.tensors import DTYPES, form_facts, form_of, sources_of, targets_for
 from horovod._core.transport.arithmetic import ReduceOp
-from horovod._core.transport.base import even_shares
+from horovod._core.transport.base import Mover, even_shares
+from horovod._core.transport.carried import Carried, payload_of
 from horovod._core.transport.channels import Channels
-from horovod._core.transport.fusion import flatten, is_plain_memory
+from horovod._core.transport.fusion import flatten
 from horovod._errors import ArgumentError
 
 
@@ -46,12 +46,26 @@ class TensorOperation(Operation):
         if self.order is not None and not in_place:
             self.order = StreamOrder([self.sources[0].device], [*self.sources, *self.targets])
 
+    def _payload(self, channels: Channels) -> bytes | None:
+        """The source's bytes, if they are few enough to ride along with the request."""
+        first = self.sources[0]
+        is_small = len(self.sources) == 1 and first.is_cpu and first.nbytes <= channels.rounds.payload_bytes
+        return payload_of(first) if is_small else None
+
+    def _transport(self, channels: Channels, payloads: Sequence[Any]) -> Mover:
+        """A second trip is needed only if some rank's source has not ridden along."""
+        return channels.transport(self.sources[0].device) if None in payloads else Carried(channels.rank, payloads)
+
     def _need_rows(self, what: str) -> None:
         if any(source.ndim == 0 for source in self.sources):
             raise ArgumentError(f"{what} splits along the first dimension, which a scalar lacks. Use reshape(1).")
 
     def _row_forms(self) -> tuple[Any, ...]:
         return tuple((dtype, device, shape[1:]) for dtype, device, shape in map(form_of, self.sources))
+
+
+def in_rank_order(details: dict[int, Any]) -> list[Any]:
+    return [details[rank] for rank in range(len(details))]
 
 
 def _reduction_facts(spec: tuple[int, float, float]) -> dict[str, str]:
@@ -72,8 +86,7 @@ class Allreduce(TensorOperation):
         if len(sources) == 1 and (recipe := recipe_for(channels, reduction, first)):
             self.recipe, self.spec = recipe, recipe.spec
             if recipe.rides_along:
-                plain = first if is_plain_memory(first) else flatten(first)
-                self.detail = ctypes.string_at(plain.data_ptr(), recipe.nbytes)
+                self.detail = payload_of(first)
         else:
             reduction.check(sources, what)
             self.spec = reduction.spec, tuple(map(form_of, sources))
@@ -106,6 +119,7 @@ class Broadcast(TensorOperation):
 
     def __init__(
         self,
+        channels: Channels,
         tensors: Sequence[Any],
         name: str | None,
         root: tuple[int, int],
@@ -117,9 +131,10 @@ class Broadcast(TensorOperation):
         self._aim(in_place, what)
         self.root = root[1]
         self.spec = root[0], tuple(map(form_of, self.sources)), tuple(labels)
+        self.detail = self._payload(channels) if channels.rank == self.root else b""
 
     def execute(self, channels: Channels, details: dict[int, Any]) -> list[torch.Tensor]:
-        transport = channels.transport(self.sources[0].device)
+        transport = self._transport(channels, in_rank_order(details))
 
         def move(source: torch.Tensor, target: torch.Tensor) -> None:
             if channels.rank == self.root and source is not target:
@@ -139,27 +154,29 @@ class Allgather(TensorOperation):
     kind = "allgather"
     level = STRICT
 
-    def __init__(self, tensors: Sequence[Any], name: str | None) -> None:
+    def __init__(self, channels: Channels, tensors: Sequence[Any], name: str | None) -> None:
         self._take(tensors, name)
         self.sources = [source if source.ndim else source.reshape(1) for source in self.sources]
         self.rows: list[list[int]] = []  # once it has run: for each tensor, what each rank gave
         self.spec = self._row_forms()
-        self.detail = tuple([len(source) for source in self.sources])
+        self.detail = tuple([len(source) for source in self.sources]), self._payload(channels)
 
     def execute(self, channels: Channels, details: dict[int, Any]) -> list[torch.Tensor]:
-        self.rows += [[details[rank][at] for rank in range(channels.size)] for at in range(len(self.sources))]
-        return [gather_rows(channels, source, rows) for source, rows in zip(self.sources, self.rows, strict=True)]
+        table, payloads = zip(*in_rank_order(details), strict=True)
+        self.rows += map(list, zip(*table, strict=True))
+        transport = self._transport(channels, payloads)
+        return [gather_rows(transport, source, rows) for source, rows in zip(self.sources, self.rows, strict=True)]
 
     @classmethod
     def facts(cls, spec: Any) -> dict[str, str]:
         return form_facts(spec, shape_label="shape after the first dimension")
 
 
-def gather_rows(channels: Channels, source: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+def gather_rows(transport: Mover, source: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
     target = source.new_empty((sum(rows), *source.shape[1:]))
     if target.numel():
         width = math.prod(source.shape[1:])
-        channels.transport(source.device).allgather(flatten(source), target.view(-1), [row * width for row in rows])
+        transport.allgather(flatten(source), target.view(-1), [row * width for row in rows])
     return target
 
 
@@ -173,15 +190,15 @@ class Alltoall(TensorOperation):
         what = self._take([tensor], name)
         self._need_rows(what)
         self.spec = self._row_forms()
-        self.detail = _checked_splits(splits, len(self.sources[0]), channels.size, what)
+        self.detail = _checked_splits(splits, len(self.sources[0]), channels.size, what), self._payload(channels)
 
     def execute(self, channels: Channels, details: dict[int, Any]) -> list[torch.Tensor]:
-        (source,), table = self.sources, [details[rank] for rank in range(channels.size)]
+        (source,), (table, payloads) = self.sources, zip(*in_rank_order(details), strict=True)
         received = [row[channels.rank] for row in table]
         target, width = source.new_empty((sum(received), *source.shape[1:])), math.prod(source.shape[1:])
         if width and any(map(any, table)):
             counts = [[rows * width for rows in row] for row in table]
-            channels.transport(source.device).alltoall(flatten(source), target.view(-1), counts)
+            self._transport(channels, payloads).alltoall(flatten(source), target.view(-1), counts)
         return [target, torch.tensor(received, dtype=torch.int32, device="cpu")]
 
     facts = Allgather.facts
@@ -209,7 +226,12 @@ class Reducescatter(TensorOperation):
     level = STRICT
 
     def __init__(
-        self, tensors: Sequence[Any], name: str | None, reduction: Reduction, rows: Sequence[Sequence[int]] = ()
+        self,
+        channels: Channels,
+        tensors: Sequence[Any],
+        name: str | None,
+        reduction: Reduction,
+        rows: Sequence[Sequence[int]] = (),
     ) -> None:
         """`rows` says, for each tensor, how many each rank gets. By default the first ranks get the spare ones."""
         what = self._take(tensors, name)
@@ -219,9 +241,11 @@ class Reducescatter(TensorOperation):
         reduction.check(self.sources, what)
         self.reduction, self.rows = reduction, rows
         self.spec = reduction.spec, tuple(map(form_of, self.sources))
+        if self.sources[0].dtype in reduction.direct_dtypes:  # any other is scaled or widened before it leaves
+            self.detail = self._payload(channels)
 
     def execute(self, channels: Channels, details: dict[int, Any]) -> list[torch.Tensor]:
-        transport, targets = channels.transport(self.sources[0].device), []
+        transport, targets = self._transport(channels, in_rank_order(details)), []
         for at, source in enumerate(self.sources):
             rows = self.rows[at] if self.rows else even_shares(len(source), channels.size)
             target, width = source.new_empty((rows[channels.rank], *source.shape[1:])), math.prod(source.shape[1:])

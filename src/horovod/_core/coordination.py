@@ -10,7 +10,7 @@ import cloudpickle
 import torch
 
 from horovod._control.levels import JOIN, STRICT
-from horovod._core.collectives import Allgather, Allreduce
+from horovod._core.collectives import Allgather, Allreduce, in_rank_order
 from horovod._core.operation import Operation
 from horovod._core.planner import Key
 from horovod._core.process_sets import ProcessSet, engine_of, root_in
@@ -82,19 +82,19 @@ class Join(Operation):
 
 
 class _ShareBytes(Allgather):
-    def __init__(self, kind: str, data: bytes, name: str | None, facts: dict[str, str]) -> None:
+    def __init__(self, channels: Channels, kind: str, data: bytes, name: str | None, facts: dict[str, str]) -> None:
         self.kind = kind
         empty = torch.empty(0, dtype=torch.uint8, device="cpu")
-        super().__init__([torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else empty], name)
+        super().__init__(channels, [torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else empty], name)
         self.spec = tuple(facts.items())
 
     def execute(self, channels: Channels, details: dict[int, Any]) -> Any:
-        lengths = [details[rank][0] for rank in range(channels.size)]
-        joined = bytearray(sum(lengths))
-        channels.transport(torch.device("cpu")).allgather(
-            self.sources[0], torch.frombuffer(joined, dtype=torch.uint8), lengths
-        )
-        return [memoryview(joined)[start:][:length] for start, length in zip(offsets(lengths), lengths, strict=False)]
+        table, payloads = zip(*in_rank_order(details), strict=True)
+        lengths = [length for (length,) in table]
+        data = memoryview(joined := bytearray(sum(lengths)))
+        target = torch.frombuffer(joined, dtype=torch.uint8)
+        self._transport(channels, payloads).allgather(self.sources[0], target, lengths)
+        return [data[start:][:length] for start, length in zip(offsets(lengths), lengths, strict=False)]
 
     facts = Agreement.facts
 
@@ -104,10 +104,11 @@ def broadcast_object(value: Any, root_rank: int, name: str | None, process_set: 
     rank, index = root_in(engine, root_rank)
     is_root = index == engine.channels.rank
     data = cloudpickle.dumps(value) if is_root else b""
-    parts = engine.run(_ShareBytes("broadcast_object", data, name, {"the root rank": str(rank)}))
+    parts = engine.run(_ShareBytes(engine.channels, "broadcast_object", data, name, {"the root rank": str(rank)}))
     return value if is_root else pickle.loads(parts[index])
 
 
 def allgather_object(value: Any, name: str | None, process_set: ProcessSet) -> list[Any]:
-    parts = engine_of(process_set).run(_ShareBytes("allgather_object", cloudpickle.dumps(value), name, {}))
+    engine = engine_of(process_set)
+    parts = engine.run(_ShareBytes(engine.channels, "allgather_object", cloudpickle.dumps(value), name, {}))
     return [pickle.loads(part) for part in parts]

@@ -12,7 +12,7 @@ import torch
 
 from horovod._core.adasum import adasum
 from horovod._core.transport.arithmetic import ReduceOp
-from horovod._core.transport.base import Transport
+from horovod._core.transport.base import Mover, Transport
 from horovod._core.transport.channels import Channels
 from horovod._core.transport.fusion import move_one
 from horovod._errors import ArgumentError, TensorTypeError
@@ -95,7 +95,7 @@ class Reduction:
             self._apply(collective, transport.size, source, target)
 
     def reducescatter(
-        self, transport: Transport, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]
+        self, transport: Mover, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]
     ) -> None:
         def collective(source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float, width: int) -> None:
             transport.reducescatter(source, target, [count * width for count in counts], op, divisor)

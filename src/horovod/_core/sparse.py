@@ -18,7 +18,8 @@ from horovod._errors import ArgumentError, TensorTypeError
 def sum_sparse(channels: Channels, tensor: torch.Tensor, divisor: float) -> torch.Tensor:
     tensor = tensor.detach().coalesce()
     rows = channels.share(len(tensor.values()))
-    indices, values = gather_rows(channels, tensor.indices().T, rows), gather_rows(channels, tensor.values(), rows)
+    transport = channels.transport(tensor.device)
+    indices, values = gather_rows(transport, tensor.indices().T, rows), gather_rows(transport, tensor.values(), rows)
     total = torch.sparse_coo_tensor(indices.T, values, tensor.shape, check_invariants=False).coalesce()
     if divisor != 1:
         total.values().div_(

@@ -153,7 +153,7 @@ class Exchange:
         for at, tensor in zip(dense, reduced, strict=True):
             results[at] = tensor.to(tensors[at].dtype)
         if sparse:
-            gathered = engine.run(Allgather([tensors[at] for at in sparse], self.name))
+            gathered = engine.run(Allgather(engine.channels, [tensors[at] for at in sparse], self.name))
             for at, tensor in zip(sparse, gathered, strict=True):
                 is_values = slots[at].part == "values"
                 results[at] = tensor.div_(self.reduction.divisor(len(engine.ranks))) if is_values else tensor

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 
 from horovod._core.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
 from horovod._core.engine import Engine
+from horovod._core.operation import Operation
 from horovod._core.process_sets import ProcessSet, engine_of, root_in
 from horovod._core.reduction import Reduction
 from horovod._keras.arrays import HostFunction
@@ -24,35 +26,32 @@ class Tally:
         return count
 
 
-def allreduce(reduction: Reduction, name: str | None, process_set: ProcessSet) -> HostFunction:
+def _host_function(process_set: ProcessSet, make: Callable[[Engine, list], Operation]) -> HostFunction:
     def run(tensors: list) -> list:
-        engine = engine_of(process_set)
-        return engine.run(Allreduce(engine.channels, tensors, name, reduction, in_place=False))
+        engine = engine_of(process_set)  # at each call, since an elastic reset replaces it
+        return engine.run(make(engine, tensors))
 
     return run
+
+
+def allreduce(reduction: Reduction, name: str | None, process_set: ProcessSet) -> HostFunction:
+    return _host_function(process_set, lambda engine, each: Allreduce(engine.channels, each, name, reduction, False))
 
 
 def allgather(name: str | None, process_set: ProcessSet) -> HostFunction:
-    return lambda tensors: engine_of(process_set).run(Allgather(tensors, name))
+    return _host_function(process_set, lambda engine, each: Allgather(engine.channels, each, name))
 
 
 def broadcast(root_rank: int, name: str | None, process_set: ProcessSet) -> HostFunction:
-    def run(tensors: list) -> list:
-        engine = engine_of(process_set)
-        return engine.run(Broadcast(tensors, name, root_in(engine, root_rank), in_place=False))
-
-    return run
+    return _host_function(
+        process_set, lambda engine, each: Broadcast(engine.channels, each, name, root_in(engine, root_rank), False)
+    )
 
 
 def alltoall(name: str | None, process_set: ProcessSet) -> HostFunction:
     """Takes a tensor and its splits."""
-
-    def run(tensors: list) -> list:
-        engine = engine_of(process_set)
-        return engine.run(Alltoall(engine.channels, tensors[0], name, tensors[1]))
-
-    return run
+    return _host_function(process_set, lambda engine, each: Alltoall(engine.channels, each[0], name, each[1]))
 
 
 def reducescatter(reduction: Reduction, name: str | None, process_set: ProcessSet) -> HostFunction:
-    return lambda tensors: engine_of(process_set).run(Reducescatter(tensors, name, reduction))
+    return _host_function(process_set, lambda engine, each: Reducescatter(engine.channels, each, name, reduction))

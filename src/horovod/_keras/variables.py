@@ -56,7 +56,7 @@ def broadcast(variables: Sequence[Any], root_rank: int, process_set: ProcessSet)
         tensors.append(to_torch(variable))
         size += tensors[-1].nbytes
         if size >= _BATCH_BYTES or count == len(variables):
-            received = engine.run(Broadcast(tensors, "variables", root, in_place=False))
+            received = engine.run(Broadcast(engine.channels, tensors, "variables", root, in_place=False))
             for each, tensor in zip(waiting, received, strict=True):
                 each.assign(to_numpy(tensor))
             waiting, tensors, size = [], [], 0

@@ -66,8 +66,8 @@ def allgather(tensors: Tensors, name: str | None, process_set: ProcessSet) -> li
 
     def own_rows(name: str | None, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         engine, (*gradients, counts) = engine_of(process_set), inputs
-        rows = engine.run(Allgather([counts[None]], name))[0].T.tolist()
-        return engine.run(Reducescatter(gradients, name, AVERAGE, rows))
+        rows = engine.run(Allgather(engine.channels, [counts[None]], name))[0].T.tolist()
+        return engine.run(Reducescatter(engine.channels, gradients, name, AVERAGE, rows))
 
     def backward(gradients: Tensors, _: Tensors) -> Tensors:
         counts = tf.stack([tf.reduce_prod(tf.shape(tensor)[:1]) for tensor in tensors])  # a scalar is one row

@@ -29,7 +29,8 @@ def allgather(tensor: Tensor, name: str | None = None, process_set: ProcessSet =
 
 def allgather_async(tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set) -> Handle:
     """Start an allgather()."""
-    return start(engine_of(process_set), Allgather([tensor], name), FIRST)
+    engine = engine_of(process_set)
+    return start(engine, Allgather(engine.channels, [tensor], name), FIRST)
 
 
 def grouped_allgather(
@@ -43,7 +44,8 @@ def grouped_allgather_async(
     tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Handle:
     """Start a grouped_allgather()."""
-    return start(engine_of(process_set), Allgather(list(tensors), name), list)
+    engine = engine_of(process_set)
+    return start(engine, Allgather(engine.channels, list(tensors), name), list)
 
 
 def broadcast(
@@ -59,7 +61,7 @@ def broadcast_(
 ) -> Tensor:
     """broadcast() in place. Returns `tensor`."""
     engine = engine_of(process_set)
-    engine.run(Broadcast([tensor], name, root_in(engine, root_rank), in_place=True))
+    engine.run(Broadcast(engine.channels, [tensor], name, root_in(engine, root_rank), in_place=True))
     return tensor
 
 
@@ -68,7 +70,7 @@ def broadcast_async(
 ) -> Handle:
     """Start a broadcast()."""
     engine = engine_of(process_set)
-    return start(engine, Broadcast([tensor], name, root_in(engine, root_rank), in_place=False), FIRST)
+    return start(engine, Broadcast(engine.channels, [tensor], name, root_in(engine, root_rank), in_place=False), FIRST)
 
 
 def broadcast_async_(
@@ -76,7 +78,9 @@ def broadcast_async_(
 ) -> Handle:
     """Start a broadcast_()."""
     engine = engine_of(process_set)
-    return start(engine, Broadcast([tensor], name, root_in(engine, root_rank), in_place=True), lambda _: tensor)
+    return start(
+        engine, Broadcast(engine.channels, [tensor], name, root_in(engine, root_rank), in_place=True), lambda _: tensor
+    )
 
 
 def alltoall(
@@ -127,7 +131,8 @@ def reducescatter_async(
 ) -> Handle:
     """Start a reducescatter()."""
     reduction = reduction_of(op, prescale_factor, postscale_factor)
-    return start(engine_of(process_set), Reducescatter([tensor], name, reduction), FIRST)
+    engine = engine_of(process_set)
+    return start(engine, Reducescatter(engine.channels, [tensor], name, reduction), FIRST)
 
 
 def grouped_reducescatter(
@@ -156,7 +161,8 @@ def grouped_reducescatter_async(
 ) -> Handle:
     """Start a grouped_reducescatter()."""
     reduction = reduction_of(op, prescale_factor, postscale_factor)
-    return start(engine_of(process_set), Reducescatter(list(tensors), name, reduction), list)
+    engine = engine_of(process_set)
+    return start(engine, Reducescatter(engine.channels, list(tensors), name, reduction), list)
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:

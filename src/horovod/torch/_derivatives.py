@@ -50,7 +50,9 @@ def allreduce(engine: Engine, tensors: Tensors, name: str | None, reduction: Red
 
     def backward(gradients: Tensors) -> Tensors:
         totals = allreduce(engine, gradients, _backward_name(name), SUM)
-        inputs = engine.run(Allgather([source[None] for source in operation.sources], _backward_name(name)))
+        inputs = engine.run(
+            Allgather(engine.channels, [source[None] for source in operation.sources], _backward_name(name))
+        )
         slopes = [_slope(stack, reduction)[engine.channels.rank] for stack in inputs]
         return [total * slope for total, slope in zip(totals, slopes, strict=True)]
 
@@ -68,7 +70,7 @@ def _slope(stack: torch.Tensor, reduction: Reduction) -> torch.Tensor:
 
 
 def allgather(engine: Engine, tensors: Tensors, name: str | None) -> Tensors:
-    operation = Allgather(tensors, name)
+    operation = Allgather(engine.channels, tensors, name)
     # A derivative needs only these, and should not keep the tensors alive.
     rows, shapes = operation.rows, [tensor.shape for tensor in tensors]
 
@@ -84,7 +86,7 @@ def broadcast(engine: Engine, tensor: torch.Tensor, name: str | None, root: tupl
         (mean,) = allreduce(engine, gradients, _backward_name(name), AVERAGE)
         return [mean if engine.channels.rank == root[1] else mean * 0]
 
-    return _run(engine, Broadcast([tensor], name, root, in_place=False), [tensor], backward)[0]
+    return _run(engine, Broadcast(engine.channels, [tensor], name, root, in_place=False), [tensor], backward)[0]
 
 
 def alltoall(engine: Engine, tensor: torch.Tensor, name: str | None, splits: Any) -> Tensors:
@@ -107,4 +109,4 @@ def reducescatter(
         scale = reduction.prescale * reduction.postscale * (engine.channels.size if reduction.op == ReduceOp.Sum else 1)
         return allgather(engine, [gradient * scale for gradient in gradients], _backward_name(name))
 
-    return _run(engine, Reducescatter(tensors, name, reduction, rows), tensors, backward)
+    return _run(engine, Reducescatter(engine.channels, tensors, name, reduction, rows), tensors, backward)

@@ -63,7 +63,9 @@ def _broadcast_all(
     root = root_in(engine, root_rank)
     for device in dict.fromkeys(tensor.device for tensor in tensors):
         there = [at for at, tensor in enumerate(tensors) if tensor.device == device]
-        engine.run(Broadcast([tensors[at] for at in there], name, root, True, [labels[at] for at in there]))
+        engine.run(
+            Broadcast(engine.channels, [tensors[at] for at in there], name, root, True, [labels[at] for at in there])
+        )
 
 
 def broadcast_optimizer_state(

@@ -32,7 +32,7 @@ class Rounds(abc.ABC):
     def close(self) -> None: ...
 
 
-class Transport(abc.ABC):
+class Mover(abc.ABC):
     """Collectives on flat, contiguous tensors. Every rank makes the same calls in the same order.
 
     A call returns when its target is complete, and raises HorovodInternalError if a peer is lost.
@@ -42,10 +42,6 @@ class Transport(abc.ABC):
     size: int
     fuse_below = 2**16  # smaller tensors are worth a copy into a common buffer
     fuse_bytes = 2**18  # the size of that buffer, which should stay in a core's cache
-
-    @abc.abstractmethod
-    def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
-        """Give every rank the same bits. `target` may be `source`."""
 
     @abc.abstractmethod
     def broadcast(self, data: torch.Tensor, root: int) -> None: ...
@@ -63,6 +59,14 @@ class Transport(abc.ABC):
         parts = source.new_empty(self.size, counts[self.rank])
         self.alltoall(source, parts.view(-1), [counts] * self.size)
         combine(parts.unbind(), target, op, divisor)
+
+
+class Transport(Mover):
+    """A lasting connection between the ranks."""
+
+    @abc.abstractmethod
+    def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
+        """Give every rank the same bits. `target` may be `source`."""
 
     @abc.abstractmethod
     def close(self) -> None: ...

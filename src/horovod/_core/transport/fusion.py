@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from horovod._core.transport.base import Transport
+from horovod._core.transport.base import Mover
 from horovod._core.transport.staging_area import MOST_TENSORS, Parcel, StagingArea
 
 Move = Callable[[torch.Tensor, torch.Tensor], None]
@@ -47,7 +47,7 @@ class Fuser:
         self._layout = functools.lru_cache(maxsize=256)(functools.partial(_lay_out, areas))
 
     def move_all(
-        self, transport: Transport, move: Move, sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]
+        self, transport: Mover, move: Move, sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]
     ) -> None:
         """Apply `move` to tensors that are all on one device."""
         if len(sources) == 1:

@@ -57,7 +57,7 @@ def connect_rounds(meeting: Meeting) -> Rounds:
 class _Links(Rounds):
     def __init__(self, meeting: Meeting, links: dict[int, wire.Link], early: dict[int, list[bytes]] | None = None):
         # The hub sends every payload to every rank.
-        self.payload_bytes = min(2**12, 2**16 // meeting.size**2)
+        self.payload_bytes = min(2**13, 2**16 // meeting.size**2)
         self._meeting, self._links = meeting, links
         for link in links.values():
             link.probe_when_idle(is_always_read=False)
