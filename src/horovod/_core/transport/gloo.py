@@ -40,6 +40,9 @@ class _BoardStore(dist.Store):
 
 
 class Gloo(TorchGroup):
+    # A rank's word that it is ready queues behind its own data, so long parts would take turns on the link.
+    gather_bytes = 2**18
+
     def __init__(self, meeting: Meeting) -> None:
         self._meeting = meeting
         self._store = _BoardStore(meeting)  # the group does not keep the Python object alive
