@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from figures import ROUNDEL, publish
 from turns import job, take_turns, timed
 
 Collective = Callable[[torch.Tensor], "torch.Tensor | None"]
+BURST_PIECES = 256
 
 
 def _into(scale: float, collective: Callable[[torch.Tensor, torch.Tensor], object]) -> Collective:
@@ -29,6 +31,16 @@ def _in_place(collective: Callable[[torch.Tensor], object]) -> Collective:
     return lambda tensor: (collective(tensor), tensor)[1]
 
 
+def _burst(start: Callable[[torch.Tensor, str], Any], finish: Callable[[Any], object]) -> Collective:
+    """An asynchronous allreduce of each of many pieces, as a hand-written optimizer makes."""
+
+    def run(tensor: torch.Tensor) -> None:
+        for handle in [start(piece, f"piece {at}") for at, piece in enumerate(tensor.chunk(BURST_PIECES))]:
+            finish(handle)
+
+    return _in_place(run)
+
+
 def forms(size: int) -> dict[str, tuple[Collective, Collective]]:
     """Roundel's and Gloo's."""
     return {
@@ -39,6 +51,10 @@ def forms(size: int) -> dict[str, tuple[Collective, Collective]]:
         "reducescatter": (
             lambda tensor: hvd.reducescatter(tensor, op=hvd.Sum),
             _into(1 / size, dist.reduce_scatter_tensor),
+        ),
+        "burst": (
+            _burst(lambda piece, name: hvd.allreduce_async_(piece, name=name, op=hvd.Sum), hvd.synchronize),
+            _burst(lambda piece, _: dist.all_reduce(piece, async_op=True), lambda work: work.wait()),
         ),
         "barrier": (_in_place(lambda _: hvd.barrier()), _in_place(lambda _: dist.barrier())),
     }

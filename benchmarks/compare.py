@@ -69,7 +69,8 @@ class Bench:
 
     def collectives(self) -> Table:
         kinds = ["broadcast", "allgather", "alltoall", "reducescatter"]
-        return self._collectives(kinds, self._args.bytes or [8, 2**20, 2**24])
+        sizes = self._args.bytes or [8, 2**20, 2**24]
+        return self._collectives(kinds, sizes) | self._collectives(["burst"], [2**20])
 
     def tenfold(self) -> Table:
         return self._steps("deep x10 tensors", "deep x10 bytes")
@@ -93,6 +94,7 @@ class Bench:
         """The two cannot share a process, so each has jobs of its own."""
         commands = [
             ("collectives.py", ["allreduce", "--without-gloo", "--bytes", *(self._args.bytes or [4, 2**20, 2**24])]),
+            ("collectives.py", ["burst", "--without-gloo", "--bytes", 2**20]),
             ("train_step.py", [*MODELS, "--steps", self._args.steps, "--trainers", ROUNDEL]),
         ]
         tables = []
