@@ -37,7 +37,9 @@ def _prepare(
     in_place: bool,
 ) -> tuple[Engine, Allreduce]:
     engine, reduction = engine_of(process_set), reduction_of(choose_op(op, average), prescale, postscale)
-    return engine, Allreduce(engine.channels, tensors, name, reduction, in_place)
+    is_plain = len(tensors) == 1 and prescale == 1 == postscale
+    repeat = express.repeat(engine.channels, tensors[0], name, reduction.op, in_place) if is_plain else None
+    return engine, repeat or Allreduce(engine.channels, tensors, name, reduction, in_place)
 
 
 def _run_again(tensor: Any, name: str | None, op: Any, process_set: ProcessSet, in_place: bool) -> Tensor | None:
