@@ -12,7 +12,7 @@ from horovod._core.transport.arithmetic import ReduceOp, divide
 from horovod._core.transport.channels import Channels
 from horovod._torch_private import copy_each
 from horovod.torch._gradients.slots import Policy, Slot, dense_gradients
-from horovod.torch.compression import BF16Compressor, FP16Compressor, NoneCompressor, PowerSGD, _while_compressed
+from horovod.torch.compression import FP16Compressor, NoneCompressor, PowerSGD, _while_compressed
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -46,12 +46,8 @@ def _reduce_compressed(
         reduction.allreduce(channels, packed, packed)
         return packed
 
-    if policy.compression in (FP16Compressor, BF16Compressor):  # copying back is all the decompressing they need
-        copy_each(gradients, collective([policy.compression.compress(gradient)[0] for gradient in gradients]))
-    else:
-        copy_each(gradients, _while_compressed(policy.compression, gradients, collective))
-    for gradient in gradients:
-        divide(gradient, late)
+    results = _while_compressed(policy.compression, gradients, collective)
+    copy_each(gradients, [divide(result, late) for result in results])
 
 
 def _dense_gradient(slot: Slot, is_joined: bool) -> torch.Tensor:
