@@ -43,13 +43,18 @@ class ChangeCheck(Operation):
     """A barrier, whose result says whether any rank has heard that workers are to come or go, and all are ready."""
 
     kind = "check_host_updates"
-    missed = 0  # those that join() has stood in for since this rank last saved its state
+    follows_commit = False  # the next one does
+    missed = 0  # saves that other ranks have made since this rank's last, while it waited in join()
 
     def __init__(self, has_heard: bool, is_ready: bool) -> None:
-        self.detail = has_heard, is_ready
+        self.detail, ChangeCheck.follows_commit = (has_heard, is_ready, ChangeCheck.follows_commit), False
 
     def execute(self, channels: Channels, details: dict[int, Any]) -> bool:
-        return any(has_heard for has_heard, _ in details.values()) and all(ready for _, ready in details.values())
+        have_heard, are_ready, have_saved = zip(*details.values(), strict=True)
+        is_reset_due = any(have_heard) and all(are_ready)  # and then they save
+        if channels.rank not in details and (is_reset_due or any(have_saved)):
+            ChangeCheck.missed += 1
+        return is_reset_due
 
 
 class Join(Operation):
@@ -73,9 +78,8 @@ class Join(Operation):
         if key[0] == Allreduce.kind:
             return Allreduce.neutral(self._channels, spec, self._device_for)
         if key[0] == ChangeCheck.kind:
-            ChangeCheck.missed += 1
-        is_barrier = key[0] in (Barrier.kind, ChangeCheck.kind)
-        return Barrier() if is_barrier or self._others is None else self._others(key)
+            return ChangeCheck(has_heard=False, is_ready=True)
+        return Barrier() if key[0] == Barrier.kind or self._others is None else self._others(key)
 
     def _device_for(self, kind: str) -> torch.device:
         return torch.device(kind, self._gpu) if kind == "cuda" and self._gpu >= 0 else torch.device(kind)

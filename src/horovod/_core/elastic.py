@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+import torch
+
 from horovod._core import session
-from horovod._core.coordination import ChangeCheck
+from horovod._core.coordination import Barrier, ChangeCheck
 from horovod._core.process_sets import engine_of, global_process_set
 
 _is_resetting = False  # not per thread, since a graph runs its collectives on threads of its own
@@ -37,6 +39,14 @@ def resetting() -> Iterator[None]:
         yield
     finally:
         _is_resetting = False
+
+
+def confirm_results() -> None:
+    """A collective. NCCL's calls return before their work is done, so raise unless every rank has outlived it."""
+    engine = engine_of(global_process_set)
+    if engine.channels.nccl:
+        torch.cuda.current_stream().synchronize()
+        engine.run(Barrier())
 
 
 def has_membership_changed(is_ready: bool = True) -> bool:

@@ -18,6 +18,7 @@ from horovod._core import tracing
 from horovod._core.mismatch import explain
 from horovod._core.operation import Operation
 from horovod._core.planner import ELSEWHERE, Key, News, Planner, Ready, Withdrawn
+from horovod._core.streams import SideStreams
 from horovod._core.transport.channels import Channels
 from horovod._errors import ArgumentError, DeadlockError, HorovodInternalError, MismatchError
 from horovod._torch_private import is_profiling
@@ -56,6 +57,7 @@ class Engine:
         self._blocked_on: Key | None = None  # not yet told to the other ranks
         self._uncollected: dict[Key, Operation] = {}  # done, but their names are still taken
         self._numbers: collections.Counter[str] = collections.Counter()
+        self._side_streams = SideStreams()
         self._driver: int | None = None
         self._listening = False
         self._closed = False
@@ -317,7 +319,7 @@ class Engine:
             else:
                 with (
                     recorder.executing(operation, self.channels.path) if recorder else _UNTRACED,
-                    order.running() if order else _UNTRACED,
+                    order.running(self._side_streams) if order else _UNTRACED,
                 ):
                     operation.result = operation.execute(self.channels, details)
         except MismatchError as error:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 
-@functools.cache
-def _side_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device, priority=-1)
+class SideStreams(dict[torch.device, Any]):
+    """One process set's. On a stream that they shared, two sets could queue in different orders on two ranks."""
+
+    def __missing__(self, device: torch.device) -> Any:
+        return self.setdefault(device, torch.cuda.Stream(device, priority=-1))
 
 
 class StreamOrder:
@@ -24,15 +25,17 @@ class StreamOrder:
         self._finished: dict[torch.device, Any] = {}
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, side: SideStreams) -> Iterator[None]:
         with contextlib.ExitStack() as streams:
             for device, submitted in self._submitted.items():
-                _side_stream(device).wait_event(submitted)
-                streams.enter_context(torch.cuda.stream(_side_stream(device)))
+                # The device first, or leaving the stream would open a context on this thread's default, GPU 0.
+                streams.enter_context(torch.cuda.device(device))
+                side[device].wait_event(submitted)
+                streams.enter_context(torch.cuda.stream(side[device]))
             for tensor in self._tensors:  # the caller may drop them without ever collecting
-                tensor.record_stream(_side_stream(tensor.device))
+                tensor.record_stream(side[tensor.device])
             yield
-            self._finished = {device: _side_stream(device).record_event() for device in self._submitted}
+            self._finished = {device: side[device].record_event() for device in self._submitted}
 
     def collect(self, result: Any) -> None:
         for device, finished in self._finished.items():

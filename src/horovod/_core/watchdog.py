@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import random
 import threading
 import time
@@ -13,6 +14,7 @@ from horovod._control import last_words
 from horovod._control.client import Client, for_at_most
 from horovod._control.generation import DEADLOCK, LOST, STALL, StallLimits
 from horovod._control.levels import STRICT
+from horovod._control.placement import ELASTIC_WORKER
 from horovod._control.status import HEARTBEAT_SECONDS, NEXT_GENERATION, Status, Wait, name_group
 from horovod._control.wire import Message
 from horovod._core.engine import Engine
@@ -78,6 +80,9 @@ class Watchdog:
         for engine in self._engines.values():
             if rank is None or rank in engine.ranks:
                 engine.fail(error)
+                # A survivor may be waiting for its GPU. In a job that ends, it had better not go on with half a sum.
+                if engine.channels.nccl and ELASTIC_WORKER in os.environ:
+                    engine.channels.nccl.abort()
 
     def _obey(self, order: Message) -> None:
         with self._lock:

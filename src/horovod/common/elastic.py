@@ -54,8 +54,11 @@ class State:
 
         Between a backward pass and its step it saves nothing, since the samples would count and their gradients not.
         """
+        if self._is_watching_hosts:
+            elastic.confirm_results()
         if self._is_between_steps():
             self._save_as_commit()
+            ChangeCheck.follows_commit = True
         elif Steps.taken != self._steps_at_commit:
             warnings.warn(
                 "state.commit() saved nothing, because gradients are waiting for a step. Call it after "

@@ -10,7 +10,7 @@ import torch
 
 from horovod._core.reduction import reduction_of
 from horovod._core.transport.arithmetic import ReduceOp
-from horovod._counts import whole_count as whole_count
+from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 
 

@@ -20,6 +20,7 @@ from horovod._core.engine import Engine
 from horovod._core.process_sets import ProcessSet, engine_of, global_process_set
 from horovod._core.tracing import Steps
 from horovod._core.transport.arithmetic import ReduceOp
+from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 from horovod._torch_private import SCALER_PROBE, STEP_IS_HOOKED
 from horovod.torch import _optimizer_options as options
@@ -85,12 +86,12 @@ def DistributedOptimizer(
         compression,
         float(gradient_predivide_factor),
         bool(sparse_as_dense),
-        options.whole_count(backward_passes_per_step, "backward_passes_per_step"),
+        whole_count(backward_passes_per_step, "backward_passes_per_step"),
         bool(wait_in_backward),
         *options.read_groups(num_groups if groups is None else groups),
     )
     if average_weights_every is not None:
-        policy.averaging_period = options.whole_count(average_weights_every, "average_weights_every")
+        policy.averaging_period = whole_count(average_weights_every, "average_weights_every")
         if policy.op != ReduceOp.Average or compression is not Compression.none:
             raise ArgumentError("average_weights_every sends weights and no gradients. Leave op and compression out.")
     Engine.training_thread = threading.get_ident()
@@ -188,7 +189,7 @@ class _DistributedOptimizer(torch.optim.Optimizer):
         return allreduce_async_(packed, None, name, policy.op, *scales, self.process_set), context
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        self._stepper.policy.passes_per_step = options.whole_count(passes, "backward_passes_per_step")
+        self._stepper.policy.passes_per_step = whole_count(passes, "backward_passes_per_step")
 
     backward_passes_per_step = property(lambda self: self._stepper.policy.passes_per_step, set_backward_passes_per_step)
     op = property(lambda self: self._stepper.policy.op)

@@ -37,6 +37,7 @@ class Channels:
         self._meeting, self._only_gloo, self._instrument = meeting, only_gloo, instrument
         self.path = SHARED_MEMORY
         self.recipes: dict[Any, Any] = {}  # see recipe.py
+        self.nccl: Nccl | None = None  # once a tensor has needed it
         self._gpu: tuple[Transport, torch.device] | None = None
         with contextlib.ExitStack() as opened:
             if meeting is None or meeting.size == 1:
@@ -74,7 +75,8 @@ class Channels:
         gpus = self.share(str(identity) if dist.is_nccl_available() and not self._only_gloo else None)
         if None in gpus or len(set(gpus)) < len(gpus):  # NCCL refuses two ranks on one GPU
             return self._cpu, _CPU
-        return Nccl(self._meeting), device
+        self.nccl = Nccl(self._meeting)
+        return self.nccl, device
 
     def share(self, value: Any) -> list[Any]:
         """From inside an operation, collect one plain value from every rank."""
@@ -82,7 +84,7 @@ class Channels:
         return [value if other == own else marshal.loads(other) for other in self.rounds.exchange(own)]
 
     def close(self, is_broken: bool) -> None:
-        if self._gpu and isinstance(self._gpu[0], Nccl):
-            self._gpu[0].close(is_broken)
+        if self.nccl:
+            self.nccl.close(is_broken)
         self._opened.close()
         self.fuser = Fuser()  # the old one holds descriptors

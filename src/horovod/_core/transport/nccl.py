@@ -73,8 +73,14 @@ class Nccl(TorchGroup):
         else:
             self.wait(self._group.allgather([list(as_bytes(target).chunk(self.size))], [as_bytes(source)]))
 
+    def abort(self) -> None:
+        """From any thread, end the kernels that wait for a lost peer. Before PyTorch 2.6, only close() can."""
+        with contextlib.suppress(AttributeError):
+            self._group.abort()
+
     def close(self, is_broken: bool = False) -> None:
-        # Only an abort ends a kernel that waits for a lost peer. Before PyTorch 2.6 the destructor is one.
-        if end := getattr(self._group, "abort" if is_broken else "shutdown", None):
-            end()
+        if is_broken:
+            self.abort()
+        elif hasattr(self._group, "shutdown"):
+            self._group.shutdown()
         del self._group

@@ -8,13 +8,15 @@ import torch
 
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._core.transport.base import Transport
+from horovod._core.transport.nccl import Nccl
 
 
 class Staged(Transport):
     """Copies tensors to `device` and back: to the CPU when ranks share a GPU, or to the GPU that NCCL is bound to."""
 
-    fuse_below = 2**22
-    fuse_bytes = 2**24
+    # In one collective, some ranks may reach NCCL through this and others directly.
+    fuse_below = Nccl.fuse_below
+    fuse_bytes = Nccl.fuse_bytes
 
     def __init__(self, inner: Transport, device: torch.device) -> None:
         self._inner, self._device, self.rank, self.size = inner, device, inner.rank, inner.size

@@ -12,8 +12,8 @@ import torch
 from horovod._core.reduction import Reduction
 from horovod._core.transport.channels import Channels
 from horovod._core.transport.fusion import is_plain_memory
+from horovod._counts import whole_count
 from horovod.torch._gradients.slots import Slot
-from horovod.torch._optimizer_options import whole_count
 
 _LEAST_SAVING = 2  # a matrix whose factors are not this much smaller travels whole
 _BLOCK_BYTES = 2**18  # for each thread

@@ -10,8 +10,8 @@ from typing import Any
 import torch.utils.data
 
 from horovod._core.basics import rank, size
+from horovod._counts import whole_count
 from horovod._errors import ArgumentError
-from horovod.torch._optimizer_options import whole_count
 
 __all__ = ["ElasticSampler"]
 
