@@ -144,6 +144,22 @@ def test_scalars_at_the_edges_of_their_range(dtype):
     assert negated.is_neg() and hvd.allreduce_(negated, op=hvd.Sum).item() == -3 * size
 
 
+@on_ranks(SHM2, GLOO2)
+@pytest.mark.parametrize("length", [3, 100_000])
+def test_gradients_that_are_zeros_without_memory(length):
+    weight = torch.ones(length, requires_grad=True)
+    (zeros,) = torch.autograd.grad(hvd.allreduce(weight).sgn().sum(), weight)
+    assert_equal(zeros, torch.zeros(length))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1.0))
+    (weight * 2 if hvd.rank() else weight.sgn()).sum().backward()
+    optimizer.step()
+    assert_equal(weight.detach(), torch.zeros(length))
+    freed = torch.ones(length)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="holds no memory"):
+        hvd.allgather(freed)
+
+
 @on_ranks(SHM2)
 def test_a_pair_at_the_edges_of_its_chunks():
     for length, dtype in itertools.product([2**17 + 1, 2**19, 2**19 + 1, 2**19 + 129], [torch.uint8, torch.float64]):

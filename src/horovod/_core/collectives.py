@@ -27,7 +27,7 @@ class TensorOperation(Operation):
 
     sources: list[torch.Tensor]
 
-    def _take(self, tensors: Sequence[Any], name: str | None) -> str:
+    def _take(self, tensors: Sequence[Any], name: str | None, in_place: bool = False) -> str:
         """Check the caller's arguments, and return what to call this operation in an error."""
         if name is not None and type(name) is not str:
             if not isinstance(name, str):
@@ -35,7 +35,7 @@ class TensorOperation(Operation):
             name = "".join(name)
         self.name = name or None
         what = f"{self.kind} '{name}'" if name else self.kind
-        self.sources = sources = sources_of(tensors, what)
+        self.sources = sources = sources_of(tensors, what, in_place)
         if sources[0].is_cuda:
             self.order = StreamOrder([sources[0].device], sources)
         return what
@@ -79,7 +79,7 @@ class Allreduce(TensorOperation):
     def __init__(
         self, channels: Channels, tensors: Sequence[Any], name: str | None, reduction: Reduction, in_place: bool
     ) -> None:
-        what = self._take(tensors, name)
+        what = self._take(tensors, name, in_place)
         sources, first = self.sources, self.sources[0]
         self.reduction = reduction
         self._aim(in_place, what)
@@ -127,7 +127,7 @@ class Broadcast(TensorOperation):
         labels: Sequence[str] = (),
     ) -> None:
         """`root` is the root's rank, and its place in the process set."""
-        what = self._take(tensors, name)
+        what = self._take(tensors, name, in_place)
         self._aim(in_place, what)
         self.root = root[1]
         self.spec = root[0], tuple(map(form_of, self.sources)), tuple(labels)

@@ -16,12 +16,16 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items() if "qint" not in n
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
-def usable(tensor: Any, what: str) -> torch.Tensor:
+def usable(tensor: Any, what: str, in_place: bool = False) -> torch.Tensor:
     """Return an alias of `tensor` that any thread may read and write, outside autograd."""
     if type(tensor) not in _ORDINARY or tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
         _refuse_unless_dense(tensor, what)
     if tensor.is_nested or tensor.dtype not in _DTYPE_NAMES:
         raise TensorTypeError(f"{what} got a {'nested' if tensor.is_nested else 'quantized'} tensor; pass a plain one.")
+    if not tensor.data_ptr() and tensor.numel():
+        if in_place or not tensor.untyped_storage().nbytes():
+            raise TensorTypeError(f"{what} got a tensor that holds no memory. If it is a gradient, pass its clone().")
+        tensor = tensor.clone()  # autograd's shorthand for zeros
     if tensor.is_inference():
         with torch.inference_mode(False):
             alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
@@ -48,8 +52,8 @@ def _refuse_unless_dense(tensor: Any, what: str) -> None:
         raise TensorTypeError(f"{what} got a {type(tensor).__name__}, which holds no memory; pass a plain tensor.")
 
 
-def sources_of(tensors: Sequence[Any], what: str) -> list[torch.Tensor]:
-    sources = [usable(tensor, what) for tensor in tensors]
+def sources_of(tensors: Sequence[Any], what: str, in_place: bool) -> list[torch.Tensor]:
+    sources = [usable(tensor, what, in_place) for tensor in tensors]
     if len(sources) != 1 and len({source.device for source in sources}) != 1:
         devices = " and ".join(sorted({str(source.device) for source in sources})) or "an empty list"
         raise ArgumentError(f"{what} needs one or more tensors, all on one device, and got {devices}.")

@@ -59,6 +59,8 @@ def _dense_gradient(slot: Slot, is_joined: bool) -> torch.Tensor:
             parameter.grad = gradient
     elif gradient.is_sparse:
         gradient = parameter.grad = gradient.to_dense()
+    elif not gradient.data_ptr():  # autograd's shorthand for zeros
+        gradient = parameter.grad = gradient.clone()
     return gradient
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,8 +16,6 @@ from horovod._torch_private import version_of
 
 if TYPE_CHECKING:
     from horovod.torch._gradients.buckets import Bucket
-
-_is_sparse = operator.attrgetter("is_sparse")
 
 
 @dataclasses.dataclass(eq=False)
@@ -94,11 +91,11 @@ class Slot:
 
 
 def dense_gradients(slots: Sequence[Slot]) -> list[torch.Tensor] | None:
-    """The slots' gradients, if each has one and it is dense. This is the usual case, and quick to tell."""
+    """The slots' gradients, if each has one that is dense and holds memory. This usual case is quick to tell."""
     try:
         gradients = [slot.parameter().grad for slot in slots]
-        return None if any(map(_is_sparse, gradients)) else gradients
-    except AttributeError:  # a parameter or a gradient is None
+        return gradients if all(map(torch.Tensor.data_ptr, gradients)) else None
+    except (AttributeError, TypeError, RuntimeError):  # no parameter, no gradient, or a sparse one
         return None
 
 
