@@ -20,6 +20,7 @@ from horovod._core.operation import Operation
 from horovod._core.planner import ELSEWHERE, Key, News, Planner, Ready, Withdrawn
 from horovod._core.streams import SideStreams
 from horovod._core.transport.channels import Channels
+from horovod._core.uncompiled import uncompiled
 from horovod._errors import ArgumentError, DeadlockError, HorovodInternalError, MismatchError
 from horovod._torch_private import is_profiling
 
@@ -217,6 +218,7 @@ class Engine:
             self._listening = False
             self._rounds.wake()
 
+    @uncompiled
     def _drive(self, thread: int, only: Operation | None = None) -> None:
         """Run one round, and give up the driver's role."""
         try:

@@ -15,6 +15,7 @@ from horovod._core.process_sets import ProcessSet, engine_of
 from horovod._core.reduction import Reduction
 from horovod._core.session import is_initialized
 from horovod._core.tracing import Steps
+from horovod._core.uncompiled import uncompiled
 from horovod.torch._gradients.reducer import reducer_of
 from horovod.torch._gradients.slots import Guards, Policy, Slot
 from horovod.torch._optimizer_options import parameters_of
@@ -121,6 +122,7 @@ class GradientStepper(Stepper):
         asker, passes = self._synchronized or (None, -1)
         return asker if passes == self._reducer.passes else None
 
+    @uncompiled
     def clear(self, optimizer: Any) -> None:
         self.adopt(optimizer)
         self.land()
@@ -141,6 +143,7 @@ class GradientStepper(Stepper):
     def _restart(self) -> None:
         self.policy.passes, self.policy.cleared_at, self._synchronized = 0, self._reducer.clock, None
 
+    @uncompiled
     def _reduce(self, optimizer: Any, loss: Any = None) -> Any:
         self._refuse_if_disbanded()
         drop_placeholders(optimizer)

@@ -22,6 +22,7 @@ from horovod._core.planner import Key
 from horovod._core.process_sets import ProcessSet
 from horovod._core.streams import order_for
 from horovod._core.tracing import Steps
+from horovod._core.uncompiled import uncompiled
 from horovod._torch_private import version_of
 from horovod.torch._gradients import operations, reports
 from horovod.torch._gradients.buckets import Bucket
@@ -156,6 +157,7 @@ class Reducer:
         if slot.share != 1:
             slot.take_own_share()
 
+    @uncompiled
     def _pass_ended(self) -> None:
         touched = self._collect_touched()
         self.passes, self.steps_at_last_pass = self.passes + 1, Steps.taken

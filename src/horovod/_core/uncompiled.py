@@ -1,0 +1,22 @@
+"""Keeping torch.compile out, which would otherwise follow a compiled step into raw copies and locks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def uncompiled(function: Function) -> Function:
+    """Unlike torch.compiler.disable, it does not import the compiler, which takes seconds."""
+    is_compiling = torch.compiler.is_dynamo_compiling
+
+    @functools.wraps(function)
+    def run(*arguments: Any) -> Any:
+        return (torch.compiler.disable(function) if is_compiling() else function)(*arguments)
+
+    return cast(Function, run)
