@@ -29,9 +29,9 @@ def private_store(meeting: Meeting) -> dist.Store:
     host, prefix = meeting.client.address, secrets.token_hex(16)
     listener = listen(host)
     port = listener.getsockname()[1]
-    store = dist.TCPStore(
-        host, port, is_master=True, timeout=_STORE_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    # PyTorch 2.4's libuv server cannot take a socket.
+    serving: Any = {"is_master": True, "master_listen_fd": listener.detach(), "use_libuv": False}
+    store = dist.TCPStore(host, port, timeout=_STORE_TIMEOUT, wait_for_workers=False, **serving)
     meeting.post("store", [host, port, prefix])
     return dist.PrefixStore(prefix, store)
 
