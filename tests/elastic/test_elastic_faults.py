@@ -1,10 +1,12 @@
 """Faults at chosen ranks and steps. Each job ends with the bits of one process on the committed samples."""
 
 import itertools
+import sys
 
 import pytest
 from elastic_job import HOSTS, ElasticJob, elastic_flags
 
+import warm_python
 from ranks import run_script
 
 pytestmark = pytest.mark.timeout(450)  # each replacement imports PyTorch, which is slow on a busy machine
@@ -50,6 +52,26 @@ def test_hosts_come_and_go_with_no_commit(tmp_path):
     for worker in job.journal("started"):
         events = [entry["event"] for entry in job.journal() if entry["pid"] == worker["pid"]]
         assert events == ["started", "synced", *["reset", "synced"] * (len(events) // 2 - 1)]
+
+
+def test_a_frozen_worker_is_left_behind_and_a_deadlock_ends_the_job(tmp_path, monkeypatch):
+    monkeypatch.setattr(warm_python, "command", lambda: [sys.executable])  # a launcher sees only its descendants stop
+    body = """
+    hvd.init()
+
+    @hvd.elastic.run
+    def train(state):
+        if hvd.rank() == 2:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        print("training at size", int(hvd.allreduce(torch.ones(1), op=hvd.Sum)), flush=True)
+        hvd.allreduce(torch.ones(1), name=f"only on {hvd.rank()}")
+
+    train(hvd.elastic.TorchState())
+    """
+    flags = [*elastic_flags(tmp_path, HOSTS[:3], least=1), "--blacklist-cooldown-range", "600", "600"]
+    code, output = run_script(tmp_path, body, ranks=3, flags=flags)
+    assert code == 1 and "froze" in output and output.count("training at size 2") == 2, output
+    assert "deadlock" in output.lower() and "only on 1" in output and "reset 2" not in output, output
 
 
 def test_bugs_are_not_retried(tmp_path):
