@@ -36,7 +36,7 @@ def usable(tensor: Any, what: str, in_place: bool = False) -> torch.Tensor:
 def _refuse_unless_dense(tensor: Any, what: str) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TensorTypeError(
-            f"{what} needs a torch.Tensor, and got a {type(tensor).__name__}. Convert it with torch.as_tensor(), "
+            f"{what} needs a torch.Tensor, not {type(tensor).__name__}. Convert it with torch.as_tensor(), "
             "or use broadcast_object() or allgather_object()."
         )
     if tensor.layout is not torch.strided:

@@ -14,8 +14,6 @@ from horovod._errors import ArgumentError
 from horovod.runner._lines import LineMerger
 from horovod.runner._writer import Writer
 
-_OWN_PREFIX = b"horovodrun: "
-
 
 class _File:
     """Opened for each write, since a large job has more files than a process has descriptors."""
@@ -58,6 +56,7 @@ class Console:
 
     def __init__(self, stdout: int | TextIO = 1, stderr: int | TextIO = 2, *, timestamps: bool = False) -> None:
         self._stamp: Callable[[], bytes] = (lambda: time.ctime().encode()) if timestamps else bytes
+        self._own_prefix = b" horovodrun: " if timestamps else b"horovodrun: "
         self._stdout = _Destination(Writer(stdout), self._stamp)
         # On one terminal or in one file, the two streams must respect each other's lines.
         is_shared = (
@@ -99,7 +98,7 @@ class Console:
             destination.finish(None if rank is None else _prefix(rank, stream))
 
     def say(self, message: str) -> None:
-        self._stderr.write(_OWN_PREFIX, os.fsencode(f"{message}\n"), droppable=False)
+        self._stderr.write(self._own_prefix, os.fsencode(f"{message}\n"), droppable=False)
 
     def close(self) -> None:
         for copy in self._copies.values():

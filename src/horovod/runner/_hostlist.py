@@ -40,7 +40,8 @@ def fill(slots: dict[str, int], size: int) -> dict[str, int]:
     if size > (total := sum(slots.values())):
         listed = ", ".join(f"{name}:{count}" for name, count in slots.items())
         raise ArgumentError(
-            f"{size} ranks do not fit in {total} slots ({listed}); lower -np, or list more slots, as in host:{size}"
+            f"{size} ranks do not fit in {total} slot{'s' * (total != 1)} ({listed}); "
+            f"lower -np, or list more slots, as in host:{size}"
         )
     ranks = {}
     for name, count in slots.items():

@@ -138,7 +138,7 @@ class _DistributedOptimizer(torch.optim.Optimizer):
         if self._stepper.synchronized_by() == "user" and not self._is_skipping:
             warnings.warn(
                 "optimizer.step() called without optimizer.skip_synchronize() after optimizer.synchronize(). "
-                "Roundel does not reduce twice, but Horovod would. Neither call is needed here.",
+                "Roundel does not reduce twice, but Horovod would. Wrap step() in skip_synchronize() to silence this.",
                 stacklevel=3,
             )
         if (precision := precision_of(self)) is not None:

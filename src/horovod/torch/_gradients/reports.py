@@ -74,8 +74,8 @@ def warn_of_early_edits(slots: Sequence[Slot]) -> None:
         if gradient is not None and version_of(gradient) != slot.version and (gradient.is_sparse or gradient.any()):
             warnings.warn(
                 f"The gradient of {slot.name!r} was edited before it was reduced, so clipping or unscaling saw this "
-                "rank's part only. After fewer passes than backward_passes_per_step, call optimizer.synchronize() "
-                "before editing gradients.",
+                "rank's part only. That happens after fewer passes than backward_passes_per_step, or when another "
+                "rank skips backward() and runs a collective. Call optimizer.synchronize() on every rank first.",
                 stacklevel=2,
             )
             return
