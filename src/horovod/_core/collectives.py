@@ -17,7 +17,7 @@ from horovod._core.tensors import DTYPES, form_facts, form_of, sources_of, targe
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._core.transport.base import Mover, even_shares
 from horovod._core.transport.carried import Carried, payload_of
-from horovod._core.transport.channels import Channels
+from horovod._core.transport.channels import CPU, Channels
 from horovod._core.transport.fusion import flatten
 from horovod._errors import ArgumentError
 
@@ -74,7 +74,7 @@ def _reduction_facts(spec: tuple[int, float, float]) -> dict[str, str]:
 
 class Allreduce(TensorOperation):
     kind = "allreduce"
-    recipe: Recipe
+    recipe: Recipe | None = None
 
     def __init__(
         self, channels: Channels, tensors: Sequence[Any], name: str | None, reduction: Reduction, in_place: bool
@@ -102,10 +102,12 @@ class Allreduce(TensorOperation):
         return cls(channels, tensors, None, reduction, in_place=True)
 
     def execute(self, channels: Channels, details: dict[int, Any]) -> list[torch.Tensor]:
-        if self.detail is None:
+        if (recipe := self.recipe) is None:
             self.reduction.allreduce(channels, self.sources, self.targets)
+        elif recipe.rides_along:
+            recipe.reduce_payloads(details, self.targets[0])
         else:
-            self.recipe.reduce_payloads(details, self.targets[0])
+            recipe.reduce_over(channels.transport(CPU), self.sources[0], self.targets[0])
         return self.targets
 
     @classmethod

@@ -12,7 +12,9 @@ import torch
 from horovod._core.reduction import Reduction
 from horovod._core.tensors import form_of
 from horovod._core.transport.arithmetic import ReduceOp, combine
+from horovod._core.transport.base import Transport
 from horovod._core.transport.channels import Channels
+from horovod._core.transport.fusion import move_one
 
 _MOST_RECIPES = 256
 _SCALARS: dict[torch.dtype, tuple[Any, Any]] = {
@@ -27,13 +29,16 @@ class Recipe:
     def __init__(self, channels: Channels, reduction: Reduction, tensor: torch.Tensor) -> None:
         self.reduction, self.nbytes = reduction, tensor.nbytes
         self.spec = reduction.spec, (form_of(tensor),)
+        self._fold, self._divisor = reduction.fold, reduction.divisor(channels.size)
         # Always, not only when the timing allows: the order of a sum must not depend on the path.
         self.rides_along = tensor.nbytes <= channels.rounds.payload_bytes
         if self.rides_along:
-            self._fold, self._divisor = reduction.fold, reduction.divisor(channels.size)
             self._memory = bytearray(channels.size * tensor.nbytes)
             with torch.inference_mode(False):
                 self._parts = torch.frombuffer(self._memory, dtype=tensor.dtype).view(-1, *tensor.shape).unbind()
+
+    def reduce_over(self, transport: Transport, source: torch.Tensor, target: torch.Tensor) -> None:
+        move_one(lambda flat, result: transport.allreduce(flat, result, self._fold, self._divisor), source, target)
 
     def reduce_payloads(self, payloads: dict[int, Any], target: torch.Tensor) -> None:
         """Ranks that have joined have no payload."""

@@ -24,7 +24,7 @@ from horovod._core.transport.solo import Solo
 from horovod._core.transport.staged import Staged
 from horovod._core.transport.two_level import TwoLevel
 
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 
 
 class Channels:
@@ -64,7 +64,7 @@ class Channels:
         return self._instrument(self._transport_for(device))
 
     def _transport_for(self, device: torch.device) -> Transport:
-        if device.type == "cpu" or self.size == 1:
+        if device is CPU or device.type == "cpu" or self.size == 1:
             return self._cpu
         transport, home = self._gpu = self._gpu or self._connect_gpus(device)
         return transport if device == home else Staged(transport, home)
@@ -74,7 +74,7 @@ class Channels:
         identity = getattr(torch.cuda.get_device_properties(device), "uuid", f"{socket.gethostname()}/{device}")
         gpus = self.share(str(identity) if dist.is_nccl_available() and not self._only_gloo else None)
         if None in gpus or len(set(gpus)) < len(gpus):  # NCCL refuses two ranks on one GPU
-            return self._cpu, _CPU
+            return self._cpu, CPU
         self.nccl = Nccl(self._meeting)
         return self.nccl, device
 

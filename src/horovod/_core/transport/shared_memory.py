@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 import struct
 from collections.abc import Collection, Sequence
-from ctypes import memmove
+from ctypes import c_char, memmove
 
 import torch
 
@@ -16,6 +17,8 @@ from horovod._core.transport.segment import Segment
 
 _LENGTH = struct.Struct("I")
 _CACHE_LINE = 64
+_PAIR_SLOT_BYTES = 2**19
+_Slot = c_char * _PAIR_SLOT_BYTES
 
 
 def _sum_everywhere_bytes(size: int) -> int:
@@ -25,11 +28,20 @@ def _sum_everywhere_bytes(size: int) -> int:
 
 def _slot_bytes(size: int) -> int:
     """Small enough to stay in a core's cache, and for the segment to stay under Docker's 64 MB."""
-    return max(2**19 if size == 2 else 2**18 if size <= 32 else 2**16, _round_up(size * _CACHE_LINE, mmap.PAGESIZE))
+    if size == 2:
+        return _PAIR_SLOT_BYTES
+    return max(2**18 if size <= 32 else 2**16, _round_up(size * _CACHE_LINE, mmap.PAGESIZE))
 
 
 def _round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
+
+
+@functools.lru_cache(maxsize=4096)
+def _window(address: int, length: int, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor that does not own its memory. Addresses recur, and a slice is slow when the caches are cold."""
+    with torch.inference_mode(False):
+        return torch.frombuffer(_Slot.from_address(address), dtype=dtype, count=length // dtype.itemsize)
 
 
 def segment_bytes(size: int) -> int:
@@ -103,24 +115,21 @@ class SharedMemory(Rounds, Transport):
 
         A rank writes only where it has just read, so a cache line never has to be taken from the other core twice.
         """
-        cross, me, item, total = self._fence.cross, self.rank, source.itemsize, source.nbytes
+        cross, me, dtype, total = self._fence.cross, self.rank, source.dtype, source.nbytes
         lent, borrowed = self._addresses[me][-1], self._addresses[1 - me][-1]
         reading, writing = source.data_ptr(), target.data_ptr()
         for first in range(0, total, self._slot):
-            last = min(total, first + self._slot)
-            middle = first + (last - first) // (2 * _CACHE_LINE) * _CACHE_LINE
-            (start, stop), (away, away_stop) = (
-                ((middle, last), (first, middle)) if me else ((first, middle), (middle, last))
-            )
-            memmove(lent, reading + away, away_stop - away)
-            own = source[start // item : stop // item]
-            result = own if source is target else target[start // item : stop // item]
-            other = self._views(source.dtype, 1 - me, 0, stop - start)[-1]
+            chunk = min(self._slot, total - first)
+            lower = chunk // (2 * _CACHE_LINE) * _CACHE_LINE
+            here, away, length = (first + lower, first, chunk - lower) if me else (first, first + lower, lower)
+            memmove(lent, reading + away, chunk - length)
             cross()
-            combine((other, own) if me else (own, other), result, op, divisor)
-            memmove(borrowed, writing + start, stop - start)
+            if length:
+                own, other = _window(reading + here, length, dtype), _window(borrowed, length, dtype)
+                combine((other, own) if me else (own, other), _window(writing + here, length, dtype), op, divisor)
+                memmove(borrowed, writing + here, length)
             cross()
-            memmove(writing + away, lent, away_stop - away)
+            memmove(writing + away, lent, chunk - length)
 
     def _allreduce_by_slices(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float) -> None:
         """Each rank reduces its slice of a chunk. One fence hands in the next chunk and hands out the last result."""
