@@ -18,6 +18,7 @@ from horovod._core.transport.segment import Segment
 _LENGTH = struct.Struct("I")
 _CACHE_LINE = 64
 _PAIR_SLOT_BYTES = 2**19
+_KEPT_WINDOW_BYTES = 2**21
 _Slot = c_char * _PAIR_SLOT_BYTES
 
 
@@ -37,11 +38,13 @@ def _round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-@functools.lru_cache(maxsize=4096)
 def _window(address: int, length: int, dtype: torch.dtype) -> torch.Tensor:
-    """A tensor that does not own its memory. Addresses recur, and a slice is slow when the caches are cold."""
+    """A tensor that does not own its memory. It is quicker to make than a slice."""
     with torch.inference_mode(False):
         return torch.frombuffer(_Slot.from_address(address), dtype=dtype, count=length // dtype.itemsize)
+
+
+_kept_window = functools.lru_cache(maxsize=64)(_window)
 
 
 def segment_bytes(size: int) -> int:
@@ -118,6 +121,8 @@ class SharedMemory(Rounds, Transport):
         cross, me, dtype, total = self._fence.cross, self.rank, source.dtype, source.nbytes
         lent, borrowed = self._addresses[me][-1], self._addresses[1 - me][-1]
         reading, writing = source.data_ptr(), target.data_ptr()
+        # Addresses recur. But many kept windows would scatter small blocks over the heap, and raise its peak.
+        window = _kept_window if total <= _KEPT_WINDOW_BYTES else _window
         for first in range(0, total, self._slot):
             chunk = min(self._slot, total - first)
             lower = chunk // (2 * _CACHE_LINE) * _CACHE_LINE
@@ -125,8 +130,9 @@ class SharedMemory(Rounds, Transport):
             memmove(lent, reading + away, chunk - length)
             cross()
             if length:
-                own, other = _window(reading + here, length, dtype), _window(borrowed, length, dtype)
-                combine((other, own) if me else (own, other), _window(writing + here, length, dtype), op, divisor)
+                own, other = window(reading + here, length, dtype), _kept_window(borrowed, length, dtype)
+                result = own if writing == reading else window(writing + here, length, dtype)
+                combine((other, own) if me else (own, other), result, op, divisor)
                 memmove(borrowed, writing + here, length)
             cross()
             memmove(writing + away, lent, chunk - length)
