@@ -100,7 +100,7 @@ def test_workers_keep_their_executable_and_see_their_hosts_gpus(_):
         assert sorted(each["rank"] for each in heard) == ["0", "1"]
         with pytest.raises(ZeroDivisionError):
             executor.run(lambda: ray_logger.log(0), callbacks=[lambda value: 1 / value])
-        with pytest.raises(ZeroDivisionError, match="rank 0"):
+        with pytest.raises(ZeroDivisionError, match=r"rank [01] on"):  # either can be first
             executor.run(lambda: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             ray.get(executor.run_remote(lambda: 1 / 0))
