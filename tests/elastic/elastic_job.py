@@ -14,6 +14,7 @@ import torch
 import trainee
 
 import warm_python
+from namespaces import wait_until
 from ranks import HOROVODRUN
 
 HOSTS = [f"127.0.0.{number}" for number in range(1, 7)]
@@ -81,7 +82,7 @@ class ElasticJob:
     def audit(self):
         """Wait for the end, check everything, and return the committed steps."""
         assert self.launcher.wait(timeout=400) == 0
-        assert self.processes() == []
+        wait_until(lambda: not self.processes())  # those that warm_python has killed are not the launcher's to wait for
         assert not (
             os.listdir(self.memory) if self.has_own_memory else set(os.listdir("/dev/shm")) - self.shared_before
         )

@@ -31,7 +31,8 @@ def test_kills_in_every_phase(tmp_path, transport):
         {"rank": 0, "at": "return", "size": 3},
     ]
     variables = OVERLAP | {"ROUNDEL_TRANSPORT": transport}
-    with ElasticJob(tmp_path, HOSTS[:3], variables=variables, faults=faults, loaders=int(transport == "gloo")) as job:
+    loaders = int(transport == "gloo")
+    with ElasticJob(tmp_path, HOSTS[:3], variables=variables, faults=faults, loaders=loaders, dips_to=1) as job:
         steps = job.audit()
     assert sizes(steps)[:2] == [3, 1] and 3 in sizes(steps)[2:]
     assert len(list(tmp_path.glob("fault-*"))) == len(faults)

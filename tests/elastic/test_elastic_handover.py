@@ -35,7 +35,10 @@ def test_a_loss_before_the_first_sync(tmp_path, victim):
     state = hvd.elastic.TorchState(epoch=0)
     if hvd.rank() == 0:
         state.epoch = 7  # as from a checkpoint
+    open(f"ready{{worker}}", "w").close()
     if worker == {victim}:
+        while not os.path.exists("ready{1 - victim}"):  # a loss inside init() would make the other one rank 0
+            time.sleep(0.01)
         die()
     hvd.elastic.run(lambda state: print("training from epoch", state.epoch))(state)
     """

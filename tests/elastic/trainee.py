@@ -77,6 +77,10 @@ def main():
     faults = Faults(plan["faults"])
     faulthandler.register(signal.SIGUSR1)
     note("started")
+    # A quick replacement could otherwise arrive before the survivors have trained without it.
+    if plan.get("dips_to") and Path("fault-0").exists():
+        while not Path(f"stepped-at-{plan['dips_to']}").exists():
+            time.sleep(0.02)
     hvd.init()
     connect = Registrar.connect
     Registrar.connect = lambda *arguments: (faults.reach("renew"), connect(*arguments))
@@ -107,6 +111,7 @@ def main():
         if pair is not None and pair.included():
             assert hvd.allreduce(torch.tensor(1 + hvd.rank()), op=hvd.Sum, process_set=pair) == 3
         group.clear()
+        Path(f"stepped-at-{hvd.size()}").touch()
         faults.step += 1
         faults.reach("step")
         time.sleep(0.02)  # leaves the cores to workers that are starting
