@@ -80,19 +80,22 @@ def test_a_running_thread_that_uses_collectives_is_no_deadlock():
 
 LATE = """
     hvd.init()
-    for seconds in (3, 60):
-        if hvd.rank() == 1:
-            time.sleep(seconds)
-        hvd.allreduce(torch.ones(1), name=f"after {seconds}")
-        print("passed", seconds)
+    for name, cue in (("warned", "in allreduce 'warned'"), ("too late", "never comes")):
+        while hvd.rank() == 1 and cue not in open("output").read():
+            time.sleep(0.2)
+        hvd.allreduce(torch.ones(1), name=name)
+        print("passed", name)
+        if hvd.rank() == 0:  # or it has only a second to print its error
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
 """
 
 
 def test_a_late_rank_earns_a_warning_and_then_meets_the_limit(tmp_path):
     flags = ["--stall-check-warning-time-seconds", "1", "--stall-check-shutdown-time-seconds", "5"]
-    code, output = run_script(tmp_path, LATE, flags=flags, timeout=50)
-    assert re.search(r"rank 0 has waited \d s for rank 1 in allreduce 'after 3'", output), output
-    assert re.search(r"rank 1 .* runs +job.py:7 ", output) and output.count("passed 3") == 2
+    through_a_file = ["sh", "-c", '"$@" >output 2>&1; code=$?; cat output; exit $code', "sh"]
+    code, output = run_script(tmp_path, LATE, flags=flags, prefix=through_a_file)
+    assert re.search(r"rank 0 has waited \d s for rank 1 in allreduce 'warned'", output), output
+    assert re.search(r"rank 1 .* runs +job.py:[67] ", output) and output.count("passed warned") == 2, output
     assert code and "StallError" in output and "past the stall limit of 5 s" in output
 
 

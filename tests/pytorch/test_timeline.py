@@ -1,5 +1,6 @@
 """The timeline, the profiler, the report and autotuning."""
 
+import contextlib
 import csv
 import json
 import re
@@ -32,10 +33,16 @@ def train(steps):
 def test_one_trace_holds_every_ranks_waits_copies_and_transfers(tmp_path):
     path = tmp_path / "trace.json"
     hvd.allreduce(torch.ones(1), name="before")
+    hvd.barrier()  # one rank's start reaches the other, which must be done with that by then
     hvd.start_timeline(path, mark_cycles=True)
     train(3)
-    time.sleep(0.3 * hvd.rank())
-    hvd.synchronize(hvd.allreduce_async(torch.ones(2000), name="loss"))
+    if hvd.rank() == 0:
+        handle = hvd.allreduce_async(torch.ones(2000), name="loss")
+    hvd.barrier()
+    if hvd.rank() == 1:
+        time.sleep(0.3)  # more than the error in lining up the ranks' clocks
+        handle = hvd.allreduce_async(torch.ones(2000), name="loss")
+    hvd.synchronize(handle)
     hvd.stop_timeline()
     hvd.allreduce(torch.ones(1), name="after")
     events = json.loads(path.read_text())
@@ -51,6 +58,11 @@ def test_one_trace_holds_every_ranks_waits_copies_and_transfers(tmp_path):
     assert tracing.recorder is None
 
 
+def ranks_with_a_barrier(path):
+    with contextlib.suppress(json.JSONDecodeError):  # read in the middle of a write
+        return {event["pid"] for event in json.loads(path.read_text()) if event["name"] == "barrier"}
+
+
 @on_ranks(SHM2)
 def test_one_ranks_call_is_enough_and_a_bad_path_is_refused(tmp_path):
     with pytest.raises(ValueError, match="No such file"):
@@ -64,7 +76,7 @@ def test_one_ranks_call_is_enough_and_a_bad_path_is_refused(tmp_path):
     hvd.allreduce(torch.ones(1))
     if hvd.rank() == 0:
         hvd.stop_timeline()
-    while {event["pid"] for event in json.loads(path.read_text()) if event["name"] == "barrier"} != {0, 1}:
+    while ranks_with_a_barrier(path) != {0, 1}:
         time.sleep(0.05)
     while tracing.recorder is not None:
         time.sleep(0.01)
@@ -91,7 +103,9 @@ STRAGGLER = """
         optimizer.step()
         assert torch.equal(model.bias, expected.sub_(0.5))
     hvd.barrier()
-    time.sleep(1)
+    time.sleep(1)  # for a heartbeat, which carries the report's figures
+    while open("trace.json").read().count('"name": "step"') < 80:
+        time.sleep(0.05)
     os.kill(os.getpid(), signal.SIGKILL)
 """
 
