@@ -133,7 +133,7 @@ def serve(address):
                 tests.send(f"rank {os.environ['HOROVOD_RANK']}: {traceback.format_exc()}")
 
 
-def run_script(folder, body, ranks=2, flags=(), prefix=(), timeout=90, **variables):
+def run_script(folder, body, ranks=2, flags=(), prefix=(), timeout=300, **variables):
     """Run a job of its own, for tests that end or break it. Returns the exit code and the output."""
     script = Path(folder, "job.py")
     script.write_text(

@@ -119,5 +119,6 @@ def test_gan_learns_the_circle():
 def test_elastic_goes_on_without_rank_zero():
     output = run_example("elastic.py", "--epochs", 3, "--kill-at-step", 30, flags=["--min-np", "1", "-H", TWO_HOSTS])
     epochs = re.findall(r"epoch (\d): (\d+) samples, now at size (\d), error ([\d.]+)", output)
+    epochs.sort()  # two hosts print them
     assert [each[:3] for each in epochs] == [("0", "640", "2"), ("1", "640", "1"), ("2", "640", "1")]
     assert float(epochs[-1][3]) < 0.01

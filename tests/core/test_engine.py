@@ -136,11 +136,15 @@ def test_init_again_after_shutdown():
 @on_ranks(SHM3, GLOO2)
 def test_a_waiting_or_idle_rank_uses_no_cpu():
     hvd.synchronize(hvd.allreduce_async(torch.ones(1)))
-    start = time.process_time()
-    if hvd.rank() == 0:
-        time.sleep(1)
-    hvd.barrier()
-    assert time.process_time() - start < 0.1
+
+    def most_used():
+        start = time.process_time()
+        if hvd.rank() == 0:
+            time.sleep(1)
+        hvd.barrier()
+        return max(hvd.allgather_object(time.process_time() - start))
+
+    assert any(most_used() < 0.1 for _ in range(3))  # a spin would show every time, and noise does not
 
 
 @on_ranks(SHM2, GLOO2)

@@ -111,6 +111,7 @@ def test_powersgd_resumes_exactly_from_its_state_and_alike_without():
 def test_powersgd_goes_on_after_a_kill(tmp_path):
     body = """
     hvd.init()
+    torch.manual_seed(hvd.rank())
     is_doomed, model = hvd.rank() == 0, torch.nn.Linear(30, 30)
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 3), compression=hvd.Compression.powersgd())
 
