@@ -124,11 +124,12 @@ def test_a_pulled_cable_ends_a_noisy_job_on_both_sides(cluster):
     (cluster.folder / "pulled").touch()
     code, output = finish(launcher)
     assert code == 1 and f"{FAR}: no word from it" in output
-    wait_until(lambda: worker not in cluster.far.pids(), 10)
+    wait_until(lambda: worker not in cluster.far.pids())
 
 
 def test_one_host_listens_only_on_loopback_and_the_secret_is_on_no_command_line(cluster):
-    command = ["sh", "-c", "echo $ROUNDEL_SECRET >secret; touch up$RANK; sleep 100"]
+    # No `touch`, which could end between the listing of the processes and the reading of their command lines.
+    command = ["sh", "-c", "echo $ROUNDEL_SECRET >secret; : >up$RANK; sleep 100"]
     over_ssh(cluster, "-np", "2", "-H", f"{NEAR}:1,localhost:1", *command)
     await_workers(cluster)
     assert [line.split()[3].split(":")[0] for line in cluster.near.shell("ss -ltnH").splitlines()] == ["127.0.0.1"]

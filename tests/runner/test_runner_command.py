@@ -114,7 +114,7 @@ def test_environment(launch, monkeypatch):
     monkeypatch.setenv("RANK", "9")
     monkeypatch.setenv("USERS_OWN", "kept")
     monkeypatch.delenv("MASTER_PORT", raising=False)
-    launcher = launch("announce(dict(os.environ)); await_file('go')")
+    launcher = launch("announce(dict(os.environ))")
     first, second = announcements()
     for name in ("HOROVOD_RANK", "HOROVOD_LOCAL_RANK", "RANK", "LOCAL_RANK"):
         assert (first[name], second[name]) == ("0", "1")
@@ -123,9 +123,13 @@ def test_environment(launch, monkeypatch):
     for name in ("ROUNDEL_COORDINATOR", "ROUNDEL_SECRET", "ROUNDEL_JOB", "MASTER_ADDR", "MASTER_PORT", "USERS_OWN"):
         assert first[name] == second[name]
     assert first["HOROVOD_HOSTNAME"] == socket.gethostname()
-    socket.create_server((first["MASTER_ADDR"], int(first["MASTER_PORT"]))).close()
-    Path("go").touch()
     assert finish(launcher)[0] == 0
+
+
+def test_master_port_is_free(launch):
+    body = "import socket; socket.create_server((os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT']))).close()"
+    # Nothing holds the port, so another program can take it first.
+    assert any(finish(launch(body, ranks=1))[0] == 0 for _ in range(3))
 
 
 @pytest.mark.parametrize("chosen", ["", "7"])

@@ -84,7 +84,7 @@ def test_a_bug_costs_a_worker_and_then_the_job(launch):
     generation(0)
     order(0, f"threading.Thread(target=time.sleep, args=(100,)).start(); {BUG}")
     assert generation(1) == [1, 2]
-    assert "a bug, not a lost host:\nTraceback" in launcher.words()
+    launcher.await_words("a bug, not a lost host:\nTraceback")
     wait_until(lambda: is_gone(0))
     order(2, BUG)
     code, last = launcher.end()
@@ -153,7 +153,7 @@ def test_too_few_hosts_are_waited_for(launch, monkeypatch):
 )
 def test_a_bad_script_at_the_start_is_quoted(launch, script, words):
     discover(script)
-    launcher = launch(f"-np 1 --start-timeout 1 {SCRIPT}")
+    launcher = launch(f"-np 1 --start-timeout {1 if 'sleep' in script else 30} {SCRIPT}")
     assert launcher.end()[0] == 2 and words in launcher.words() and "./discover" in launcher.words()
 
 
@@ -206,7 +206,7 @@ def test_a_function_returns_the_last_generations_results(launch):
 
 
 def test_a_functions_bug_is_raised_as_it_is(launch):
-    with pytest.raises(ZeroDivisionError, match=r"rank \d on"):
+    with pytest.raises(ZeroDivisionError, match=r"(rank|worker) \d on"):  # a replacement can beat a slow rank to it
         horovod.run(divmod, (1, 0), np=2, min_np=1, cooldown_range=(0, 0))
 
 

@@ -27,6 +27,9 @@ LINGER = "threading.Thread(target=time.sleep, args=(100,)).start()"
 def test_the_first_failure_is_the_last_word(launch, fault, code, words):
     launcher = launch(THREE)
     generation(0)
+    # A peer has only a second to report its own error before SIGTERM.
+    order(0, "signal.signal(signal.SIGTERM, signal.SIG_IGN); publish('set', 1)")
+    published("set")
     order(2, fault)
     exit_code, last = launcher.end()
     assert exit_code == code and re.match(rf"rank 2 on 127\.0\.0\.2 {words}", last)

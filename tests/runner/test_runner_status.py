@@ -32,7 +32,8 @@ def test_every_job_is_shown_and_nothing_is_left(launch):
     first, second = launch("-np 2 -H localhost,127.0.0.2"), launch("-np 1", ["sleep", "100"])
     generation(0)
     wait_until(lambda: f"sleep 100\npid {second.process.pid}\nNo rank" in status()[1])
-    assert re.search(rf"puppet.py\npid {first.process.pid}\n.*\n.*\n +1 +127.0.0.2 +7 +250.0 ms", status()[1])
+    table = rf"puppet.py\npid {first.process.pid}\n.*\n.*\n +1 +127.0.0.2 +7 +250.0 ms"
+    wait_until(lambda: re.search(table, status()[1]))  # the figures come with a heartbeat
     assert folder().stat().st_mode & 0o777 == 0o700
     second.process.terminate()
     assert (second.end()[0], first.finish()) == (143, 0)
