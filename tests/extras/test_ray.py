@@ -49,7 +49,7 @@ def started(*start_args, **options):
 
 def assert_nothing_is_left():
     wait_until(lambda: ray.available_resources().get("CPU") == 3 and not job_processes())
-    assert {group["state"] for group in ray.util.placement_group_table().values()} <= {"REMOVED"}
+    wait_until(lambda: {group["state"] for group in ray.util.placement_group_table().values()} <= {"REMOVED"})
     assert not shared_memory()
 
 
