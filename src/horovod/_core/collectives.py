@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from horovod._control.levels import STRICT
-from horovod._core.operation import Operation
+from horovod._core.operation import Operation, in_rank_order
 from horovod._core.recipe import Recipe, recipe_for
 from horovod._core.reduction import Reduction, reduction_of
 from horovod._core.streams import StreamOrder
@@ -62,10 +62,6 @@ class TensorOperation(Operation):
 
     def _row_forms(self) -> tuple[Any, ...]:
         return tuple((dtype, device, shape[1:]) for dtype, device, shape in map(form_of, self.sources))
-
-
-def in_rank_order(details: dict[int, Any]) -> list[Any]:
-    return [details[rank] for rank in range(len(details))]
 
 
 def _reduction_facts(spec: tuple[int, float, float]) -> dict[str, str]:

@@ -10,8 +10,9 @@ import cloudpickle
 import torch
 
 from horovod._control.levels import JOIN, STRICT
-from horovod._core.collectives import Allgather, Allreduce, in_rank_order
-from horovod._core.operation import Operation
+from horovod._core.collectives import Allgather, Allreduce
+from horovod._core.commits import ChangeCheck
+from horovod._core.operation import Operation, in_rank_order
 from horovod._core.planner import Key
 from horovod._core.process_sets import ProcessSet, engine_of, root_in
 from horovod._core.streams import StreamOrder
@@ -37,24 +38,6 @@ class Agreement(Barrier):
     @classmethod
     def facts(cls, spec: Any) -> dict[str, str]:
         return dict(spec)
-
-
-class ChangeCheck(Operation):
-    """A barrier, whose result says whether any rank has heard that workers are to come or go, and all are ready."""
-
-    kind = "check_host_updates"
-    follows_commit = False  # the next one does
-    missed = 0  # saves that other ranks have made since this rank's last, while it waited in join()
-
-    def __init__(self, has_heard: bool, is_ready: bool) -> None:
-        self.detail, ChangeCheck.follows_commit = (has_heard, is_ready, ChangeCheck.follows_commit), False
-
-    def execute(self, channels: Channels, details: dict[int, Any]) -> bool:
-        have_heard, are_ready, have_saved = zip(*details.values(), strict=True)
-        is_reset_due = any(have_heard) and all(are_ready)  # and then they save
-        if channels.rank not in details and (is_reset_due or any(have_saved)):
-            ChangeCheck.missed += 1
-        return is_reset_due
 
 
 class Join(Operation):

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import torch
 
 from horovod._core import session
-from horovod._core.coordination import Barrier, ChangeCheck
+from horovod._core.commits import ChangeCheck
+from horovod._core.coordination import Barrier
 from horovod._core.process_sets import engine_of, global_process_set
 
 _is_resetting = False  # not per thread, since a graph runs its collectives on threads of its own

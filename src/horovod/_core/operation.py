@@ -57,3 +57,7 @@ class Operation:
     def facts(cls, spec: Any) -> dict[str, str]:
         """The parts of a spec in words, to show where ranks differ."""
         return {}
+
+
+def in_rank_order(details: dict[int, Any]) -> list[Any]:
+    return [details[rank] for rank in sorted(details)]

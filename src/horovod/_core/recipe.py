@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from horovod._core.operation import in_rank_order
 from horovod._core.reduction import Reduction
 from horovod._core.tensors import form_of
 from horovod._core.transport.arithmetic import ReduceOp, combine
@@ -33,16 +34,19 @@ class Recipe:
         # Always, not only when the timing allows: the order of a sum must not depend on the path.
         self.rides_along = tensor.nbytes <= channels.rounds.payload_bytes
         if self.rides_along:
-            self._memory = bytearray(channels.size * tensor.nbytes)
-            with torch.inference_mode(False):
-                self._parts = torch.frombuffer(self._memory, dtype=tensor.dtype).view(-1, *tensor.shape).unbind()
+            self._prepare_for_payloads(channels.size, tensor)
+
+    def _prepare_for_payloads(self, size: int, tensor: torch.Tensor) -> None:
+        self._memory = bytearray(size * tensor.nbytes)
+        with torch.inference_mode(False):
+            self._parts = torch.frombuffer(self._memory, dtype=tensor.dtype).view(-1, *tensor.shape).unbind()
 
     def reduce_over(self, transport: Transport, source: torch.Tensor, target: torch.Tensor) -> None:
         move_one(lambda flat, result: transport.allreduce(flat, result, self._fold, self._divisor), source, target)
 
     def reduce_payloads(self, payloads: dict[int, Any], target: torch.Tensor) -> None:
         """Ranks that have joined have no payload."""
-        joined = b"".join(map(payloads.__getitem__, sorted(payloads)))
+        joined = b"".join(in_rank_order(payloads))
         self._memory[: len(joined)] = joined
         combine(self._parts[: len(payloads)], target, self._fold, self._divisor)
 
@@ -50,12 +54,11 @@ class Recipe:
 class _ScalarSum(Recipe):
     """One float, as a metric is. Python adds it, in double precision, in less time than one call of PyTorch takes."""
 
-    def __init__(self, channels: Channels, reduction: Reduction, tensor: torch.Tensor) -> None:
-        super().__init__(channels, reduction, tensor)
+    def _prepare_for_payloads(self, size: int, tensor: torch.Tensor) -> None:
         self._code, self._c_type = _SCALARS[tensor.dtype]
 
     def reduce_payloads(self, payloads: dict[int, Any], target: torch.Tensor) -> None:
-        values = memoryview(b"".join(map(payloads.__getitem__, sorted(payloads)))).cast(self._code)
+        values = memoryview(b"".join(in_rank_order(payloads))).cast(self._code)
         # Not sum(), whose rounding depends on the version of Python.
         result = functools.reduce(operator.add, values) / self._divisor
         self._c_type.from_address(target.data_ptr()).value = -result if target.is_neg() else result

@@ -13,7 +13,8 @@ from typing import Any
 from horovod._control import last_words
 from horovod._control.generation import StallLimits
 from horovod._core import process_sets
-from horovod._core.coordination import Agreement, ChangeCheck
+from horovod._core.commits import saves
+from horovod._core.coordination import Agreement
 from horovod._core.launchers import mpi
 from horovod._core.membership import Membership, meet, meet_next_generation, own_host
 from horovod._core.process_sets import NOT_INITIALIZED, ProcessSet, engine_of, global_process_set, registered
@@ -33,7 +34,8 @@ class Session:
         self.sets = Registrar(settings, membership, self.watchdog)
         if self.watchdog and not membership.is_provisional:
             limits = StallLimits(not settings.is_stall_check_off, settings.stall_warning, settings.stall_limit)
-            self.watchdog.enter(membership.key, membership.workers, own_host(), limits)
+            is_elastic = membership.generation is not None
+            self.watchdog.enter(membership.key, membership.workers, own_host(), limits, is_elastic)
 
 
 _session: Session | None = None
@@ -115,7 +117,7 @@ def _try_next_generation(has_state: bool) -> None:
         settings = current().settings
         for process_set in registered.values():
             disconnect(process_set)
-        membership = meet_next_generation(settings, has_state, ChangeCheck.missed)
+        membership = meet_next_generation(settings, has_state, saves.missed)
         _begin(Session(settings, membership, current().timeline))
         current().sets.carry_over()
 

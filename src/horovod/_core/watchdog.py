@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import random
 import threading
 import time
@@ -14,7 +13,6 @@ from horovod._control import last_words
 from horovod._control.client import Client, for_at_most
 from horovod._control.generation import DEADLOCK, LOST, STALL, StallLimits
 from horovod._control.levels import STRICT
-from horovod._control.placement import ELASTIC_WORKER
 from horovod._control.status import HEARTBEAT_SECONDS, NEXT_GENERATION, Status, Wait, name_group
 from horovod._control.wire import Message
 from horovod._core.engine import Engine
@@ -32,6 +30,7 @@ class Watchdog:
         self._observer = Observer()
         self._lock = threading.Lock()
         self._key = ""
+        self._is_elastic = False
         self._engines: dict[str, Engine] = {}
         self._aborts: list[tuple[BaseException, int | None]] = []
         self._status = Status()
@@ -43,9 +42,9 @@ class Watchdog:
         last_words.address_to(client)
         threading.Thread(target=self._run, name="roundel-watchdog", daemon=True).start()
 
-    def enter(self, key: str, workers: Sequence[int], host: str, limits: StallLimits) -> None:
+    def enter(self, key: str, workers: Sequence[int], host: str, limits: StallLimits, is_elastic: bool) -> None:
         with self._lock:
-            self._key, self._engines, self._aborts = key, {}, []
+            self._key, self._engines, self._aborts, self._is_elastic = key, {}, [], is_elastic
         self._tell("enter", key=key, workers=list(workers), host=host, limits=limits)
 
     def leave(self, how: str) -> None:
@@ -81,7 +80,7 @@ class Watchdog:
             if rank is None or rank in engine.ranks:
                 engine.fail(error)
                 # A survivor may be waiting for its GPU. In a job that ends, it had better not go on with half a sum.
-                if engine.channels.nccl and ELASTIC_WORKER in os.environ:
+                if engine.channels.nccl and self._is_elastic:
                     engine.channels.nccl.abort()
 
     def _obey(self, order: Message) -> None:

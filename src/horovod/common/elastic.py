@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from horovod._core import elastic, session
-from horovod._core.coordination import Agreement, ChangeCheck
+from horovod._core.commits import saves
+from horovod._core.coordination import Agreement
 from horovod._core.process_sets import engine_of, global_process_set
 from horovod._core.tracing import Steps
 from horovod._errors import ArgumentError, HorovodInternalError, HostsUpdatedInterrupt
@@ -58,7 +59,7 @@ class State:
             elastic.confirm_results()
         if self._is_between_steps():
             self._save_as_commit()
-            ChangeCheck.follows_commit = True
+            saves.is_untold = True
         elif Steps.taken != self._steps_at_commit:
             warnings.warn(
                 "state.commit() saved nothing, because gradients are waiting for a step. Call it after "
@@ -101,7 +102,7 @@ class State:
 
     def _save_as_commit(self) -> None:
         self.save()
-        self._steps_at_commit, ChangeCheck.missed = Steps.taken, 0
+        self._steps_at_commit, saves.missed = Steps.taken, 0
 
 
 class ObjectState(State):
@@ -210,7 +211,7 @@ def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], obj
             is_reset, loss = True, str(error)
         except HostsUpdatedInterrupt:
             is_reset, loss = True, None
-            ChangeCheck.missed = 0  # this rank goes on from its present state
+            saves.missed = 0  # this rank goes on from its present state
 
 
 def _roll_back(state: State, loss: str, has_roots_state: bool) -> None:

@@ -37,7 +37,6 @@ class Channels:
         self._meeting, self._only_gloo, self._instrument = meeting, only_gloo, instrument
         self.path = SHARED_MEMORY
         self.recipes: dict[Any, Any] = {}  # see recipe.py
-        self.nccl: Nccl | None = None  # once a tensor has needed it
         self._gpu: tuple[Transport, torch.device] | None = None
         with contextlib.ExitStack() as opened:
             if meeting is None or meeting.size == 1:
@@ -75,8 +74,12 @@ class Channels:
         gpus = self.share(str(identity) if dist.is_nccl_available() and not self._only_gloo else None)
         if None in gpus or len(set(gpus)) < len(gpus):  # NCCL refuses two ranks on one GPU
             return self._cpu, CPU
-        self.nccl = Nccl(self._meeting)
-        return self.nccl, device
+        return Nccl(self._meeting), device
+
+    @property
+    def nccl(self) -> Nccl | None:
+        """None until a tensor has needed it."""
+        return self._gpu[0] if self._gpu and isinstance(self._gpu[0], Nccl) else None
 
     def share(self, value: Any) -> list[Any]:
         """From inside an operation, collect one plain value from every rank."""

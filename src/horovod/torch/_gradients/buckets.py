@@ -6,11 +6,11 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
+from horovod._core.transport.base import Mover
 from horovod.torch._gradients.slots import Slot
 from horovod.torch.compression import PowerSGD
 
 _BUCKETS = 8  # for a model between these bounds: all but the last can leave during the pass
-_SMALL_BYTES = 2**16
 _LEAST_BYTES = 2**20
 _MOST_BYTES = {"cpu": 2**22, "cuda": 2**25}
 
@@ -56,7 +56,7 @@ def _by_size(slots: list[Slot], bucket_bytes: int) -> Iterator[list[Slot]]:
     filling: dict[bool, tuple[list[Slot], int]] = {}
     for slot in slots:
         nbytes = slot.parameter().nbytes
-        run, used = filling.pop(is_small := nbytes < _SMALL_BYTES, ([], 0))
+        run, used = filling.pop(is_small := nbytes < Mover.fuse_below, ([], 0))
         run.append(slot)
         if used + nbytes >= bucket_bytes:
             yield run

@@ -94,7 +94,9 @@ def dense_gradients(slots: Sequence[Slot]) -> list[torch.Tensor] | None:
     """The slots' gradients, if each has one that is dense and holds memory. This usual case is quick to tell."""
     try:
         gradients = [slot.parameter().grad for slot in slots]
-        return gradients if all(map(torch.Tensor.data_ptr, gradients)) else None
+        if all(map(torch.Tensor.data_ptr, gradients)):
+            return gradients
+        return gradients if all(each.data_ptr() or not each.numel() for each in gradients) else None
     except (AttributeError, TypeError, RuntimeError):  # no parameter, no gradient, or a sparse one
         return None
 
