@@ -28,9 +28,10 @@ class Timeline:
 
     def __init__(self, client: Client | None, lane: int, title: str, is_reported: bool) -> None:
         self._client, self._lane, self._title, self._is_reported = client, lane, title, is_reported
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._recording: _Recording | None = None
         self._is_own_wish = False
+        self._latest_order: Message = {}
         tracing.recorder = (tracing.recorder or Recorder()) if is_reported else None
         if client:
             client.handlers["trace"] = self._follow
@@ -54,8 +55,13 @@ class Timeline:
 
     def _follow(self, order: Message) -> None:
         # On a thread, since a recording that ends waits for the coordinator, whose answer this thread delivers.
-        arguments = (order["path"], order["marks_cycles"], False)
-        threading.Thread(target=self._switch, args=arguments, name="roundel-timeline", daemon=True).start()
+        self._latest_order = order
+        threading.Thread(target=self._obey_latest_order, name="roundel-timeline", daemon=True).start()
+
+    def _obey_latest_order(self) -> None:
+        with self._lock:  # two orders' threads can get here in either order
+            order = self._latest_order
+            self._switch(order["path"], order["marks_cycles"], is_own_wish=False)
 
     def _switch(self, path: str | None, marks_cycles: bool, is_own_wish: bool) -> None:
         with self._lock:
