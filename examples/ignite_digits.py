@@ -15,6 +15,7 @@ from torch.utils.data import TensorDataset
 
 
 def train(local_rank: int, epochs: int) -> None:
+    torch.manual_seed(idist.get_rank())
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     images = images.float() / 16
     # Ignite divides the batch size between the ranks.

@@ -16,6 +16,7 @@ parser.add_argument("--save", metavar="FILE.keras", help="where rank 0 saves the
 args = parser.parse_args()
 
 hvd.init()
+keras.utils.set_random_seed(hvd.rank())
 
 images, labels = load_digits(return_X_y=True)
 images = (images / 16).astype("float32")

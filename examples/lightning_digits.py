@@ -35,6 +35,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--epochs", type=int, default=10)
 args = parser.parse_args()
 
+torch.manual_seed(0)
 images, labels = map(torch.tensor, load_digits(return_X_y=True))
 images = images.float() / 16
 training = DataLoader(TensorDataset(images[:1500], labels[:1500]), batch_size=32, shuffle=True)

@@ -17,6 +17,7 @@ def train(epochs: int) -> float:
     import horovod.torch as hvd
 
     hvd.init()
+    torch.manual_seed(hvd.rank())
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     images = images.float() / 16
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))

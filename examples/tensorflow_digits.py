@@ -17,6 +17,7 @@ parser.add_argument("--batch-size", type=int, default=32, help="for each rank")
 args = parser.parse_args()
 
 hvd.init()
+tf.keras.utils.set_random_seed(hvd.rank())
 if gpus := tf.config.list_physical_devices("GPU"):
     tf.config.set_visible_devices(gpus[hvd.local_rank()], "GPU")
 

@@ -161,6 +161,6 @@ def test_without_ssh_a_wrong_host_is_turned_away_and_a_signal_ends_all(cluster):
 
 
 def test_without_ssh_a_timeout_names_the_absent(cluster):
-    flags = ["-np", "2", *MEET, "--host-rank", "0", "--start-timeout", "2"]
+    flags = ["-np", "2", *MEET, "--host-rank", "0", "--start-timeout", "5"]
     code, output = finish(cluster.start(cluster.near, [*HOROVODRUN, *flags, "true"]))
     assert code == 1 and "near answered, and 1 more did not (host rank 1)" in output
