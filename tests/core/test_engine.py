@@ -29,6 +29,15 @@ def test_names_match_in_any_order_and_at_any_pace():
             assert hvd.synchronize(handles[number]).unique().tolist() == [number * hvd.size()]
 
 
+@on_ranks(GLOO2)
+def test_two_ranks_that_both_fill_their_sockets_with_payloads_go_on():
+    hvd.shutdown()
+    hvd.init()  # new connections, whose buffers have not grown yet
+    handles = [hvd.allreduce_async(torch.full((2**14,), float(number)), op=hvd.Sum) for number in range(300)]
+    for number, handle in enumerate(handles):
+        assert hvd.synchronize(handle).unique().tolist() == [2 * number]
+
+
 @on_ranks()
 def test_asynchronous_work_proceeds_without_a_waiter():
     if hvd.rank() == 0:

@@ -127,10 +127,22 @@ def test_uneven_allgather_and_alltoall(width):
 @on_ranks()
 def test_only_some_ranks_are_small_enough_to_ride_along():
     me, ranks = hvd.rank(), range(hvd.size())
-    blocks = [torch.arange(hvd.size() * (5000 if rank == 1 else 2)) + rank for rank in ranks]
+    blocks = [torch.arange(hvd.size() * (9000 if rank == 1 else 2)) + rank for rank in ranks]
     assert_equal(hvd.allgather(blocks[me]), torch.cat(blocks))
     assert_equal(hvd.alltoall(blocks[me]), torch.cat([block.chunk(hvd.size())[me] for block in blocks]))
     assert hvd.allgather_object(blocks[me].tolist()) == [block.tolist() for block in blocks]
+
+
+@on_ranks()
+def test_a_ranks_own_rows_do_not_count_against_riding_along():
+    me, ranks = hvd.rank(), range(hvd.size())
+
+    def parcel(sender, receiver):
+        return torch.arange(20000 if sender == receiver else 1 + receiver) + 100 * sender
+
+    outgoing = [parcel(me, rank) for rank in ranks]
+    received, _ = hvd.alltoall(torch.cat(outgoing), [len(each) for each in outgoing])
+    assert_equal(received, torch.cat([parcel(rank, me) for rank in ranks]))
 
 
 @on_ranks()

@@ -60,8 +60,8 @@ class Link:
         self._inbox = bytearray()
         self._send_lock = threading.Lock()
 
-    def send_frame(self, body: bytes, keep_waiting: Callable[[], None] | None = None) -> None:
-        """Send `body`. While the peer does not read, call `keep_waiting`, or else give up after some seconds."""
+    def send_frame(self, body: bytes, wait_for_room: Callable[[], object] | None = None) -> None:
+        """Send `body`. While the socket is full, call `wait_for_room`, or else give up after some seconds."""
         if len(body) > MAX_MESSAGE_BYTES:
             raise ConnectionError(f"a control message of {len(body)} bytes is over the limit of {MAX_MESSAGE_BYTES}")
         with self._send_lock:
@@ -72,18 +72,21 @@ class Link:
                 try:
                     rest = rest[self.socket.send(rest) :]
                 except BlockingIOError:
-                    if self._wait(select.POLLOUT, TICK_SECONDS):
-                        continue
-                    stalled += TICK_SECONDS
-                    if keep_waiting:
-                        keep_waiting()
-                    elif stalled > _HANDSHAKE_SECONDS:
-                        raise TimeoutError("the peer does not read") from None
+                    if wait_for_room:
+                        wait_for_room()
+                    elif not self.wait(select.POLLOUT, TICK_SECONDS):
+                        stalled += TICK_SECONDS
+                        if stalled > _HANDSHAKE_SECONDS:
+                            raise TimeoutError("the peer does not read") from None
+
+    def send_patiently(self, body: bytes) -> None:
+        """Send `body`, however long the peer does not read."""
+        self.send_frame(body, lambda: self.wait(select.POLLOUT, TICK_SECONDS))
 
     def receive_frames(self) -> list[bytes]:
         """Return the frames that have arrived whole, without blocking."""
         try:
-            data = self.socket.recv(2**16)
+            data = self.socket.recv(2**17)
         except BlockingIOError:
             return []
         if not data:
@@ -109,7 +112,7 @@ class Link:
         self.send_frame(json.dumps(message).encode())
 
     def receive(self, timeout: float = 0.0) -> list[Message]:
-        if timeout and not self._wait(select.POLLIN, timeout):
+        if timeout and not self.wait(select.POLLIN, timeout):
             return []
         return [json.loads(frame) for frame in self.receive_frames()]
 
@@ -134,11 +137,12 @@ class Link:
             self.socket.shutdown(socket.SHUT_WR)
         self.socket.close()
 
-    def _wait(self, event: int, timeout: float) -> bool:
+    def wait(self, events: int, timeout: float) -> bool:
+        """Whether any of these poll events came in time."""
         if self.socket.fileno() < 0:
             raise ConnectionAbortedError("the connection is closed")
         poller = select.poll()
-        poller.register(self.socket, event)
+        poller.register(self.socket, events)
         return bool(poller.poll(timeout * 1000))
 
     @staticmethod

@@ -46,11 +46,18 @@ class TensorOperation(Operation):
         if self.order is not None and not in_place:
             self.order = StreamOrder([self.sources[0].device], [*self.sources, *self.targets])
 
-    def _payload(self, channels: Channels) -> bytes | None:
-        """The source's bytes, if they are few enough to ride along with the request."""
-        first = self.sources[0]
-        is_small = len(self.sources) == 1 and first.is_cpu and first.nbytes <= channels.rounds.payload_bytes
-        return payload_of(first) if is_small else None
+    def _payload(self, channels: Channels, shares: Sequence[int] = ()) -> bytes | None:
+        """The source's bytes, if they are few enough to ride along with the request.
+
+        Where `shares` has each rank's number of rows, this rank's own stay behind.
+        """
+        first, start, stop = self.sources[0], 0, 0
+        if shares and first.nbytes:
+            row_bytes = first.nbytes // len(first)
+            start = sum(shares[: channels.rank]) * row_bytes
+            stop = start + shares[channels.rank] * row_bytes
+        is_small = first.nbytes - (stop - start) <= channels.rounds.payload_bytes
+        return payload_of(first, start, stop) if is_small and len(self.sources) == 1 and first.is_cpu else None
 
     def _transport(self, channels: Channels, payloads: Sequence[Any]) -> Mover:
         """A second trip is needed only if some rank's source has not ridden along."""
@@ -188,7 +195,8 @@ class Alltoall(TensorOperation):
         what = self._take([tensor], name)
         self._need_rows(what)
         self.spec = self._row_forms()
-        self.detail = _checked_splits(splits, len(self.sources[0]), channels.size, what), self._payload(channels)
+        shares = _checked_splits(splits, len(self.sources[0]), channels.size, what)
+        self.detail = shares, self._payload(channels, shares)
 
     def execute(self, channels: Channels, details: dict[int, Any]) -> list[torch.Tensor]:
         (source,), (table, payloads) = self.sources, zip(*in_rank_order(details), strict=True)
@@ -237,15 +245,15 @@ class Reducescatter(TensorOperation):
         if reduction.op == ReduceOp.Adasum:
             raise ArgumentError(f"{what} does not support op=Adasum. Use allreduce, and slice its result.")
         reduction.check(self.sources, what)
-        self.reduction, self.rows = reduction, rows
+        self.reduction = reduction
+        self.rows = rows or [even_shares(len(source), channels.size) for source in self.sources]
         self.spec = reduction.spec, tuple(map(form_of, self.sources))
         if self.sources[0].dtype in reduction.direct_dtypes:  # any other is scaled or widened before it leaves
-            self.detail = self._payload(channels)
+            self.detail = self._payload(channels, self.rows[0])
 
     def execute(self, channels: Channels, details: dict[int, Any]) -> list[torch.Tensor]:
         transport, targets = self._transport(channels, in_rank_order(details)), []
-        for at, source in enumerate(self.sources):
-            rows = self.rows[at] if self.rows else even_shares(len(source), channels.size)
+        for source, rows in zip(self.sources, self.rows, strict=True):
             target, width = source.new_empty((rows[channels.rank], *source.shape[1:])), math.prod(source.shape[1:])
             self.reduction.reducescatter(transport, flatten(source), target.view(-1), [row * width for row in rows])
             targets.append(target)

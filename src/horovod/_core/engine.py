@@ -25,7 +25,7 @@ from horovod._errors import ArgumentError, DeadlockError, HorovodInternalError, 
 from horovod._torch_private import is_profiling
 
 _MARSHAL_VERSION = 2  # the last in which equal values give equal bytes
-_REQUESTS_PER_ROUND = 256
+_REQUESTS_PER_ROUND = 64  # with their payloads, they stay in the cache, and under the limit of a message
 _UNTRACED = contextlib.nullcontext()
 _SHUT_DOWN = HorovodInternalError("Horovod has been shut down on this rank")
 

@@ -67,7 +67,7 @@ class LinkLine:
 
     def write(self, data: bytes) -> None:
         for start in range(0, len(data), _FRAME_BYTES):
-            self._link.send_frame(data[start : start + _FRAME_BYTES], keep_waiting=lambda: None)
+            self._link.send_patiently(data[start : start + _FRAME_BYTES])
 
     def cut(self) -> None:
         with contextlib.suppress(OSError):

@@ -12,8 +12,8 @@ def send_parcels(link: wire.Link, parcels: list[bytes]) -> None:
     """An empty frame ends each parcel, so that its size has no limit."""
     for parcel in parcels:
         for start in range(0, len(parcel), _CHUNK_BYTES):
-            link.send_frame(parcel[start : start + _CHUNK_BYTES], keep_waiting=lambda: None)
-        link.send_frame(b"", keep_waiting=lambda: None)
+            link.send_patiently(parcel[start : start + _CHUNK_BYTES])
+        link.send_patiently(b"")
 
 
 def receive_parcels(link: wire.Link, count: int) -> list[bytearray]:

@@ -11,13 +11,16 @@ from horovod._core.transport.base import Mover
 from horovod._core.transport.fusion import flatten, is_plain_memory
 
 
-def payload_of(tensor: torch.Tensor) -> bytes:
+def payload_of(tensor: torch.Tensor, start: int = 0, stop: int = 0) -> bytes:
+    """A tensor's bytes, without those from `start` to `stop`."""
     plain = tensor if is_plain_memory(tensor) else flatten(tensor)
-    return string_at(plain.data_ptr(), plain.nbytes)
+    address = plain.data_ptr()
+    rest = string_at(address + stop, plain.nbytes - stop)
+    return string_at(address, start) + rest if start else rest
 
 
 class Carried(Mover):
-    """Holds every rank's source, so it reads no tensor and sends nothing."""
+    """Holds every rank's payload, so it sends nothing."""
 
     def __init__(self, rank: int, payloads: Sequence[bytes]) -> None:
         self.rank, self.size, self._payloads = rank, len(payloads), payloads
@@ -30,11 +33,15 @@ class Carried(Mover):
         _fill(target, b"".join(self._payloads))
 
     def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
-        parts, item = [], target.itemsize
-        for payload, row in zip(self._payloads, counts, strict=True):
-            start = sum(row[: self.rank]) * item
-            parts.append(payload[start : start + row[self.rank] * item])
-        _fill(target, b"".join(parts))
+        """Each payload lacks its sender's own part."""
+        me, item, writing = self.rank, target.itemsize, target.data_ptr()
+        assert target.numel() == sum(row[me] for row in counts)
+        for sender, row in enumerate(counts):
+            start, length = (sum(row[:me]) - row[sender] * (sender < me)) * item, row[me] * item
+            part = source.data_ptr() + start if sender == me else self._payloads[sender][start : start + length]
+            assert isinstance(part, int) or len(part) == length
+            memmove(writing, part, length)
+            writing += length
 
 
 def _fill(target: torch.Tensor, data: bytes) -> None:

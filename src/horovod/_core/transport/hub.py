@@ -19,7 +19,6 @@ from horovod._core.transport.base import Rounds
 from horovod._core.transport.meeting import Meeting
 
 _KNOCK = b""
-_EARLY_BYTES = 2**14  # fits any socket buffer, so it can go to a rank that is not reading yet
 
 
 def connect_rounds(meeting: Meeting) -> Rounds:
@@ -56,8 +55,8 @@ def connect_rounds(meeting: Meeting) -> Rounds:
 
 class _Links(Rounds):
     def __init__(self, meeting: Meeting, links: dict[int, wire.Link], early: dict[int, list[bytes]] | None = None):
-        # The hub sends every payload to every rank.
-        self.payload_bytes = min(2**13, 2**16 // meeting.size**2)
+        # The hub sends every payload to every rank, except in a pair, where each just sends its own.
+        self.payload_bytes = 2**16 if meeting.size == 2 else 2**16 // meeting.size**2
         self._meeting, self._links = meeting, links
         for link in links.values():
             link.probe_when_idle(is_always_read=False)
@@ -85,9 +84,16 @@ class _Links(Rounds):
 
     def _send(self, peer: int, frame: bytes) -> None:
         try:
-            self._links[peer].send_frame(frame, self._meeting.keep_waiting)
+            self._links[peer].send_frame(frame, lambda: self._wait_for_room(peer))
         except (BrokenPipeError, ConnectionResetError):
             raise self._meeting.lost(peer) from None
+
+    def _wait_for_room(self, peer: int) -> None:
+        """Go on receiving, since the peer may be stuck in a send of its own."""
+        if self._links[peer].wait(select.POLLIN | select.POLLOUT, wire.TICK_SECONDS):
+            self._read(peer)
+        else:
+            self._meeting.keep_waiting()
 
     def _receive(self) -> list[int]:
         """Wait a moment for frames, and return the peers that sent any."""
@@ -96,17 +102,19 @@ class _Links(Rounds):
             if (peer := self._peer_of.get(descriptor)) is None:
                 self._ear.recv(4096)
                 self._woken = True
-                continue
-            try:
-                frames = self._links[peer].receive_frames()
-            except OSError:
-                raise self._meeting.lost(peer) from None
-            if frames:
-                self._frames[peer].extend(frames)
+            elif self._read(peer):
                 heard.append(peer)
         if not events:
             self._meeting.keep_waiting()
         return heard
+
+    def _read(self, peer: int) -> bool:
+        try:
+            frames = self._links[peer].receive_frames()
+        except OSError:
+            raise self._meeting.lost(peer) from None
+        self._frames[peer].extend(frames)
+        return bool(frames)
 
 
 class _Spoke(_Links):
@@ -127,22 +135,21 @@ class _Hub(_Links):
         missing = {peer for peer, queued in frames.items() if not queued}
         for peer in missing.intersection(listeners) if len(missing) > 1 else ():
             self._send(peer, _KNOCK)
+            if frames[peer]:
+                missing.remove(peer)
         while len(missing) > 1:
             missing.difference_update(self._receive())
-        messages = [message, *(frames[peer][0] if frames[peer] else message for peer in range(1, self._meeting.size))]
-        served = None
-        for last in missing:
-            # The last rank lacks only its own message, so it need not wait for a round trip.
-            table = pack_table(messages)
-            served = last if len(table) <= _EARLY_BYTES else None
-            self._send(last, _KNOCK if served is None else table)
-            while not frames[last]:
-                self._receive()
-            messages[last] = frames[last][0]
-        table = pack_table(messages)
+        # The last rank lacks only its own message, so it need not wait for a round trip.
+        last = min(missing, default=1)
+        messages = [message if peer in (0, last) else frames[peer][0] for peer in range(self._meeting.size)]
+        self._send(last, pack_table(messages))
+        while not frames[last]:
+            self._receive()
+        messages[last] = frames[last].popleft()
+        table = pack_table(messages) if len(frames) > 1 else b""
         for peer, queued in frames.items():
-            queued.popleft()
-            if peer != served:
+            if peer != last:
+                queued.popleft()
                 self._send(peer, table)
         return messages
 

@@ -54,4 +54,4 @@ class Gateway:
             while poller.poll():
                 for source, sink in ((caller, coordinator), (coordinator, caller)):
                     for frame in source.receive_frames():
-                        sink.send_frame(frame, keep_waiting=lambda: None)
+                        sink.send_patiently(frame)
