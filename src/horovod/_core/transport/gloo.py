@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import datetime
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ class _BoardStore(dist.Store):
 
 class Gloo(TorchGroup):
     # A rank's word that it is ready queues behind its own data, so long parts would take turns on the link.
-    gather_bytes = 2**18
+    part_bytes = 2**18
 
     def __init__(self, meeting: Meeting) -> None:
         self._meeting = meeting
@@ -73,6 +74,16 @@ class Gloo(TorchGroup):
                 f"Gloo could not connect from {address} ({error}). If every rank is alive, open the firewall "
                 "between the hosts, or choose another network with --network-interface."
             ) from None
+
+    def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
+        # Among more ranks, other connections fill the link while one waits for its turn.
+        if self.size != 2 or min(counts[0][1], counts[1][0]) * source.itemsize <= self.part_bytes:
+            super().alltoall(source, target, counts)
+            return
+        me = self.rank
+        outgoing, incoming = source.split(list(counts[me])), target.split([row[me] for row in counts])
+        incoming[me].copy_(outgoing[me])
+        self._broadcast_each([outgoing[1 - me] if root == me else incoming[root] for root in range(2)])
 
     def _start(self, collective: Any, options: Any, *arguments: Any) -> Any:
         self._unfinished.append(work := super()._start(collective, options, *arguments))

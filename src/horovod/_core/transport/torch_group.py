@@ -55,7 +55,7 @@ def allreduce_as_int32(transport: Transport, source: torch.Tensor, target: torch
 class TorchGroup(Transport):
     fuse_below = 2**20
     fuse_bytes = 2**23
-    gather_bytes = 2**40  # the most of one rank's part that is sent at once
+    part_bytes = 2**40  # the most of one rank's part that is sent at once
 
     def __init__(self, group: Any) -> None:
         self._group, self.rank, self.size = group, group.rank(), group.size()
@@ -91,10 +91,14 @@ class TorchGroup(Transport):
         # Gloo's own allgather refuses uneven parts, and copies even ones twice.
         parts = target.split(list(counts))
         parts[self.rank].copy_(source)
-        length = self.gather_bytes // source.itemsize
+        self._broadcast_each(parts)
+
+    def _broadcast_each(self, parts: Sequence[torch.Tensor]) -> None:
+        """Every rank is the root of one part."""
+        length = self.part_bytes // parts[0].itemsize
         works = [
             self._start_broadcast(part[start : start + length], root)
-            for start in range(0, max(counts), length)
+            for start in range(0, max(map(len, parts)), length)
             for root, part in enumerate(parts)
             if start < len(part)
         ]
