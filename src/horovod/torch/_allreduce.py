@@ -36,10 +36,10 @@ def _prepare(
     process_set: ProcessSet,
     in_place: bool,
 ) -> tuple[Engine, Allreduce]:
-    engine, reduction = engine_of(process_set), reduction_of(choose_op(op, average), prescale, postscale)
+    engine, op = engine_of(process_set), choose_op(op, average)
     is_plain = len(tensors) == 1 and prescale == 1 == postscale
-    repeat = express.repeat(engine.channels, tensors[0], name, reduction.op, in_place) if is_plain else None
-    return engine, repeat or Allreduce(engine.channels, tensors, name, reduction, in_place)
+    repeat = express.repeat(engine.channels, tensors[0], name, op, in_place) if is_plain else None
+    return engine, repeat or Allreduce(engine.channels, tensors, name, reduction_of(op, prescale, postscale), in_place)
 
 
 def _run_again(tensor: Any, name: str | None, op: Any, process_set: ProcessSet, in_place: bool) -> Tensor | None:
