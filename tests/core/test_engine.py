@@ -30,9 +30,7 @@ def test_names_match_in_any_order_and_at_any_pace():
 
 
 @on_ranks(GLOO2)
-def test_two_ranks_that_both_fill_their_sockets_with_payloads_go_on():
-    hvd.shutdown()
-    hvd.init()  # new connections, whose buffers have not grown yet
+def test_a_burst_of_payloads_stays_under_the_limit_of_a_message():
     handles = [hvd.allreduce_async(torch.full((2**14,), float(number)), op=hvd.Sum) for number in range(300)]
     for number, handle in enumerate(handles):
         assert hvd.synchronize(handle).unique().tolist() == [2 * number]

@@ -30,6 +30,18 @@ def test_hosts_are_told_apart_by_their_memory_and_a_long_sum_is_pipelined():
     assert torch.equal(hvd.broadcast(ramp + hvd.rank(), 2), ramp + 2)
 
 
+@on_ranks(GLOO2)
+def test_two_ranks_that_both_fill_their_sockets_go_on():
+    rounds = channels().rounds
+    (link,) = rounds._links.values()
+    for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+        link.socket.setsockopt(socket.SOL_SOCKET, option, 2**16)
+    messages = [bytes([rank]) * 2**22 for rank in range(2)]
+    assert rounds.exchange(messages[hvd.rank()]) == messages
+    hvd.shutdown()
+    hvd.init()  # so that later tests have the usual buffers
+
+
 @on_ranks(SHM2)
 def test_staging_gives_the_same_results():
     """With the CPU at both ends, so that it runs without a GPU."""

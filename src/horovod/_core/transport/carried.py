@@ -35,7 +35,7 @@ class Carried(Mover):
     def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
         """Each payload lacks its sender's own part."""
         me, item, writing = self.rank, target.itemsize, target.data_ptr()
-        assert target.numel() == sum(row[me] for row in counts)
+        assert source.numel() == sum(counts[me]) and target.numel() == sum(row[me] for row in counts)
         for sender, row in enumerate(counts):
             start, length = (sum(row[:me]) - row[sender] * (sender < me)) * item, row[me] * item
             part = source.data_ptr() + start if sender == me else self._payloads[sender][start : start + length]
