@@ -1,6 +1,8 @@
 import contextlib
 import os
 import socket
+import time
+from unittest import mock
 
 import psutil
 import torch
@@ -8,6 +10,7 @@ import torch
 import horovod.torch as hvd
 from horovod._control.addresses import is_loopback
 from horovod._core.process_sets import engine_of
+from horovod._core.transport.gloo import Gloo
 from horovod._core.transport.nccl import private_store
 from horovod._core.transport.staged import Staged
 from horovod._core.transport.two_level import TwoLevel
@@ -40,6 +43,22 @@ def test_two_ranks_that_both_fill_their_sockets_go_on():
     assert rounds.exchange(messages[hvd.rank()]) == messages
     hvd.shutdown()
     hvd.init()  # so that later tests have the usual buffers
+
+
+@on_ranks(GLOO2)
+def test_init_returns_only_once_every_rank_has_connected(tmp_path):
+    rank, connect = hvd.rank(), Gloo._connect
+
+    def connect_slowly(gloo):
+        group = connect(gloo)
+        time.sleep(0.3 * rank)
+        (tmp_path / f"connected{rank}").touch()
+        return group
+
+    hvd.shutdown()
+    with mock.patch.object(Gloo, "_connect", connect_slowly):
+        hvd.init()
+    assert (tmp_path / f"connected{1 - rank}").exists()
 
 
 @on_ranks(SHM2)

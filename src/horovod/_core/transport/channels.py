@@ -57,6 +57,7 @@ class Channels:
         self.rounds = opened.enter_context(contextlib.closing(connect_rounds(meeting)))
         self._cpu = TwoLevel(meeting, hosts, local) if 0 < len(hosts) < meeting.size else Gloo(meeting)
         opened.callback(self._cpu.close)
+        self.share(None)  # a rank that left at once would make Gloo fail on one that is still connecting
 
     def transport(self, device: torch.device) -> Transport:
         """From inside an operation, the transport for tensors on `device`."""
