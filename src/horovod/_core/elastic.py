@@ -16,7 +16,7 @@ _is_resetting = False  # not per thread, since a graph runs its collectives on t
 
 
 def is_elastic() -> bool:
-    return session.current().membership.generation is not None
+    return session.current().membership.is_elastic
 
 
 def is_newcomer() -> bool:

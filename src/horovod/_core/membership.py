@@ -40,6 +40,10 @@ class Membership:
     generation: int | None = None  # None unless the job is elastic
     is_provisional: bool = False  # a newcomer's, which sets itself up before it holds the others up
 
+    @property
+    def is_elastic(self) -> bool:
+        return self.generation is not None
+
 
 class _Introduction(NamedTuple):
     version: str  # stays first, so that any two versions can tell that they differ

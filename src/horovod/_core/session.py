@@ -34,8 +34,7 @@ class Session:
         self.sets = Registrar(settings, membership, self.watchdog)
         if self.watchdog and not membership.is_provisional:
             limits = StallLimits(not settings.is_stall_check_off, settings.stall_warning, settings.stall_limit)
-            is_elastic = membership.generation is not None
-            self.watchdog.enter(membership.key, membership.workers, own_host(), limits, is_elastic)
+            self.watchdog.enter(membership.key, membership.workers, own_host(), limits, membership.is_elastic)
 
 
 _session: Session | None = None
@@ -90,7 +89,7 @@ def _add_global_set() -> None:
     try:
         current().sets.add(global_process_set)
     except HorovodInternalError:
-        if current().membership.generation is None:
+        if not current().membership.is_elastic:
             raise
         registered[0] = global_process_set
         renew(has_state=True)

@@ -37,10 +37,14 @@ class Carried(Mover):
         me, item, writing = self.rank, target.itemsize, target.data_ptr()
         assert source.numel() == sum(counts[me]) and target.numel() == sum(row[me] for row in counts)
         for sender, row in enumerate(counts):
-            start, length = (sum(row[:me]) - row[sender] * (sender < me)) * item, row[me] * item
-            part = source.data_ptr() + start if sender == me else self._payloads[sender][start : start + length]
-            assert isinstance(part, int) or len(part) == length
-            memmove(writing, part, length)
+            start, length = sum(row[:me]) * item, row[me] * item
+            if sender == me:
+                memmove(writing, source.data_ptr() + start, length)
+            else:
+                start -= row[sender] * item if sender < me else 0
+                part = self._payloads[sender][start : start + length]
+                assert len(part) == length
+                memmove(writing, part, length)
             writing += length
 
 

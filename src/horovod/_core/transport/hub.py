@@ -146,10 +146,10 @@ class _Hub(_Links):
         while not frames[last]:
             self._receive()
         messages[last] = frames[last].popleft()
-        table = pack_table(messages) if len(frames) > 1 else b""
-        for peer, queued in frames.items():
-            if peer != last:
-                queued.popleft()
+        if others := [peer for peer in frames if peer != last]:
+            table = pack_table(messages)
+            for peer in others:
+                frames[peer].popleft()
                 self._send(peer, table)
         return messages
 
