@@ -26,6 +26,29 @@ def test_copy_each_takes_any_layout():
     assert targets[0].tolist() == [[0, 1, 2], [3, 4, 5]] and targets[1] == 1
 
 
+def test_norms_and_scaling_of_a_list():
+    halves = [torch.full((4,), 40000.0, dtype=torch.float16), torch.ones(9, dtype=torch.float16)]
+    assert [each.item() for each in private.norms_of(halves, torch.float32)] == [80000, 3]
+    private.scale_each(halves, 0.5)
+    assert (halves[0][0], halves[1][0]) == (20000, 0.5)
+
+
+def test_the_flat_collectives_of_a_back_end():
+    group = private.gloo_group(dist.HashStore(), 0, 1, "127.0.0.1", datetime.timedelta(seconds=5))
+    (allgather, options), results = private.flat_allgather(group), torch.zeros(2, 3)
+    allgather(results[0], torch.ones(3), options).wait()
+    private.flat_reducescatter(group)(results[1], torch.ones(3), dist.ReduceScatterOptions()).wait()
+    assert results.eq(1).all()
+
+
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a CUDA build of PyTorch")
+def test_the_cuda_build_has_the_names_for_streams_and_nccl():
+    assert private.abort_of(dist.ProcessGroupNCCL) and private.flat_reducescatter(dist.ProcessGroupNCCL)
+    assert private.flat_allgather(dist.ProcessGroupNCCL) and callable(torch._C._cuda_getCurrentRawStream)
+    if torch.cuda.is_available():
+        assert private.current_stream_handle(0) == torch.cuda.current_stream(0).cuda_stream
+
+
 def test_version_counts_edits():
     tensor = torch.ones(1)
     before = private.version_of(tensor)

@@ -30,6 +30,35 @@ SCALER_PROBE = "_step_supports_amp_scaling"
 STEP_IS_HOOKED = "hooked"
 
 
+def norms_of(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Sequence[torch.Tensor]:
+    """Each tensor's 2-norm, computed in `dtype`, with a few kernels for the whole list."""
+    return torch._foreach_norm(list(tensors), 2, dtype)
+
+
+def scale_each(tensors: Sequence[torch.Tensor], factor: float) -> None:
+    torch._foreach_mul_(list(tensors), factor)
+
+
+def current_stream_handle(device_index: int) -> int:
+    """Identifies the current CUDA stream in a small part of the time that torch.cuda.current_stream() takes."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def flat_allgather(group: Any) -> tuple[Callable[..., Any], Any]:
+    """A back end's allgather into one tensor, which copies nothing, and its options."""
+    return group._allgather_base, torch._C._distributed_c10d.AllgatherOptions()
+
+
+def flat_reducescatter(group: Any) -> Callable[..., Any]:
+    """A back end's reduce-scatter from one tensor, which copies nothing."""
+    return group._reduce_scatter_base
+
+
+def abort_of(group: Any) -> Callable[[], None]:
+    """ProcessGroupNCCL's abort(), which was called _shutdown() before PyTorch 2.6."""
+    return getattr(group, "abort", None) or group._shutdown
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass, have autograd call `callback` when that pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

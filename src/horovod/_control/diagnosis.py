@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from horovod._control.attendance import Attendance
 from horovod._control.levels import JOIN, PASS, STEP
 from horovod._control.status import HEARTBEAT_SECONDS, Wait
+from horovod._control.wait_graph import waits_for_own_gpu
 from horovod._control.wording import name_ranks, tabulate
 
 SILENT_SECONDS = 4 * HEARTBEAT_SECONDS
@@ -23,6 +24,7 @@ def explain_deadlock(members: Sequence[Attendance], stuck: Collection[int], now:
 def explain_stall(
     members: Sequence[Attendance], waits: dict[int, Wait], late: Collection[int], now: float, ending: str
 ) -> str:
+    waits = {rank: wait for rank, wait in waits.items() if not waits_for_own_gpu(members[rank].status)} or waits
     longest = max(waits.values(), key=lambda wait: wait.seconds)
     who = f"{name_ranks(waits)} {'has' if len(waits) == 1 else 'have'} waited {longest.seconds:.0f} s"
     if late:
@@ -59,7 +61,7 @@ def _activity(member: Attendance, now: float) -> tuple[str, str]:
         return f"silent for {now - member.heard_at:.0f} s (frozen, or holding the GIL)", status.where
     if not status.waits:
         return "runs", status.where
-    wait = status.waits[0]
+    wait = waits_for_own_gpu(status) or status.waits[0]
     return f"waits in {wait.what}{f' of process set [{wait.group}]' if wait.group else ''}", wait.where
 
 

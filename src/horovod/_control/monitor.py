@@ -59,6 +59,8 @@ class Monitor:
         elif kind == "raised":
             member.error = Error(*message["error"])
             self._lose(member, is_news=True)
+        elif kind == "broken" and self._generations[worker].key == message["key"]:
+            self._generations[worker].abort(LOST, message["text"])
         elif kind == "cause":
             member.has_seen_a_loss = True
             self._generations[worker].ask_cause(reply, now)

@@ -12,6 +12,10 @@ from horovod._control.wording import tabulate
 _NEGLIGIBLE_SHARE = 0.1
 _MANY_CALLS = 10  # in a step
 _MOST_ROWS = 16
+_HOST_TIME = (
+    "This is host time. The host does not wait for the GPU's kernels, so their time counts wherever the script next "
+    "reads a result. Use torch.profiler to see the GPU's time."
+)
 _ACCUMULATE = "raise the batch size, or accumulate gradients with backward_passes_per_step"
 
 
@@ -32,6 +36,8 @@ def describe_usage(members: Sequence[Attendance]) -> str:
         )
     title = "Time in a step, after the first:" if has_steps else "Time in all:"
     table = tabulate(["rank", "host", "compute", "transfer", "waiting for the slowest"], rows)
+    if any(usage.has_gpu_work for usage in usages.values()):
+        return f"{title}\n{table}\n{_HOST_TIME}"
     slowest = by_compute[-1]
     advice = _advise(list(usages.values()), usages[slowest], f"rank {slowest} on {members[slowest].host}")
     return f"{title}\n{table}\n{advice}"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 HEARTBEAT_SECONDS = 0.5
 NEXT_GENERATION = "next generation"  # the key of the wait between two generations of an elastic job
+OWN_GPU = "own GPU"  # the key of a wait for kernels that this rank itself queued before a collective
 REPORT = "ROUNDEL_REPORT"  # the variable that has workers measure their Usage
 SHARED_MEMORY, LINK, GLOO_ON_ONE_HOST = "shared memory", "link", "Gloo on one host"  # the paths of CPU tensors
 
@@ -21,6 +22,7 @@ class Usage(NamedTuple):
     calls: int = 0  # of the user's own
     path: str = ""
     could_use_powersgd: bool = False
+    has_gpu_work: bool = False
 
     @property
     def compute(self) -> float:

@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from horovod._control.levels import SOFT, least_to_stand_in
-from horovod._control.status import Status, Wait, ranks_of
+from horovod._control.status import OWN_GPU, Status, Wait, ranks_of
+
+
+def waits_for_own_gpu(status: Status) -> Wait | None:
+    return next((wait for wait in status.waits if wait.key == OWN_GPU), None)
 
 
 class WaitGraph:
@@ -15,6 +19,8 @@ class WaitGraph:
 
     def missing_from(self, wait: Wait) -> frozenset[int]:
         """The ranks without which a wait cannot end."""
+        if wait.key == OWN_GPU:
+            return frozenset()
         if (key := (wait.group, wait.key)) not in self._missing:
             members = ranks_of(wait.group, self._size)
             self._missing[key] = frozenset(rank for rank in members if not self._takes_part(rank, wait))
@@ -44,6 +50,8 @@ class WaitGraph:
 
     def late(self, waits: Collection[Wait]) -> set[int]:
         """The ranks that hold these waits up, directly or through ranks that wait themselves."""
+        if slow := {rank for rank, status in self._statuses.items() if waits_for_own_gpu(status)}:
+            return slow
         direct: set[int] = set().union(*{self.missing_from(wait) for wait in waits})
         reached, frontier = set(direct), list(direct)
         while frontier:

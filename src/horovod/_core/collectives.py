@@ -37,14 +37,14 @@ class TensorOperation(Operation):
         what = f"{self.kind} '{name}'" if name else self.kind
         self.sources = sources = sources_of(tensors, what, in_place)
         if sources[0].is_cuda:
-            self.order = StreamOrder([sources[0].device], sources)
+            self.order = StreamOrder.after_current([sources[0].device], sources)
         return what
 
     def _aim(self, in_place: bool, what: str) -> None:
         """Make the targets on the caller's thread, so that they belong to its stream."""
         self.targets = targets_for(self.sources, in_place, what)
         if self.order is not None and not in_place:
-            self.order = StreamOrder([self.sources[0].device], [*self.sources, *self.targets])
+            self.order = StreamOrder.after_current([self.sources[0].device], [*self.sources, *self.targets])
 
     def _payload(self, channels: Channels, shares: Sequence[int] = ()) -> bytes | None:
         """The source's bytes, if they are few enough to ride along with the request.

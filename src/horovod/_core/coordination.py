@@ -40,6 +40,16 @@ class Agreement(Barrier):
         return dict(spec)
 
 
+class AnnounceProcessSet(Barrier):
+    """Makes the global set take turns at launching kernels, from the same operation onwards on every rank."""
+
+    kind = "add_process_set"
+    name = "connect"
+
+    def execute(self, channels: Channels, details: dict[int, Any]) -> None:
+        channels.gpu.takes_turns = True
+
+
 class Join(Operation):
     """Stands in for this rank until all have joined. Its result is the rank that came last."""
 
@@ -52,7 +62,7 @@ class Join(Operation):
         self._channels, self._gpu, self._others = channels, gpu, stand_in_for_others
         if torch.cuda.is_initialized():
             self._gpu = gpu if gpu >= 0 else torch.cuda.current_device()
-            self.order = StreamOrder([self._device_for("cuda")])
+            self.order = StreamOrder.after_current([self._device_for("cuda")])
 
     def execute(self, channels: Channels, details: dict[int, Any]) -> int:
         return next(reversed(details))

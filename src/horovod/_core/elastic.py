@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-import torch
-
 from horovod._core import session
 from horovod._core.commits import ChangeCheck
 from horovod._core.coordination import Barrier
-from horovod._core.process_sets import engine_of, global_process_set
+from horovod._core.process_sets import connected_engines, engine_of, global_process_set
 
 _is_resetting = False  # not per thread, since a graph runs its collectives on threads of its own
 
@@ -43,10 +41,14 @@ def resetting() -> Iterator[None]:
 
 
 def confirm_results() -> None:
-    """A collective. NCCL's calls return before their work is done, so raise unless every rank has outlived it."""
+    """A collective to call before saving: raise unless every rank's GPU has finished its collectives unharmed.
+
+    NCCL's calls return before their work is done, and a peer that aborts its kernels can leave half a sum here.
+    """
     engine = engine_of(global_process_set)
-    if engine.channels.nccl:
-        torch.cuda.current_stream().synchronize()
+    if engine.channels.gpu.is_asynchronous or engine.channels.gpu.takes_turns:  # both are the same on every rank
+        for each in connected_engines():
+            each.wait_for_gpu()
         engine.run(Barrier())
 
 
@@ -54,4 +56,6 @@ def has_membership_changed(is_ready: bool = True) -> bool:
     """A collective, with the same answer on every rank. The news waits until all of them are ready for a reset."""
     engine, current = engine_of(global_process_set), session.current()
     has_heard = current.watchdog is not None and current.watchdog.outdated_generation == current.membership.generation
-    return engine.run(ChangeCheck(has_heard, is_ready))
+    if has_changed := engine.run(ChangeCheck(has_heard, is_ready)):
+        confirm_results()  # the present state is about to be saved
+    return has_changed

@@ -22,12 +22,17 @@ from horovod._core.streams import SideStreams
 from horovod._core.transport.channels import Channels
 from horovod._core.uncompiled import uncompiled
 from horovod._errors import ArgumentError, DeadlockError, HorovodInternalError, MismatchError
-from horovod._torch_private import is_profiling
+from horovod._torch_private import current_graph_task, is_profiling
 
 _MARSHAL_VERSION = 2  # the last in which equal values give equal bytes
 _REQUESTS_PER_ROUND = 64  # with their payloads, they stay in the cache, and under the limit of a message
 _UNTRACED = contextlib.nullcontext()
 _SHUT_DOWN = HorovodInternalError("Horovod has been shut down on this rank")
+
+
+def is_training_thread(thread: int) -> bool:
+    """For the calling thread. On a GPU, autograd runs the training thread's backward pass on a thread of its own."""
+    return thread == Engine.training_thread or current_graph_task() >= 0
 
 
 class Engine:
@@ -70,7 +75,7 @@ class Engine:
         """Submit and wait. With nothing else in flight, that is one exchange on the calling thread."""
         self.users.add(thread := get_ident())
         if (tracing.recorder or is_profiling()) and not is_traced:
-            with tracing.calling(operation, is_blocking=True, is_training=thread == self.training_thread):
+            with tracing.calling(operation, is_blocking=True, is_training=is_training_thread(thread)):
                 return self.run(operation, is_traced=True)
         with self._lock:
             alone = self._driver is None and not self.pending and not self._planner.unmatched
@@ -140,6 +145,11 @@ class Engine:
             if self._driver is None:  # otherwise the driver does this when it notices
                 self._abandon()
 
+    def wait_for_gpu(self) -> None:
+        """Return once the GPU has finished this process set's operations so far, or raise why it may not have."""
+        self.channels.gpu.synchronize(self._keep_waiting)
+        self._keep_waiting()
+
     def close(self) -> None:
         self.fail(_SHUT_DOWN)
         with self._lock:
@@ -148,10 +158,11 @@ class Engine:
             self._hang_up()
         if self._progress is not None:
             self._progress.join()  # a daemon thread that is inside PyTorch at exit aborts the process
+        self.channels.gpu.close(is_broken=self.failure is not _SHUT_DOWN)  # slow, so not under the lock
 
     def _traced(self, operation: Operation, is_blocking: bool) -> contextlib.AbstractContextManager[None]:
         if tracing.recorder or is_profiling():
-            return tracing.calling(operation, is_blocking, get_ident() == self.training_thread)
+            return tracing.calling(operation, is_blocking, is_training_thread(get_ident()))
         return _UNTRACED
 
     def _admit(self, operation: Operation, blocking_thread: int | None) -> None:
@@ -163,6 +174,8 @@ class Engine:
             raise self._error_for(operation)
         if self._driver is not None:
             self._refuse_reentry(blocking_thread)
+        if operation.order is not None and operation.order.is_captured:
+            self.channels.gpu.check_capture()
         if name is None:
             name = self._numbers[kind]
             self._numbers[kind] = name + 1
@@ -190,7 +203,7 @@ class Engine:
     def _wait(self, operation: Operation, thread: int, announced: bool) -> None:
         with self._lock:
             if not announced and not operation.done:
-                if thread == self.training_thread or operation.level >= PASS:
+                if operation.level >= PASS or is_training_thread(thread):
                     self._blocked_on = operation.key
                 self._wake_driver()
         while True:
@@ -249,7 +262,7 @@ class Engine:
 
     def _run_alone(self, operation: Operation, thread: int) -> None:
         key, spec, operation.posted = operation.key, operation.spec, True
-        blocked = thread == self.training_thread or operation.level >= PASS
+        blocked = thread == self.training_thread or operation.level >= PASS or is_training_thread(thread)
         news: Any = (((key, spec, operation.level, operation.detail),), key if blocked else None)
         own = marshal.dumps(news, _MARSHAL_VERSION)
         table = [news if other == own else marshal.loads(other) for other in self._rounds.exchange(own)]
@@ -308,7 +321,7 @@ class Engine:
             host = max(self.pending.values(), key=lambda operation: operation.level)
         self.stand_ins += 1
         substitute = host.stand_in(action.key, action.spec)
-        substitute.order = substitute.order or host.order
+        substitute.key, substitute.order = action.key, substitute.order or host.order
         self._execute(substitute, action.details)
         host.error = host.error or substitute.error
 
@@ -323,7 +336,11 @@ class Engine:
                     recorder.executing(operation, self.channels.path) if recorder else _UNTRACED,
                     order.running(self._side_streams) if order else _UNTRACED,
                 ):
-                    operation.result = operation.execute(self.channels, details)
+                    self.channels.gpu.what = operation.describe()
+                    try:
+                        operation.result = operation.execute(self.channels, details)
+                    finally:
+                        self.channels.gpu.end_operation()
         except MismatchError as error:
             operation.error = error
         self.is_moving = False
@@ -357,7 +374,7 @@ class Engine:
         """Let peers know that this rank will not answer again."""
         if not self._closed:
             self._closed = True
-            self.channels.close(is_broken=self.failure is not _SHUT_DOWN)
+            self.channels.disconnect()
 
     def _error_for(self, operation: Operation) -> BaseException:
         failure = self.failure

@@ -9,12 +9,13 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from horovod._control.levels import PASS
-from horovod._control.status import Status, Usage, Wait
+from horovod._control.levels import PASS, STRICT
+from horovod._control.status import OWN_GPU, Status, Usage, Wait
 from horovod._core import tracing
 from horovod._core.engine import Engine
 from horovod._core.operation import Operation
 from horovod._core.tracing import Steps
+from horovod._core.transport.gpu import Launch
 from horovod._core.whereabouts import is_delegating, is_native, locate
 
 _WINDOW_SAMPLES = 200
@@ -23,6 +24,13 @@ _LONG_WAIT_SECONDS = 0.9
 
 def usage() -> Usage:
     return Usage() if (recorder := tracing.recorder) is None else recorder.usage()
+
+
+def unfinished_gpu_work(engine: Engine) -> tuple[Launch, bool] | None:
+    try:
+        return engine.channels.gpu.oldest_unfinished()
+    except RuntimeError:  # a CUDA error, which the training thread is about to raise
+        return None
 
 
 def _current_frames() -> dict[int, Any]:
@@ -41,6 +49,7 @@ class Observer:
         self._samples: collections.deque[bool] = collections.deque(maxlen=_WINDOW_SAMPLES)
         self._step_ends: collections.deque[tuple[float, int]] = collections.deque(maxlen=_WINDOW_SAMPLES // 4)
         self._first_seen: dict[tuple[Operation, int], float] = {}
+        self._gpu_seen: dict[tuple[Launch, bool], float] = {}
         self._blockage: tuple[Any, float] = (None, 0.0)
 
     def sample(self, engines: Sequence[Engine], now: float) -> None:
@@ -66,6 +75,7 @@ class Observer:
                     Wait(group, repr(operation.key), operation.level, operation.describe(), where, now - since)
                 )
         self._first_seen = first_seen
+        waits += self._gpu_waits(engines, locate(training), now)
 
         users = {Engine.training_thread, threading.main_thread().ident}.union(
             *(e.users.copy() for e in engines.values())
@@ -84,6 +94,24 @@ class Observer:
         return Status(
             Steps.taken, self._step_seconds(), share, locate(training), waits, asked, blocked_seconds, usage()
         )
+
+    def _gpu_waits(self, engines: dict[str, Engine], where: str, now: float) -> list[Wait]:
+        """The hosts have matched these operations, so only the GPUs' events can show which rank holds one up."""
+        waits, seen = [], {}
+        for group, engine in engines.items():
+            if (unfinished := unfinished_gpu_work(engine)) is None:
+                continue
+            launch, has_begun = unfinished
+            seen[unfinished] = since = self._gpu_seen.get(unfinished, now)
+            if now - since < _LONG_WAIT_SECONDS:
+                continue
+            if has_begun:
+                key, what = f"GPU {launch.number}", f"the GPU's part of {launch.what}"
+            else:
+                group, key, what = "", OWN_GPU, f"its own GPU's kernels, queued before {launch.what}"
+            waits.append(Wait(group, key, STRICT, what, where, now - since))
+        self._gpu_seen = seen
+        return waits
 
     def _step_seconds(self) -> float | None:
         ends = [end for end in self._step_ends if end[1]]

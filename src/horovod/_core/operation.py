@@ -43,10 +43,10 @@ class Operation:
 
     def collect(self) -> Any:
         """Hand the outcome to the thread that waited for it."""
-        if self.error is not None:
-            raise self.error
         if self.order is not None:
             self.order.collect(self.result)
+        if self.error is not None:
+            raise self.error
         return self.result
 
     def describe(self) -> str:

@@ -105,6 +105,11 @@ def engine_of(process_set: ProcessSet) -> Engine:
     raise _outsider(process_set)
 
 
+def connected_engines() -> list[Engine]:
+    """The engine of each process set that this rank is in."""
+    return [each._engine for each in registered.values() if each._engine is not None]
+
+
 def root_in(engine: Engine, root_rank: Any) -> tuple[int, int]:
     """Return a root's rank, and its place in the process set."""
     try:

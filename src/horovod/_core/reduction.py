@@ -81,8 +81,13 @@ class Reduction:
         if self.op == ReduceOp.Adasum:  # its weights are per tensor, so tensors cannot be fused
             for source, target in zip(sources, targets, strict=True):
                 move_one(move, source, target)
-        else:
+        elif sources[0].is_cpu or not all(source.dtype in self.direct_dtypes for source in sources):
             channels.fuser.move_all(transport, move, sources, targets)
+        else:
+            fold, divisor = self.fold, self.divisor(transport.size)
+            channels.fuser.move_all(
+                transport, move, sources, targets, lambda flats: transport.allreduce_each(flats, fold, divisor)
+            )
 
     def _allreduce_flat(self, transport: Transport, source: torch.Tensor, target: torch.Tensor) -> None:
         def collective(source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float, _: int) -> None:

@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Callable
 
 from horovod._core import tracing
-from horovod._core.coordination import broadcast_object
+from horovod._core.coordination import AnnounceProcessSet, broadcast_object
 from horovod._core.engine import Engine
 from horovod._core.launchers import mpi
 from horovod._core.launchers.hosting import finish_step
 from horovod._core.membership import Membership
-from horovod._core.process_sets import ProcessSet, global_process_set, registered
+from horovod._core.process_sets import ProcessSet, engine_of, global_process_set, registered
 from horovod._core.settings import Settings
 from horovod._core.transport.channels import Channels
 from horovod._core.transport.meeting import Meeting
@@ -54,8 +54,12 @@ class Registrar:
 
             client, workers = self._membership.client, [self._membership.workers[rank] for rank in ranks]
             meeting = Meeting(client, key, workers, ranks, keep_waiting) if client else None
-            return Channels(meeting, only_gloo=self._settings.transport == "gloo", instrument=tracing.instrument)
+            channels = Channels(meeting, self._settings.transport, self._membership.is_elastic, tracing.instrument)
+            channels.gpu.takes_turns = process_set is not global_process_set
+            return channels
 
+        if process_set is not global_process_set:
+            engine_of(global_process_set).run(AnnounceProcessSet())
         if self._placement.rank in ranks:
             process_set._engine = Engine(tuple(ranks), open_channels)
             if self._watchdog:

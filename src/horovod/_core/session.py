@@ -21,6 +21,7 @@ from horovod._core.process_sets import NOT_INITIALIZED, ProcessSet, engine_of, g
 from horovod._core.registrar import Registrar, disconnect
 from horovod._core.settings import Settings
 from horovod._core.timeline import Timeline
+from horovod._core.transport import nccl_settings
 from horovod._core.watchdog import watchdog_of
 from horovod._errors import ArgumentError, HorovodInternalError
 
@@ -31,6 +32,8 @@ class Session:
         client, title = membership.client, f"rank {self.placement.rank} on {own_host()}"
         self.timeline = timeline or Timeline(client, client.worker if client else 0, title, settings.is_reported)
         self.watchdog = watchdog_of(membership.client) if membership.client else None
+        address = client.address if client else None
+        nccl_settings.prepare(address, self.placement.rank, self.placement.local_size, settings.transport == "nccl")
         self.sets = Registrar(settings, membership, self.watchdog)
         if self.watchdog and not membership.is_provisional:
             limits = StallLimits(not settings.is_stall_check_off, settings.stall_warning, settings.stall_limit)
@@ -113,7 +116,9 @@ def renew(has_state: bool) -> None:
 
 def _try_next_generation(has_state: bool) -> None:
     with _lifecycle:
-        settings = current().settings
+        settings, watchdog = current().settings, current().watchdog
+        if watchdog:
+            watchdog.abort_if_broken()
         for process_set in registered.values():
             disconnect(process_set)
         membership = meet_next_generation(settings, has_state, saves.missed)
@@ -130,12 +135,25 @@ def _leave(how: str) -> None:
     with _lifecycle:
         if _session is not None:
             if not process_sets.is_fork:
+                _finish_gpu_work()
                 _session.timeline.stop(for_followers_too=False)
                 if _session.watchdog:
                     _session.watchdog.leave(how)
             for number in list(registered):
                 _session.sets.remove(number)
             _begin(None)
+
+
+def _finish_gpu_work() -> None:
+    """Wait for the kernels while the watchdog can still name a rank that holds them up. Abort all if one fails."""
+    engines = process_sets.connected_engines()
+    try:
+        for engine in engines:
+            if engine.channels.gpu.is_asynchronous:
+                engine.wait_for_gpu()
+    except RuntimeError:
+        for engine in engines:
+            engine.channels.gpu.abort()
 
 
 def _exit() -> None:
@@ -174,6 +192,8 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     if not (number := process_set.process_set_id):
         return False
     _agree("remove_process_set", str(process_set.ranks))
+    if process_set._engine is not None and process_set._engine.channels.gpu.is_asynchronous:
+        process_set._engine.wait_for_gpu()
     current().sets.remove(number)
     return True
 

@@ -39,7 +39,7 @@ def _setting(variable: str, default: Any, reader: tuple[Callable[[str], Any], st
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    transport: str = _setting("ROUNDEL_TRANSPORT", "auto", _choice("auto", "gloo"))
+    transport: str = _setting("ROUNDEL_TRANSPORT", "auto", _choice("auto", "gloo", "nccl"))
     overlap: str = _setting("ROUNDEL_OVERLAP", "auto", _choice("auto", "always", "never"))
     bucket_bytes: int | None = _setting("HOROVOD_FUSION_THRESHOLD", None, _BYTES)
     autotune: bool = _setting("HOROVOD_AUTOTUNE", False, _SWITCH)

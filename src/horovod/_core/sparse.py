@@ -9,13 +9,20 @@ import torch
 from horovod._control.levels import STRICT
 from horovod._core.collectives import TensorOperation, gather_rows
 from horovod._core.reduction import Reduction
+from horovod._core.streams import refuse_capture
 from horovod._core.tensors import form_facts, form_of
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._core.transport.channels import Channels
 from horovod._errors import ArgumentError, TensorTypeError
 
 
+def _refuse_capture(tensor: torch.Tensor) -> None:
+    if tensor.is_cuda:
+        refuse_capture("A sparse reduction, whose size depends on the data,", "Use dense tensors and gradients.")
+
+
 def sum_sparse(channels: Channels, tensor: torch.Tensor, divisor: float) -> torch.Tensor:
+    _refuse_capture(tensor)
     tensor = tensor.detach().coalesce()
     rows = channels.share(len(tensor.values()))
     transport = channels.transport(tensor.device)
@@ -35,6 +42,7 @@ class SparseAllreduce(TensorOperation):
     def __init__(self, tensor: Any, name: str | None, reduction: Reduction) -> None:
         if not isinstance(tensor, torch.Tensor) or not tensor.is_sparse:
             raise TensorTypeError(f"sparse_allreduce {name!r} needs a sparse COO tensor. Call to_sparse() on it.")
+        _refuse_capture(tensor)
         self._tensor, self._reduction = tensor.detach().coalesce(), reduction
         what = self._take([self._tensor.values()], name)
         if reduction.op not in (ReduceOp.Average, ReduceOp.Sum):

@@ -1,4 +1,18 @@
-"""Ordering an operation on CUDA tensors against its caller's stream, with no wait on the host."""
+"""The rules that order a collective against the caller's CUDA streams, with no wait on the host.
+
+[Note: Stream order]
+A collective runs on its process set's side stream, so that it can overlap the caller's kernels. Three rules keep
+that safe:
+
+1. The side stream waits for every stream that wrote an input. Autograd accumulates each gradient on the stream of
+   its forward pass, so one bucket can have several.
+2. The stream that collects the result waits for the side stream.
+3. The caching allocator must not reuse a tensor's memory while the side stream uses it. The tensors are held until
+   they are collected. That is enough if the collecting stream is the only one that wrote them. In any other case
+   they get `record_stream`, which costs an event for each tensor.
+
+Every CUDA call goes through the name `cuda`, which the tests replace with simulated streams.
+"""
 
 from __future__ import annotations
 
@@ -7,48 +21,111 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import cuda
+
+from horovod import _torch_private
+from horovod._errors import ArgumentError
+
+
+def is_capturing() -> bool:
+    """Whether this thread's stream is being captured into a CUDA graph."""
+    return cuda.is_initialized() and cuda.is_current_stream_capturing()
+
+
+def refuse_capture(what: str, fix: str) -> None:
+    if is_capturing():
+        raise ArgumentError(f"{what} cannot be captured in a CUDA graph. {fix}")
 
 
 class SideStreams(dict[torch.device, Any]):
-    """One process set's. On a stream that they shared, two sets could queue in different orders on two ranks."""
+    """One process set's side stream on each device. Sets that shared one could queue in different orders."""
 
     def __missing__(self, device: torch.device) -> Any:
-        return self.setdefault(device, torch.cuda.Stream(device, priority=-1))
+        return self.setdefault(device, cuda.Stream(device, priority=-1))
+
+
+class WriterStreams:
+    """The streams of one device on which a bucket's gradients were accumulated."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._index = device.index
+        self._streams: dict[int, Any] = {}
+
+    def add_current(self) -> None:
+        """Called for every gradient, so it builds a Stream object, which is slow, only for a new stream."""
+        if (handle := _torch_private.current_stream_handle(self._index)) not in self._streams:
+            self._streams[handle] = cuda.current_stream(self._index)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._streams.values())
 
 
 class StreamOrder:
-    """The operation runs on a side stream, after what the caller had queued and before what it queues on collecting."""
+    """Applies [Note: Stream order] to one operation. Make it on the caller's thread, when the inputs are queued."""
 
-    def __init__(self, devices: Iterable[torch.device], tensors: Iterable[torch.Tensor] = ()) -> None:
+    def __init__(self, writers: Iterable[Any], tensors: Iterable[torch.Tensor] = ()) -> None:
+        self._finished: dict[Any, Any] = {}  # an event on each side stream
         self._tensors = list(tensors)
-        self._submitted = {device: torch.cuda.current_stream(device).record_event() for device in devices}
-        self._finished: dict[torch.device, Any] = {}
+        self._written = {stream: stream.record_event() for stream in writers}
+        self.is_captured = cuda.is_current_stream_capturing()
+
+    @classmethod
+    def after_current(cls, devices: Iterable[torch.device], tensors: Iterable[torch.Tensor] = ()) -> StreamOrder:
+        return cls(map(cuda.current_stream, devices), tensors)
 
     @contextlib.contextmanager
-    def running(self, side: SideStreams) -> Iterator[None]:
-        with contextlib.ExitStack() as streams:
-            for device, submitted in self._submitted.items():
-                # The device first, or leaving the stream would open a context on this thread's default, GPU 0.
-                streams.enter_context(torch.cuda.device(device))
-                side[device].wait_event(submitted)
-                streams.enter_context(torch.cuda.stream(side[device]))
-            for tensor in self._tensors:  # the caller may drop them without ever collecting
-                tensor.record_stream(side[tensor.device])
-            yield
-            self._finished = {device: side[device].record_event() for device in self._submitted}
+    def running(self, side_streams: SideStreams) -> Iterator[None]:
+        for writer, written in self._written.items():
+            side_streams[writer.device].wait_event(written)
+        sides = {side_streams[writer.device] for writer in self._written}
+        with contextlib.ExitStack() as stack:
+            for side in sides:
+                # Without the device, leaving the stream would open a context on this thread's default, GPU 0.
+                stack.enter_context(cuda.device(side.device))
+                stack.enter_context(cuda.stream(side))
+            try:
+                yield
+            finally:
+                self._finished = {side: side.record_event() for side in sides}
 
-    def collect(self, result: Any) -> None:
-        for device, finished in self._finished.items():
-            torch.cuda.current_stream(device).wait_event(finished)
+    def collect(self, result: Any = None) -> None:
+        """Make the current streams wait. `result` may be a list with tensors that the side stream allocated."""
+        collectors = {side.device: cuda.current_stream(side.device) for side in self._finished}
+        for side, finished in self._finished.items():
+            collectors[side.device].wait_event(finished)
+        held = set(map(id, self._tensors))
         for tensor in result if isinstance(result, list) else ():
-            if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
+            if isinstance(tensor, torch.Tensor) and tensor.device in collectors and id(tensor) not in held:
                 for part in (tensor.indices(), tensor.values()) if tensor.is_sparse else (tensor,):
-                    part.record_stream(torch.cuda.current_stream(tensor.device))
+                    part.record_stream(collectors[tensor.device])
+        if set(self._written) != set(collectors.values()):
+            self._record_side_streams()
+        self._tensors = []
+
+    def _record_side_streams(self) -> None:
+        for side in self._finished:
+            for tensor in self._tensors:
+                if tensor.device == side.device:
+                    tensor.record_stream(side)
+
+    __del__ = _record_side_streams  # for a handle that is dropped without synchronize()
 
 
 def order_for(tensors: Iterable[torch.Tensor | None]) -> StreamOrder | None:
     """The order for an operation on the gradients of these parameters, or None if none is on a GPU."""
-    if not torch.cuda.is_initialized():
+    if not cuda.is_initialized():
         return None
     devices = {tensor.device for tensor in tensors if tensor is not None and tensor.is_cuda}
-    return StreamOrder(devices) if devices else None
+    return StreamOrder.after_current(devices) if devices else None
+
+
+class HostCopy:
+    """A small tensor on its way to the host, which can be read later without a wait for the GPU."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=True)
+        self._arrival = cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def values(self) -> list[Any] | None:
+        """None until the copy has arrived."""
+        return self._copy.tolist() if self._arrival is None or self._arrival.query() else None

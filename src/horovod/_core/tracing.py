@@ -87,10 +87,11 @@ class Recorder:
         finally:
             end = perf_counter()
             self._moved_seconds += end - self._moving_since.pop(threading.get_ident())
-            self._usage = self._usage._replace(path=path)
+            is_on_gpu = operation.order is not None
+            self._usage = self._usage._replace(path=path, has_gpu_work=self._usage.has_gpu_work or is_on_gpu)
             if self._here.copying_since > start:
                 self._end_copying(end)
-            self.note(label, kind, start, end)
+            self.note(f"{label} (host time)" if is_on_gpu else label, kind, start, end)
 
     @contextlib.contextmanager
     def bucket(self, names: Sequence[str]) -> Iterator[None]:
@@ -103,13 +104,14 @@ class Recorder:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             self.note(f"bucket: {names[0]}{more}", "BUCKET", start, end, {"tensors": list(names)})
 
-    def transfer(self, collective: Callable[..., None], data: torch.Tensor, *arguments: Any) -> None:
+    def transfer(self, collective: Callable[..., None], data: Any, *arguments: Any) -> None:
+        tensors = data if isinstance(data, list) else [data]
         self._end_copying(start := perf_counter())
         try:
             collective(data, *arguments)
         finally:
             end = self._here.copying_since = perf_counter()
-            self.note("transfer", "TRANSFER", start, end, {"bytes": data.nbytes})
+            self.note("transfer", "TRANSFER", start, end, {"bytes": sum(each.nbytes for each in tensors)})
 
     def _end_copying(self, now: float) -> None:
         if self._here.copying_since:

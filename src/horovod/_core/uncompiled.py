@@ -16,7 +16,7 @@ def uncompiled(function: Function) -> Function:
     is_compiling = torch.compiler.is_dynamo_compiling
 
     @functools.wraps(function)
-    def run(*arguments: Any) -> Any:
-        return (torch.compiler.disable(function) if is_compiling() else function)(*arguments)
+    def run(*arguments: Any, **options: Any) -> Any:
+        return (torch.compiler.disable(function) if is_compiling() else function)(*arguments, **options)
 
     return cast(Function, run)

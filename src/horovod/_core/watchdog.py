@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
+import os
 import random
 import threading
 import time
@@ -16,11 +18,13 @@ from horovod._control.levels import STRICT
 from horovod._control.status import HEARTBEAT_SECONDS, NEXT_GENERATION, Status, Wait, name_group
 from horovod._control.wire import Message
 from horovod._core.engine import Engine
-from horovod._core.observer import Observer, usage
+from horovod._core.observer import Observer, unfinished_gpu_work, usage
 from horovod._core.tracing import Steps
 from horovod._errors import DeadlockError, HorovodInternalError, StallError
 
+_log = logging.getLogger(__name__)
 _SAMPLE_SECONDS = 0.05
+_GPU_GRACE_SECONDS = 10.0
 _ERRORS = {LOST: HorovodInternalError, DEADLOCK: DeadlockError, STALL: StallError}
 
 
@@ -36,6 +40,7 @@ class Watchdog:
         self._status = Status()
         self._is_heard = True
         self._between_generations_since: float | None = None
+        self._gpu_stuck_since: float | None = None
         self.outdated_generation = -1  # the latest of an elastic job's whose hosts have changed
         client.handlers |= dict.fromkeys(("heard", "change", "abort", "release"), self._obey)
         client.on_loss = self._on_coordinator_loss
@@ -79,9 +84,32 @@ class Watchdog:
         for engine in self._engines.values():
             if rank is None or rank in engine.ranks:
                 engine.fail(error)
-                # A survivor may be waiting for its GPU. In a job that ends, it had better not go on with half a sum.
-                if engine.channels.nccl and self._is_elastic:
-                    engine.channels.nccl.abort()
+        # The training thread may be waiting for kernels that wait for the lost rank. An abort lets it go on with half
+        # a sum, which is safe only in an elastic job, where the engines above now make the next commit() raise.
+        for engine in self._engines.values() if self._is_elastic else ():
+            engine.channels.gpu.abort()
+
+    def abort_if_broken(self) -> None:
+        """Before an elastic reset: end this rank's kernels, and those of peers that would wait for it for ever."""
+        engines = [each for each in self._engines.values() if each.channels.gpu.is_asynchronous]
+        if failure := next((each.failure for each in self._engines.values() if engines and each.failure), None):
+            with self._lock:
+                self._abort(failure, None)
+            self._tell("broken", key=self._key, text=str(failure))
+
+    def _check_gpus(self, now: float) -> None:
+        engines = [each for each in self._engines.values() if each.channels.gpu.is_asynchronous]
+        if self._is_elastic:
+            if any(each.failure is None and each.channels.gpu.has_failed() for each in engines):
+                with self._lock:
+                    self._abort(HorovodInternalError("NCCL lost a peer or a link while its kernels ran"), None)
+            return
+        stuck = [each for each in engines if each.failure and unfinished_gpu_work(each)]
+        self._gpu_stuck_since = (self._gpu_stuck_since or now) if stuck else None
+        if now - (self._gpu_stuck_since or now) > _GPU_GRACE_SECONDS:
+            # No exception can reach a thread that waits inside CUDA, and not every launcher ends the other ranks.
+            _log.error("The GPU waits in a collective that cannot finish, so this rank exits: %s", stuck[0].failure)
+            os._exit(1)
 
     def _obey(self, order: Message) -> None:
         with self._lock:
@@ -116,6 +144,7 @@ class Watchdog:
             self._observer.sample(list(engines.values()), now)
             if now >= due:
                 due, self._status = now + HEARTBEAT_SECONDS, self._observe(engines, now)
+                self._check_gpus(now)
                 if self._is_heard:  # or a suspended coordinator's buffers would fill
                     self._is_heard = False
                     self._tell("heartbeat", status=self._status)

@@ -18,6 +18,7 @@ from horovod._errors import ArgumentError, HorovodInternalError, HostsUpdatedInt
 
 __all__ = ["ObjectState", "State", "run_fn"]
 
+_MOST_FRUITLESS_ATTEMPTS = 5
 _UNSYNCED = (
     "WARNING: rank 0 was lost before it had shared its state, so a checkpoint that it alone loaded is NOT in use. "
     "Load the checkpoint on every rank to be safe from this. Training starts from another worker's own state"
@@ -33,6 +34,7 @@ class State:
     _is_watching_hosts = False  # only `run` can handle the interrupt
     _is_saved_afterwards = False
     _steps_at_commit = 0
+    _commits = 0
 
     def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int]) -> None:
         self._bcast_object, self._rank = bcast_object, get_rank
@@ -59,6 +61,7 @@ class State:
             elastic.confirm_results()
         if self._is_between_steps():
             self._save_as_commit()
+            self._commits += 1
             saves.is_untold = True
         elif Steps.taken != self._steps_at_commit:
             warnings.warn(
@@ -98,6 +101,8 @@ class State:
             self.sync()
         finally:
             self._is_saved_afterwards = False
+        if self._is_watching_hosts:
+            elastic.confirm_results()
         self._save_as_commit()
 
     def _save_as_commit(self) -> None:
@@ -181,6 +186,27 @@ def run_fn(func: Callable[..., Any], reset: Callable[[], object]) -> Callable[..
 _has_state = False  # this worker has been in the first generation, or has completed a sync
 
 
+class _RetryLimit:
+    """Ends a job whose error comes back after every reset, though no worker was lost and training has not moved on."""
+
+    def __init__(self, state: State) -> None:
+        self._state, self._failures = state, 0
+        self._workers: list[int] = []
+        self._commits, self._steps = state._commits, Steps.taken
+
+    def count(self, error: HorovodInternalError) -> None:
+        state, workers = self._state, list(session.current().membership.workers)
+        # One commit with no step before it may only be the first line of the loop.
+        has_progressed = state._commits - self._commits > 1 or state._steps_at_commit > self._steps
+        self._failures = self._failures + 1 if workers == self._workers and not has_progressed else 1
+        self._workers, self._commits, self._steps = workers, state._commits, Steps.taken
+        if self._failures == _MOST_FRUITLESS_ATTEMPTS:
+            raise RuntimeError(
+                f"Training failed {self._failures} times in a row with the same workers and no progress, so another "
+                f"reset would not help. The last error was: {error}"
+            ) from None
+
+
 def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], object]) -> Any:
     global _has_state
     _has_state |= session.is_founder
@@ -189,6 +215,7 @@ def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], obj
         session.renew(_has_state)
     is_reset, loss = False, None
     has_roots_state = session.current().placement.rank == 0
+    retries = _RetryLimit(state)
     while True:
         try:
             if is_reset:
@@ -204,10 +231,12 @@ def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], obj
             state._sync_and_save()
             _has_state = has_roots_state = True
             result = train()
+            elastic.confirm_results()
             # A rank that left early would be missed if the rest had to go back.
             engine_of(global_process_set).run(Agreement("return from hvd.elastic.run", {}))
             return result
         except HorovodInternalError as error:
+            retries.count(error)
             is_reset, loss = True, str(error)
         except HostsUpdatedInterrupt:
             is_reset, loss = True, None

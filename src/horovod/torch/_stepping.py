@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from horovod._core.collectives import Allreduce
 from horovod._core.engine import Engine
 from horovod._core.process_sets import ProcessSet, engine_of
 from horovod._core.reduction import Reduction
@@ -115,7 +116,7 @@ class GradientStepper(Stepper):
         return result
 
     def synchronize(self, optimizer: Any, asker: str) -> None:
-        self._reduce(optimizer)
+        self._reduce(optimizer, is_exact=asker == "user")
         self._synchronized = asker, self._reducer.passes
 
     def synchronized_by(self) -> str | None:
@@ -144,7 +145,7 @@ class GradientStepper(Stepper):
         self.policy.passes, self.policy.cleared_at, self._synchronized = 0, self._reducer.clock, None
 
     @uncompiled
-    def _reduce(self, optimizer: Any, loss: Any = None) -> Any:
+    def _reduce(self, optimizer: Any, loss: Any = None, is_exact: bool = False) -> Any:
         self._refuse_if_disbanded()
         drop_placeholders(optimizer)
         if (engine := self._reducer.engine()) is None:
@@ -153,13 +154,30 @@ class GradientStepper(Stepper):
         if self._era != (engine, engine.joins):
             self._era, self._steps = (engine, engine.joins), 0
         is_tensor = isinstance(loss, torch.Tensor) and loss.numel() == 1
-        value = float(loss.item()) if is_tensor else float(loss) if isinstance(loss, int | float) else None
+        is_on_gpu = is_tensor and not loss.is_cpu
+        value = (
+            float(loss.item())
+            if is_tensor and not is_on_gpu
+            else float(loss)
+            if isinstance(loss, int | float)
+            else None
+        )
         precision = precision_of(optimizer)
         with contextlib.nullcontext() if precision is None else precision.scaled_for_the_trip(optimizer):
-            reports = self._reducer.synchronize(engine, self.adopt(optimizer), self.policy, self._steps, value)
+            reports = self._reducer.synchronize(
+                engine, self.adopt(optimizer), self.policy, self._steps, is_exact, loss=value, has_loss_on_gpu=is_on_gpu
+            )
         self.policy.passes = 0
-        if value is None:
-            return loss
-        # A line search must take the same turns on every rank.
-        total = sum(report.loss or 0.0 for report in reports) / Reduction(self.policy.op).divisor(len(engine.ranks))
-        return torch.full_like(loss.detach(), total) if is_tensor else total
+        # A line search must take the same turns on every rank, so the loss is reduced too.
+        reduction = Reduction(self.policy.op)
+        total: Any = None
+        if any(report.has_loss_on_gpu for report in reports):
+            device = loss.device if all(report.has_loss_on_gpu for report in reports) else "cpu"
+            own = loss.detach().reshape(()) if is_on_gpu else torch.tensor(value or 0.0, device="cpu")
+            sent = [own.to(device, torch.float64)]
+            (total,) = engine.run(Allreduce(engine.channels, sent, "optimizer.loss", reduction, in_place=False))
+        elif value is not None:
+            total = sum(report.loss or 0.0 for report in reports) / reduction.divisor(len(engine.ranks))
+        if is_tensor:
+            return torch.empty_like(loss).fill_(total)
+        return loss if value is None else float(total)

@@ -68,6 +68,11 @@ class Transport(Mover):
     def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
         """Give every rank the same bits. `target` may be `source`."""
 
+    def allreduce_each(self, tensors: Sequence[torch.Tensor], op: ReduceOp, divisor: float = 1) -> None:
+        """Reduce tensors of one dtype in place. A transport that can launch them together overrides this."""
+        for tensor in tensors:
+            self.allreduce(tensor, tensor, op, divisor)
+
     @abc.abstractmethod
     def close(self) -> None: ...
 

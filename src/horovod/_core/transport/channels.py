@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import marshal
-import socket
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from horovod._control.status import GLOO_ON_ONE_HOST, LINK, SHARED_MEMORY
 from horovod._core.transport.base import Rounds, Transport
 from horovod._core.transport.fusion import Fuser
 from horovod._core.transport.gloo import Gloo
+from horovod._core.transport.gpu import GpuChannel
 from horovod._core.transport.hub import connect_rounds
 from horovod._core.transport.meeting import Meeting
-from horovod._core.transport.nccl import Nccl
 from horovod._core.transport.segment import share_memory
 from horovod._core.transport.shared_memory import SharedMemory, segment_bytes
 from horovod._core.transport.solo import Solo
-from horovod._core.transport.staged import Staged
 from horovod._core.transport.two_level import TwoLevel
 
 CPU = torch.device("cpu")
@@ -33,11 +30,13 @@ class Channels:
     rounds: Rounds
     _cpu: Transport
 
-    def __init__(self, meeting: Meeting | None, only_gloo: bool, instrument: Callable[[Any], Transport]) -> None:
-        self._meeting, self._only_gloo, self._instrument = meeting, only_gloo, instrument
+    def __init__(
+        self, meeting: Meeting | None, choice: str, is_elastic: bool, instrument: Callable[[Any], Transport]
+    ) -> None:
+        """`choice` is the value of ROUNDEL_TRANSPORT."""
+        self._meeting, self._only_gloo, self._instrument = meeting, choice == "gloo", instrument
         self.path = SHARED_MEMORY
         self.recipes: dict[Any, Any] = {}  # see recipe.py
-        self._gpu: tuple[Transport, torch.device] | None = None
         with contextlib.ExitStack() as opened:
             if meeting is None or meeting.size == 1:
                 self.rounds = self._cpu = Solo()
@@ -46,6 +45,10 @@ class Channels:
             self._opened = opened.pop_all()
         self.rank, self.size = self._cpu.rank, self._cpu.size
         self.fuser = Fuser()
+        self.gpu = GpuChannel(meeting, self._cpu, self.share, choice, is_elastic)
+        self.is_elastic = is_elastic
+        # ROUNDEL_TRANSPORT=nccl makes even one rank reduce its gradients, which shows what that costs.
+        self.is_alone = self.size == 1 and choice != "nccl"
 
     def _connect(self, meeting: Meeting, opened: contextlib.ExitStack) -> None:
         hosts, segment = ([], None) if self._only_gloo else share_memory(meeting, segment_bytes)
@@ -61,34 +64,14 @@ class Channels:
 
     def transport(self, device: torch.device) -> Transport:
         """From inside an operation, the transport for tensors on `device`."""
-        return self._instrument(self._transport_for(device))
-
-    def _transport_for(self, device: torch.device) -> Transport:
-        if device is CPU or device.type == "cpu" or self.size == 1:
-            return self._cpu
-        transport, home = self._gpu = self._gpu or self._connect_gpus(device)
-        return transport if device == home else Staged(transport, home)
-
-    def _connect_gpus(self, device: torch.device) -> tuple[Transport, torch.device]:
-        assert self._meeting is not None
-        identity = getattr(torch.cuda.get_device_properties(device), "uuid", f"{socket.gethostname()}/{device}")
-        gpus = self.share(str(identity) if dist.is_nccl_available() and not self._only_gloo else None)
-        if None in gpus or len(set(gpus)) < len(gpus):  # NCCL refuses two ranks on one GPU
-            return self._cpu, CPU
-        return Nccl(self._meeting), device
-
-    @property
-    def nccl(self) -> Nccl | None:
-        """None until a tensor has needed it."""
-        return self._gpu[0] if self._gpu and isinstance(self._gpu[0], Nccl) else None
+        return self._instrument(self._cpu if device is CPU or device.type == "cpu" else self.gpu.transport(device))
 
     def share(self, value: Any) -> list[Any]:
         """From inside an operation, collect one plain value from every rank."""
         own = marshal.dumps(value, 2)
         return [value if other == own else marshal.loads(other) for other in self.rounds.exchange(own)]
 
-    def close(self, is_broken: bool) -> None:
-        if self.nccl:
-            self.nccl.close(is_broken)
+    def disconnect(self) -> None:
+        """Close the CPU's transports, which tells the peers that this rank has gone. `gpu` is closed separately."""
         self._opened.close()
         self.fuser = Fuser()  # the old one holds descriptors

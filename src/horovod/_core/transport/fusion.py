@@ -47,9 +47,17 @@ class Fuser:
         self._layout = functools.lru_cache(maxsize=256)(functools.partial(_lay_out, areas))
 
     def move_all(
-        self, transport: Mover, move: Move, sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]
+        self,
+        transport: Mover,
+        move: Move,
+        sources: Sequence[torch.Tensor],
+        targets: Sequence[torch.Tensor],
+        move_each: Callable[[list[torch.Tensor]], None] | None = None,
     ) -> None:
-        """Apply `move` to tensors that are all on one device."""
+        """Apply `move` to tensors that are all on one device.
+
+        `move_each`, if given, takes all the large tensors of one dtype in one call, and works in place.
+        """
         if len(sources) == 1:
             move_one(move, sources[0], targets[0])
             return
@@ -59,15 +67,37 @@ class Fuser:
         for pick, parcel in trips:  # all first, since moving one pushes the tensors' records out of the cache
             if parcel is not None:
                 parcel.aim_at(pick(sources))
+        if move_each is not None:
+            _move_together(move_each, [(pick(sources), pick(targets)) for pick, parcel in trips if parcel is None])
         for pick, parcel in trips:
             if parcel is None:
-                move_one(move, pick(sources), pick(targets))
+                if move_each is None:
+                    move_one(move, pick(sources), pick(targets))
                 continue
             parcel.pack(pick(sources))
             move(parcel.flat, parcel.flat)
             if targets is not sources:
                 parcel.aim_at(pick(targets))
             parcel.unpack(pick(targets))
+
+
+def _move_together(
+    move_each: Callable[[list[torch.Tensor]], None], pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]
+) -> None:
+    """Every rank must make the same calls, so a tensor with another layout is copied, and not moved by itself."""
+    for dtype in dict.fromkeys(source.dtype for source, _ in pairs):
+        alike = [(source, target) for source, target in pairs if source.dtype == dtype and source.numel()]
+        flats = [
+            (target if source is target else target.copy_(source)).view(-1)
+            if is_plain_memory(target)
+            else source.clone(memory_format=torch.contiguous_format).view(-1)
+            for source, target in alike
+        ]
+        if flats:
+            move_each(flats)
+        for flat, (_, target) in zip(flats, alike, strict=True):
+            if not is_plain_memory(target):
+                target.copy_(flat.view(target.shape))
 
 
 def _lay_out(

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import datetime
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +13,7 @@ import torch.distributed as dist
 from horovod import _torch_private
 from horovod._control.wire import TICK_SECONDS
 from horovod._core.transport.meeting import Meeting
-from horovod._core.transport.torch_group import TorchGroup, leak
+from horovod._core.transport.torch_group import TorchGroup, connect_interruptibly, leak
 from horovod._errors import HorovodInternalError
 
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=15)
@@ -51,29 +49,19 @@ class Gloo(TorchGroup):
         super().__init__(self._connect())
 
     def _connect(self) -> Any:
-        """On another thread, since the constructor would sit out its time-out for a rank that dies meanwhile."""
         meeting, address = self._meeting, self._meeting.client.address
-        group: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
-        def connect() -> None:
+        def connect() -> Any:
             try:
-                arguments = self._store, meeting.index, meeting.size, address, _CONNECT_TIMEOUT
-                group.set_result(_torch_private.gloo_group(*arguments))
-            except BaseException as error:
-                group.set_exception(error)
+                return _torch_private.gloo_group(self._store, meeting.index, meeting.size, address, _CONNECT_TIMEOUT)
+            except RuntimeError as error:
+                meeting.keep_waiting()
+                raise HorovodInternalError(
+                    f"Gloo could not connect from {address} ({error}). If every rank is alive, open the firewall "
+                    "between the hosts, or choose another network with --network-interface."
+                ) from None
 
-        # No executor, which refuses work once the main thread has returned.
-        threading.Thread(target=connect, name="roundel-connect", daemon=False).start()
-        while not concurrent.futures.wait([group], TICK_SECONDS).done:
-            meeting.keep_waiting()
-        try:
-            return group.result()
-        except RuntimeError as error:
-            meeting.keep_waiting()
-            raise HorovodInternalError(
-                f"Gloo could not connect from {address} ({error}). If every rank is alive, open the firewall "
-                "between the hosts, or choose another network with --network-interface."
-            ) from None
+        return connect_interruptibly(connect, meeting.keep_waiting, is_daemon=False)
 
     def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
         # Among more ranks, other connections fill the link while one waits for its turn.

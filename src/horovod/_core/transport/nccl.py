@@ -2,27 +2,42 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime
-import os
 import secrets
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from horovod import _torch_private
 from horovod._control.wire import listen
+from horovod._core.transport import nccl_settings
+from horovod._core.transport.arithmetic import ReduceOp, divide
 from horovod._core.transport.base import as_bytes
 from horovod._core.transport.meeting import Meeting
-from horovod._core.transport.torch_group import NO_TIMEOUT, TorchGroup
+from horovod._core.transport.torch_group import (
+    NO_ARITHMETIC,
+    NO_TIMEOUT,
+    TORCH_OPS,
+    TorchGroup,
+    connect_interruptibly,
+    leak,
+    split_divisor,
+)
 from horovod._errors import HorovodInternalError
 
 _STORE_TIMEOUT = datetime.timedelta(seconds=60)
+_ABORT_SECONDS = 10
+# PyTorch puts NCCL's name for an error into its message. No reset can cure these.
+_PERMANENT_ERRORS = ("ncclInvalidUsage", "ncclInvalidArgument", "ncclUnhandledCudaError")
 
 
-def private_store(meeting: Meeting) -> dist.Store:
+def private_store(meeting: Meeting | None) -> dist.Store:
     """A TCPStore on the first rank's own address. NCCL's threads poll their store, so it cannot be a Python one."""
+    if meeting is None or meeting.size == 1:
+        return dist.HashStore()
     if meeting.index:
         host, port, prefix = meeting.read("store")
         return dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=_STORE_TIMEOUT))
@@ -36,51 +51,126 @@ def private_store(meeting: Meeting) -> dist.Store:
     return dist.PrefixStore(prefix, store)
 
 
-@contextlib.contextmanager
-def _errors_spare_the_process() -> Iterator[None]:
-    """By default PyTorch answers an NCCL error by aborting the process, which an elastic job must outlive."""
-    variable = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-    is_chosen = variable in os.environ
-    os.environ.setdefault(variable, "2")
-    try:
-        yield
-    finally:
-        if not is_chosen:
-            del os.environ[variable]
+def translate(error: dist.DistError) -> RuntimeError:
+    """Only a fault of a peer or of the network becomes a HorovodInternalError, which an elastic job retries."""
+    if any(name in str(error) for name in _PERMANENT_ERRORS):
+        return RuntimeError(f"NCCL failed, and a retry would fail too. Set NCCL_DEBUG=WARN to see why.\n{error}")
+    return HorovodInternalError(f"NCCL failed ({error})")
+
+
+def connect(meeting: Meeting | None, device: torch.device, is_elastic: bool) -> Nccl:
+    """A collective. A communicator that is starting cannot be aborted, so it starts on a thread that can be left."""
+    rank, size = (meeting.index, meeting.size) if meeting else (0, 1)
+
+    def start() -> Nccl:
+        try:
+            store, process_group = private_store(meeting), getattr(dist, "ProcessGroupNCCL")  # noqa: B009
+            with nccl_settings.error_handling(is_elastic):
+                transport = Nccl(process_group(store, rank, size, NO_TIMEOUT))
+        except dist.DistError as error:
+            raise translate(error) from None
+        try:
+            with torch.cuda.device(device):  # PyTorch makes the communicator in the first collective
+                probe = torch.empty(1, device=device)
+                transport.allreduce(probe, probe, ReduceOp.Sum)
+        except BaseException:
+            transport.close(is_broken=True)
+            raise
+        return transport
+
+    return connect_interruptibly(start, meeting.keep_waiting if meeting else lambda: None, is_daemon=True)
 
 
 class Nccl(TorchGroup):
-    fuse_below = 2**22
+    """`group` is a ProcessGroupNCCL."""
+
+    fuse_below = 2**20
     fuse_bytes = 2**25
 
-    def __init__(self, meeting: Meeting) -> None:
-        nccl: Any = dist.ProcessGroupNCCL
-        with _errors_spare_the_process():
-            super().__init__(nccl(private_store(meeting), meeting.index, meeting.size, NO_TIMEOUT))
+    def __init__(self, group: Any) -> None:
+        super().__init__(group)
+        self.is_in_graph = False  # a CUDA graph holds one of its kernels
+        self._aborter: threading.Thread | None = None
 
     def _start(self, collective: Any, options: Any, *arguments: Any) -> Any:
         try:
             return collective(*arguments, options)
         except dist.DistError as error:
-            raise HorovodInternalError(f"NCCL failed ({error})") from None
+            raise translate(error) from None
 
     def wait(self, work: Any) -> None:
-        work.wait()
+        try:
+            work.wait()
+        except dist.DistError as error:
+            raise translate(error) from None
+
+    def _reduce_options(self, options: Any, op: ReduceOp, divisor: float) -> float:
+        """Have NCCL average, if that is what is asked for. Returns the divisor that is left to apply."""
+        is_average = op == ReduceOp.Sum and divisor == self.size > 1
+        options.reduceOp = dist.ReduceOp.AVG if is_average else TORCH_OPS[op]
+        return 1 if is_average else divisor
+
+    def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
+        options = dist.AllreduceOptions()
+        if source.dtype in NO_ARITHMETIC or self._reduce_options(options, op, divisor) != 1:
+            super().allreduce(source, target, op, divisor)
+            return
+        if target.data_ptr() != source.data_ptr():
+            target.copy_(source)
+        self.wait(self._start(self._group.allreduce, options, [target]))
+
+    def allreduce_each(self, tensors: Sequence[torch.Tensor], op: ReduceOp, divisor: float = 1) -> None:
+        options = dist.AllreduceCoalescedOptions()
+        if tensors[0].dtype in NO_ARITHMETIC or self._reduce_options(options, op, divisor) != 1:
+            super().allreduce_each(tensors, op, divisor)
+        else:
+            self.wait(self._start(self._group.allreduce_coalesced, options, list(tensors)))
 
     def allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> None:
-        if len(set(counts)) > 1:
+        if len(set(counts)) > 1:  # NCCL's allgather takes equal parts only
             super().allgather(source, target, counts)
         else:
-            self.wait(self._group.allgather([list(as_bytes(target).chunk(self.size))], [as_bytes(source)]))
+            collective, options = _torch_private.flat_allgather(self._group)
+            self.wait(self._start(collective, options, as_bytes(target), as_bytes(source)))
+
+    def reducescatter(
+        self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int], op: ReduceOp, divisor: float = 1
+    ) -> None:
+        if source.dtype in NO_ARITHMETIC or not all(counts):
+            super().reducescatter(source, target, counts, op, divisor)
+            return
+        options = dist.ReduceScatterOptions()
+        early, late = split_divisor(source.dtype, self._reduce_options(options, op, divisor))
+        source = source if early == 1 else source / early
+        if len(set(counts)) == 1:
+            self.wait(self._start(_torch_private.flat_reducescatter(self._group), options, target, source))
+        else:  # PyTorch turns uneven parts into one group of NCCL's reduce
+            self.wait(self._start(self._group.reduce_scatter, options, [target], [list(source.split(list(counts)))]))
+        divide(target, late)
+
+    def has_failed(self) -> bool:
+        """Whether PyTorch's watchdog has seen an error in a kernel that was queued. Before 2.7 it does not say."""
+        return hasattr(self._group, "get_error") and self._group.get_error().name != "SUCCESS"
 
     def abort(self) -> None:
-        """From any thread, end the kernels that wait for a lost peer. Before PyTorch 2.6, only close() can."""
-        with contextlib.suppress(AttributeError):
-            self._group.abort()
+        """From any thread, start to end the kernels that wait for a lost peer. Their results are then wrong.
+
+        Each abort gets a thread, since it can wait for the kernels of another communicator until those end too.
+        """
+        if self._aborter is None:
+            abort = _torch_private.abort_of(self._group)
+            aborter = threading.Thread(target=abort, name="roundel-abort", daemon=True)
+            aborter.start()
+            self._aborter = aborter
 
     def close(self, is_broken: bool = False) -> None:
         if is_broken:
             self.abort()
-        elif hasattr(self._group, "shutdown"):
+        if self._aborter is not None:
+            self._aborter.join(_ABORT_SECONDS)
+        if self._aborter is not None or self.is_in_graph:
+            # The destructor would join PyTorch's watchdog, which may be asleep, and would wait for every CUDA graph
+            # that holds the communicator to be freed.
+            leak(self._group)
+        elif hasattr(self._group, "shutdown"):  # before PyTorch 2.6, the destructor does this
             self._group.shutdown()
-        del self._group

@@ -21,13 +21,24 @@ class Staged(Transport):
     def __init__(self, inner: Transport, device: torch.device) -> None:
         self._inner, self._device, self.rank, self.size = inner, device, inner.rank, inner.size
 
+    def _buffer_for(self, tensor: torch.Tensor) -> torch.Tensor:
+        # Copies from and to pinned memory run at the full speed of the bus, and PyTorch caches the allocations.
+        is_pinned = tensor.is_cuda and self._device.type == "cpu"
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device, pin_memory=is_pinned)
+
     def _through(
         self, source: torch.Tensor, target: torch.Tensor, move: Callable[[torch.Tensor, torch.Tensor], None]
     ) -> None:
-        staged = source.to(self._device, copy=True)
-        result = staged if source is target else torch.empty_like(target, device=self._device)
+        staged = self._buffer_for(source).copy_(source)
+        result = staged if source is target else self._buffer_for(target)
         move(staged, result)
-        target.copy_(result)
+        target.copy_(result, non_blocking=True)
+
+    def allreduce_each(self, tensors: Sequence[torch.Tensor], op: ReduceOp, divisor: float = 1) -> None:
+        staged = [self._buffer_for(tensor).copy_(tensor) for tensor in tensors]
+        self._inner.allreduce_each(staged, op, divisor)
+        for tensor, result in zip(tensors, staged, strict=True):
+            tensor.copy_(result, non_blocking=True)
 
     def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
         self._through(source, target, lambda staged, result: self._inner.allreduce(staged, result, op, divisor))
@@ -40,6 +51,11 @@ class Staged(Transport):
 
     def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
         self._through(source, target, lambda staged, result: self._inner.alltoall(staged, result, counts))
+
+    def reducescatter(
+        self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int], op: ReduceOp, divisor: float = 1
+    ) -> None:
+        self._through(source, target, lambda whole, part: self._inner.reducescatter(whole, part, counts, op, divisor))
 
     def close(self) -> None:
         """The inner transport has its own owner."""

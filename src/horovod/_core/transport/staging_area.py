@@ -17,6 +17,23 @@ from horovod._torch_private import copy_each
 MOST_TENSORS = 1024  # IOV_MAX
 
 _libc = ctypes.CDLL(None)
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_COPIED_AS_THEY_ARE = {
+    *_INTEGERS.values(),
+    torch.uint8,
+    torch.bool,
+    torch.half,
+    torch.bfloat16,
+    torch.float,
+    torch.double,
+}
+
+
+def _copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """The multi-tensor copy has no CUDA kernel for some dtypes, such as uint32 and float8. Those go as integers."""
+    if (dtype := targets[0].dtype) not in _COPIED_AS_THEY_ARE and not dtype.is_complex:
+        targets, sources = ([each.view(_INTEGERS[dtype.itemsize]) for each in side] for side in (targets, sources))
+    copy_each(targets, sources)
 
 
 class StagingArea:
@@ -55,11 +72,11 @@ class Parcel:
 
     def pack(self, tensors: Sequence[torch.Tensor]) -> None:
         if not (self._is_aimed and self._copy_with(_libc.pwritev)):
-            copy_each(self._views_like(tensors), tensors)
+            _copy(self._views_like(tensors), tensors)
 
     def unpack(self, tensors: Sequence[torch.Tensor]) -> None:
         if not (self._is_aimed and self._copy_with(_libc.preadv)):
-            copy_each(tensors, self._views_like(tensors))
+            _copy(tensors, self._views_like(tensors))
 
     def _views_like(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if (shapes := [tensor.shape for tensor in tensors]) != self._shapes:

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import abc
+import concurrent.futures
 import ctypes
 import datetime
 import os
+import threading
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from horovod._control.wire import TICK_SECONDS
 from horovod._core.transport.arithmetic import HALF_TYPES, ReduceOp, divide
 from horovod._core.transport.base import Transport, as_bytes
+
+T = TypeVar("T")
 
 NO_TIMEOUT = datetime.timedelta(days=365)  # timedelta.max overflows; finding a stall is not a transport's job
 NO_ARITHMETIC = (torch.int16, torch.bool)
 
-_TORCH_OPS = {
+TORCH_OPS = {
     ReduceOp.Sum: dist.ReduceOp.SUM,
     ReduceOp.Min: dist.ReduceOp.MIN,
     ReduceOp.Max: dist.ReduceOp.MAX,
@@ -39,6 +44,23 @@ def _leak_inherited_groups() -> None:
 
 
 os.register_at_fork(after_in_child=_leak_inherited_groups)
+
+
+def connect_interruptibly(connect: Callable[[], T], keep_waiting: Callable[[], None], is_daemon: bool) -> T:
+    """Run `connect` on another thread, since it would sit out its time-out for a rank that dies meanwhile."""
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(connect())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # An executor would refuse work once the main thread has returned.
+    threading.Thread(target=run, name="roundel-connect", daemon=is_daemon).start()
+    while not concurrent.futures.wait([outcome], TICK_SECONDS).done:
+        keep_waiting()
+    return outcome.result()
 
 
 def split_divisor(dtype: torch.dtype, divisor: float) -> tuple[float, float]:
@@ -76,7 +98,7 @@ class TorchGroup(Transport):
 
     def start_allreduce(self, data: torch.Tensor, op: ReduceOp) -> Any:
         options = dist.AllreduceOptions()
-        options.reduceOp = _TORCH_OPS[op]
+        options.reduceOp = TORCH_OPS[op]
         return self._start(self._group.allreduce, options, [data])
 
     def broadcast(self, data: torch.Tensor, root: int) -> None:

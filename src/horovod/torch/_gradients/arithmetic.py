@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
 import torch
 
 from horovod._core.reduction import SUM, Reduction, reduction_of
 from horovod._core.sparse import sum_sparse
-from horovod._core.transport.arithmetic import ReduceOp, divide
+from horovod._core.transport.arithmetic import ReduceOp
 from horovod._core.transport.channels import Channels
-from horovod._torch_private import copy_each
+from horovod._torch_private import copy_each, scale_each
 from horovod.torch._gradients.slots import Policy, Slot, dense_gradients
-from horovod.torch.compression import FP16Compressor, NoneCompressor, PowerSGD, _while_compressed
+from horovod.torch.compression import BF16Compressor, FP16Compressor, NoneCompressor, PowerSGD, _while_compressed
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_dim_order_of = operator.attrgetter("dim_order")
+_NARROW_TYPES = {FP16Compressor: torch.float16, BF16Compressor: torch.bfloat16}
 
 
 def reduce_dense(channels: Channels, slots: Sequence[Slot], policy: Policy, is_joined: bool) -> list[torch.Tensor]:
@@ -22,32 +24,52 @@ def reduce_dense(channels: Channels, slots: Sequence[Slot], policy: Policy, is_j
         gradients = [_dense_gradient(slot, is_joined) for slot in slots]
     reduction = reduction_of(policy.op, 1 / policy.predivide, policy.predivide)
     if policy.compression is NoneCompressor:
-        reduction.allreduce(channels, gradients, gradients)
+        sent = _in_memory_order(slots, gradients)
+        reduction.allreduce(channels, sent, sent)
     elif isinstance(policy.compression, PowerSGD):
         policy.compression._reduce(channels, reduction, slots, gradients, is_joined)
+    elif isinstance(policy.compression, type) and policy.compression in _NARROW_TYPES:
+        _reduce_narrowed(channels, reduction, policy, _in_memory_order(slots, gradients))
     else:
-        _reduce_compressed(channels, reduction, policy, gradients)
+
+        def collective(packed: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+            reduction.allreduce(channels, packed, packed)
+            return packed
+
+        copy_each(gradients, _while_compressed(policy.compression, gradients, collective))
     return gradients
 
 
-def _reduce_compressed(
-    channels: Channels, reduction: Reduction, policy: Policy, gradients: Sequence[torch.Tensor]
-) -> None:
-    if policy.compression is FP16Compressor and policy.op == ReduceOp.Average:
+def _in_memory_order(slots: Sequence[Slot], gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A channels-last gradient is contiguous once it is permuted, and then needs no copy of its own."""
+    if not any(map(_dim_order_of, slots)):
+        return gradients
+    return [
+        each.permute(slot.dim_order) if slot.dim_order else each for slot, each in zip(slots, gradients, strict=True)
+    ]
+
+
+def _reduce_narrowed(channels: Channels, reduction: Reduction, policy: Policy, gradients: list[torch.Tensor]) -> None:
+    """Compress to float16 or bfloat16, with a few kernels for the whole list."""
+    narrow, late = _NARROW_TYPES[policy.compression], 1.0
+    if narrow == torch.float16 and policy.op == ReduceOp.Average:
         # Divide first: a mean may fit where a gradient or a sum does not.
         early = policy.predivide if policy.predivide != 1 else channels.size
-        for gradient in gradients:
-            divide(gradient, early)
-        reduction, late = SUM, channels.size / early
-    else:
-        late = 1
-
-    def collective(packed: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        reduction.allreduce(channels, packed, packed)
-        return packed
-
-    results = _while_compressed(policy.compression, gradients, collective)
-    copy_each(gradients, [divide(result, late) for result in results])
+        scale_each(gradients, 1 / early)
+        reduction, late = SUM, early / channels.size
+    for dtype in dict.fromkeys(gradient.dtype for gradient in gradients):
+        alike = [gradient for gradient in gradients if gradient.dtype == dtype]
+        if not dtype.is_floating_point or dtype.itemsize <= narrow.itemsize:
+            reduction.allreduce(channels, alike, alike)
+            continue
+        counts = [gradient.numel() for gradient in alike]
+        flat = alike[0].new_empty(sum(counts), dtype=narrow)
+        views = [part.view(gradient.shape) for part, gradient in zip(flat.split(counts), alike, strict=True)]
+        copy_each(views, alike)
+        reduction.allreduce(channels, [flat], [flat])
+        copy_each(alike, views)
+    if late != 1:
+        scale_each(gradients, late)
 
 
 def _dense_gradient(slot: Slot, is_joined: bool) -> torch.Tensor:
@@ -76,16 +98,3 @@ def reduce_sparse(channels: Channels, slot: Slot, policy: Policy, sparse_dim: in
     elif not gradient.is_sparse or gradient.sparse_dim() != sparse_dim:
         gradient = gradient.to_dense().to_sparse(sparse_dim)
     return sum_sparse(channels, gradient, Reduction(policy.op).divisor(channels.size))
-
-
-def fingerprints(gradients: Sequence[torch.Tensor]) -> list[int]:
-    """A sum of each tensor's bits. Unlike a sum of its values, it is exact on any processor and thread count."""
-    sums = []
-    for gradient in gradients:
-        values = gradient.coalesce().values() if gradient.is_sparse else gradient.detach()
-        values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-        integer = _INTEGERS[values.itemsize]
-        sums.append(values.view(integer).sum(dtype=integer))
-    if sums and sums[0].is_cuda:  # one wait for the GPU, and not one for each tensor
-        return torch.stack([each.to(sums[0].device, torch.int64) for each in sums]).tolist()
-    return [int(each) for each in sums]

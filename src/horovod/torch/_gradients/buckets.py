@@ -6,6 +6,9 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
+import torch
+
+from horovod._core.streams import WriterStreams
 from horovod._core.transport.base import Mover
 from horovod.torch._gradients.slots import Slot
 from horovod.torch.compression import PowerSGD
@@ -20,6 +23,8 @@ class Bucket:
     number: int
     slots: list[Slot]
     missing: int = 0  # gradients that this pass has yet to produce
+    device: torch.device | None = None
+    streams: WriterStreams | None = None  # on a GPU
 
 
 def suitable_bytes(slots: Sequence[Slot], shares_memory: bool) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -15,12 +16,14 @@ from horovod._control.levels import JOIN, PASS, STEP
 from horovod._control.status import SHARED_MEMORY
 from horovod._core import tracing
 from horovod._core.mismatch import differences
+from horovod._core.streams import is_capturing
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._core.transport.channels import Channels
 from horovod._errors import MismatchError
-from horovod.torch._gradients import buckets, reports
+from horovod.torch._gradients import buckets, checksums, reports
 from horovod.torch._gradients.arithmetic import reduce_dense, reduce_sparse
 from horovod.torch._gradients.buckets import Bucket
+from horovod.torch._gradients.checksums import DEFERRED, EditChecks
 from horovod.torch._gradients.reports import Report
 from horovod.torch._gradients.slots import Policy, Slot, mark_reduced
 from horovod.torch._gradients.tuner import Tuner
@@ -45,6 +48,7 @@ class Ledger:
         self._verified: set[int] = set()
         self._reduced_early: list[Slot] = []
         self._has_leaders = False
+        self.edit_checks = EditChecks()
         self._batches = functools.lru_cache(maxsize=16)(self._lay_out)
 
     def reduce_bucket(self, channels: Channels, number: int, level: int, all_asked: bool) -> None:
@@ -59,6 +63,7 @@ class Ledger:
         active = [report for report in everyone if report.level != JOIN]
         if any(report.rewrapped for report in everyone):
             self._forget_layout()
+        self._compare_norms(active)
         dense, sparse = reports.union(active)
         averaged: list[int] = []
         led: dict[int, int] = {}
@@ -87,6 +92,8 @@ class Ledger:
         """Decide about gradients that were reduced and have since been edited. Alike edits need nothing."""
         active = [report for report in everyone if report.level != JOIN]
         diverged = reports.diverged(active)
+        if active[0].edited or diverged:
+            self._check_gpu_edits(active, diverged, is_joined)
         if not diverged and not self._has_leaders:
             return dense, [], {}
         local, sparse_dims = {*dense, *sparse}, dict(pair for report in active for pair in report.kept_sparse)
@@ -111,6 +118,28 @@ class Ledger:
                     dense += (number,)
         self._has_leaders = any(slot.leader is not None for slot in list(self._slots.values()))
         return dense, averaged, led
+
+    def _check_gpu_edits(self, active: list[Report], diverged: dict[int, bool], is_joined: bool) -> None:
+        """See [Note: Edited gradients]."""
+        marks = {number: mark for report in active for number, mark, _ in report.edited}
+        slots = [self._slots[number] for number in marks]
+        if not (on_gpu := [each for each in slots if checksums.is_slow_to_read(each.parameter())]):
+            return
+        if DEFERRED not in marks.values():
+            self.edit_checks.note_exact_result(were_alike=not any(slot.number in diverged for slot in on_gpu))
+            return
+        unchecked = [each for each in on_gpu if marks[each.number] == DEFERRED and each.number not in diverged]
+        gradients = {} if is_joined else {each.number: each.gradient() for each in unchecked if each.leader is None}
+        self.edit_checks.start(gradients, len(active))  # type: ignore[arg-type]
+
+    def _compare_norms(self, active: list[Report]) -> None:
+        number = self.edit_checks.first_difference([norms for report in active for norms in report.norms])
+        if number is not None:
+            raise MismatchError(
+                f"In a recent step the ranks changed the gradient of {self._slots[number].name!r} in different ways "
+                "after it was reduced, so their weights now differ. On a GPU that is noticed too late to average the "
+                "changes. Call optimizer.synchronize() after such an edit, and step inside skip_synchronize()."
+            )
 
     @staticmethod
     def _warn_if_sum(slot: Slot) -> None:
@@ -161,7 +190,8 @@ class Ledger:
         if sparse_dim is not None:
             slots[0].parameter().grad = gradients[0]
         share = (channels.size if policy.op == ReduceOp.Average else 1) / active
-        mark_reduced(slots, gradients, self._tick(), share)
+        # A replay of a CUDA graph reduces these tensors again without a word, so they never count as old.
+        mark_reduced(slots, gradients, sys.maxsize if is_capturing() else self._tick(), share)
         for slot in slots if share != 1 else ():
             self._guard(slot)
 
@@ -192,6 +222,9 @@ class Ledger:
                 f"The ranks' models differ in {len(faults)} parameters. {' '.join(faults[:4])} Every rank must build "
                 "the same model, and wrap the same optimizers in the same order with the same options."
             )
+        orders = channels.share([_dim_order(self._slots[number].parameter()) for number in new])
+        for number, versions in zip(new, zip(*orders, strict=True), strict=True):
+            self._slots[number].dim_order = versions[0] if len(set(versions)) == 1 else ()
         unplaced = [self._slots[number] for number in dense if number not in self._verified]
         self._verified.update(new)
         if not self.buckets:
@@ -217,6 +250,12 @@ def _traced(slots: Sequence[Slot], policy: Policy) -> contextlib.AbstractContext
         return contextlib.nullcontext()
     recorder.could_use_powersgd |= not isinstance(policy.compression, PowerSGD)
     return recorder.bucket([slot.name for slot in slots])
+
+
+def _dim_order(parameter: torch.Tensor) -> tuple[int, ...]:
+    if parameter.layout is not torch.strided or parameter.is_contiguous():
+        return ()
+    return tuple(sorted(range(parameter.ndim), key=lambda dim: -parameter.stride()[dim]))
 
 
 def _describe(slot: Slot | None, tuner: Tuner) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,15 +15,17 @@ class PassWatcher:
 
     def __init__(self, on_end: Callable[[], None]) -> None:
         self._on_end = on_end
+        self._lock = threading.Lock()
         # Weakly, because a task that raises never runs its callbacks, and only drops them.
         self.queued: weakref.ref[Any] | None = None
 
     def watch(self) -> None:
         """Call from inside a pass, whenever nothing is `queued`."""
-        if self.queued is None and current_graph_task() >= 0:
-            callback = self._task_ended  # a new object each time
-            self.queued = weakref.ref(callback, self.forget)
-            after_backward(callback)
+        with self._lock:  # autograd runs the hooks of each device on a thread of its own
+            if self.queued is None and current_graph_task() >= 0:
+                callback = self._task_ended  # a new object each time
+                self.queued = weakref.ref(callback, self.forget)
+                after_backward(callback)
 
     def forget(self, _: object = None) -> None:
         self.queued = None

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from horovod._core.reduction import Reduction
+from horovod._core.streams import refuse_capture
 from horovod._core.transport.channels import Channels
 from horovod._core.transport.fusion import is_plain_memory
 from horovod._counts import whole_count
@@ -65,6 +66,7 @@ class PowerSGD:
         gradients: Sequence[torch.Tensor],
         is_joined: bool,
     ) -> None:
+        refuse_capture("PowerSGD, which keeps state on the host,", "Use Compression.bf16, or no compression.")
         if self._channels is None or self._channels() is not channels:
             self._forget_errors()  # they may hold steps that an elastic reset has undone
             self._channels = weakref.ref(channels)
@@ -87,12 +89,15 @@ class PowerSGD:
 
         for matrix, left, right in zip(matrices, lefts, rights, strict=True):
             _expand(left, right, matrix)
-        if torch.stack([each.isfinite().all() for each in (*rights, *whole)]).all():
-            for memory, right in zip(memories, rights, strict=True):
-                lengths = torch.linalg.vector_norm(right, dim=1, keepdim=True)
-                memory.right = torch.where((lengths > 0) & lengths.isfinite(), right / lengths, memory.right)
-        else:
-            self._forget_errors()  # the step will be skipped, and the loss scale that they carry will change
+        # After an overflow the step is skipped, and the errors carry a loss scale that is about to change.
+        is_finite = torch.stack([each.isfinite().all() for each in (*rights, *whole)]).all()
+        for memory, right in zip(memories, rights, strict=True):
+            lengths = torch.linalg.vector_norm(right, dim=1, keepdim=True)
+            memory.right = torch.where(is_finite & (lengths > 0) & lengths.isfinite(), right / lengths, memory.right)
+            if not is_finite.is_cpu:  # a mask costs less than a wait for the GPU
+                memory.error.masked_fill_(~is_finite, 0)
+        if is_finite.is_cpu and not is_finite:
+            self._forget_errors()
 
     def _is_due(self, channels: Channels) -> bool:
         if self._start_step:  # a newcomer, or a rank that loaded no checkpoint, has counted fewer

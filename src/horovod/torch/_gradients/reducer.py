@@ -20,7 +20,7 @@ from horovod._core.engine import Engine
 from horovod._core.operation import Operation
 from horovod._core.planner import Key
 from horovod._core.process_sets import ProcessSet
-from horovod._core.streams import order_for
+from horovod._core.streams import StreamOrder, WriterStreams, order_for
 from horovod._core.tracing import Steps
 from horovod._core.uncompiled import uncompiled
 from horovod._torch_private import version_of
@@ -53,7 +53,7 @@ class Reducer:
         self._touched: list[Slot] = []  # in this pass
         self._unreduced: dict[Slot, None] = {}  # touched in earlier ones
         self._full: list[Bucket] = []
-        self._flights: list[Operation] = []
+        self._flights: list[tuple[Operation, Bucket]] = []
         self._rewrapped = False
         self._synchronized_at = time.perf_counter()
         self._engine: Engine | None = None
@@ -84,14 +84,16 @@ class Reducer:
         """One for all parameters, since a closure for each would cost it several cache misses in every pass."""
         watcher, touch, full = self._watcher, self._touched.append, self._full
 
-        def accumulated(slot: Slot, _: torch.Tensor) -> None:
+        def accumulated(slot: Slot, parameter: torch.Tensor) -> None:
             if watcher.queued is None:
                 watcher.watch()
             slot.is_local = True
             touch(slot)
             if full:  # one hook late, so that the user's own hooks on a bucket's last parameter have run
-                self._launch(slot)
+                self._launch(slot, parameter.device)
             if (bucket := slot.bucket) is not None:
+                if bucket.streams is not None:
+                    bucket.streams.add_current()
                 bucket.missing -= 1
                 if not bucket.missing:
                     full.append(bucket)
@@ -101,7 +103,7 @@ class Reducer:
     def engine(self) -> Engine | None:
         """The engine to reduce with, or None where gradients are complete as they are."""
         engine = self._process_set._engine
-        if engine is not None and len(engine.ranks) == 1:
+        if engine is not None and engine.channels.is_alone:
             engine = None
         if engine is not self._engine:
             self._begin_generation(engine)
@@ -127,10 +129,11 @@ class Reducer:
         self.clock += 1
         return self.clock
 
-    def _launch(self, just_touched: Slot) -> None:
+    def _launch(self, just_touched: Slot, device: torch.device) -> None:
+        """Autograd has a thread for each device, and each launches its own device's buckets."""
         engine = self.engine()
-        while self._full:
-            bucket = self._full.pop(0)
+        for bucket in [each for each in self._full if each.device == device]:
+            self._full.remove(bucket)
             policy, gradients = bucket.slots[0].policy, dense_gradients(bucket.slots)
             if (
                 engine is None
@@ -142,12 +145,14 @@ class Reducer:
             ):
                 continue
             flight = operations.BucketReady(self._ledger, bucket.number)
-            flight.order = order_for(gradients)
+            if bucket.streams is not None:
+                flight.order = StreamOrder(bucket.streams, gradients)
             for slot in bucket.slots:
                 slot.guard(self._before_accumulating)
-                slot.flight = flight
-            self._flights.append(flight)
             engine.submit(flight)
+            for slot in bucket.slots:
+                slot.flight = flight
+            self._flights.append((flight, bucket))
 
     def _before_accumulating(self, slot: Slot) -> None:
         if slot.flight is not None and (engine := self.engine()) is not None:
@@ -210,6 +215,8 @@ class Reducer:
         counts = collections.Counter(touched) if self._armed[1] else {}
         for bucket in self._armed[1]:
             bucket.missing = sum(counts.get(slot, 1) for slot in bucket.slots)
+            bucket.device = device = getattr(bucket.slots[0].parameter(), "device", None)
+            bucket.streams = WriterStreams(device) if device is not None and device.type == "cuda" else None
 
     def _overlaps(self, bucket: Bucket) -> bool:
         """Reducing during the pass pays only if something other than this rank's cores does the work."""
@@ -226,8 +233,10 @@ class Reducer:
         """Wait for the buckets in flight."""
         if self._flights and (engine := self.engine()) is not None:
             flights, self._flights = self._flights, []
-            for flight in flights:
+            for flight, bucket in flights:
                 engine.wait(flight)
+                for slot in bucket.slots:
+                    slot.flight = None
 
     def abandon(self, slots: Sequence[Slot]) -> None:
         """Forget these gradients, and any pass that an error has cut short."""
@@ -241,12 +250,13 @@ class Reducer:
             self._arm()
 
     def synchronize(
-        self, engine: Engine, slots: Sequence[Slot], policy: Policy, step: int, loss: float | None
+        self, engine: Engine, slots: Sequence[Slot], policy: Policy, step: int, is_exact: bool, **loss: Any
     ) -> list[Report]:
         """Reduce what is still local, serving other ranks' passes until all have come this far."""
 
         def report() -> Report:
-            return self._report(STEP, reports.gradients_at_step(slots, policy) | {"loss": loss, "seconds": seconds})
+            gradients = reports.gradients_at_step(slots, policy, self._ledger.edit_checks, is_exact)
+            return self._report(STEP, gradients | loss | {"seconds": seconds})
 
         before, self._synchronized_at = self._synchronized_at, time.perf_counter()
         seconds = self._synchronized_at - before if self._ledger.tuner.is_running else 0.0

@@ -10,7 +10,7 @@ import torch
 
 from horovod._core.tensors import overlaps_itself
 from horovod._torch_private import version_of
-from horovod.torch._gradients.arithmetic import fingerprints
+from horovod.torch._gradients.checksums import EditChecks, Norms
 from horovod.torch._gradients.slots import Policy, Slot, dense_gradients
 
 
@@ -24,7 +24,9 @@ class Report(NamedTuple):
     kept: tuple[int, ...] = ()  # gradients that were reduced before
     edited: tuple[tuple[int, int, bool], ...] = ()  # those of them that may have changed: fingerprint, and replaced
     kept_sparse: tuple[tuple[int, int], ...] = ()
+    norms: tuple[Norms, ...] = ()  # of earlier steps' edited gradients on a GPU
     loss: float | None = None
+    has_loss_on_gpu: bool = False
     seconds: float = 0.0  # since the last step, while autotuning
 
 
@@ -42,7 +44,9 @@ def local_gradients(slots: Sequence[Slot]) -> dict[str, tuple[object, ...]]:
     return {"dense": tuple(dense), "sparse": tuple(sparse)}
 
 
-def gradients_at_step(slots: Sequence[Slot], policy: Policy) -> dict[str, tuple[object, ...]]:
+def gradients_at_step(
+    slots: Sequence[Slot], policy: Policy, checks: EditChecks, is_exact: bool
+) -> dict[str, tuple[object, ...]]:
     local, by_hand, kept, kept_sparse = [], [], [], []
     cleared_at = policy.cleared_at
     suspects: list[tuple[Slot, torch.Tensor, bool]] = []
@@ -63,9 +67,10 @@ def gradients_at_step(slots: Sequence[Slot], policy: Policy) -> dict[str, tuple[
         if not (is_fresh and is_untouched):  # a write through `.data` leaves no mark, so an old one is suspect too
             suspects.append((slot, gradient, not (is_fresh and is_same)))
     _make_writable(by_hand)
-    prints = fingerprints([gradient for _, gradient, _ in suspects])
+    prints = checks.checksums([gradient for _, gradient, _ in suspects], is_exact)
     edited = tuple((slot.number, mark, replaced) for (slot, _, replaced), mark in zip(suspects, prints, strict=True))
-    return local_gradients(local + by_hand) | {"kept": tuple(kept), "edited": edited, "kept_sparse": tuple(kept_sparse)}
+    facts = {"kept": tuple(kept), "edited": edited, "kept_sparse": tuple(kept_sparse), "norms": checks.arrived()}
+    return local_gradients(local + by_hand) | facts
 
 
 def warn_of_early_edits(slots: Sequence[Slot]) -> None:

@@ -48,7 +48,7 @@ def _nothing() -> None:
 
 class Slot:
     __slots__ = (
-        "__weakref__", "bucket", "flight", "is_local", "leader", "name", "number", "parameter", "policy",
+        "__weakref__", "bucket", "dim_order", "flight", "is_local", "leader", "name", "number", "parameter", "policy",
         "reduced", "reduced_at", "share", "version",
     )  # fmt: skip
 
@@ -62,6 +62,7 @@ class Slot:
         self.leader: int | None = None  # the rank whose edits count, when others got the gradient inside step()
         self.bucket: Bucket | None = None  # if it may be reduced before its pass ends
         self.flight: Operation | None = None
+        self.dim_order: tuple[int, ...] = ()  # if the parameter is not contiguous, and is laid out alike on all ranks
 
     def gradient(self) -> torch.Tensor | None:
         parameter = self.parameter()

@@ -1,0 +1,78 @@
+"""The environment variables that Roundel sets for NCCL. Choices of the user's stay, unless a comment says why not."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from horovod._control.addresses import interface_addresses, is_loopback
+from horovod._errors import ArgumentError
+
+_FIRST_WITH_SHARED_GPUS = (2, 30)
+
+
+def prepare(address: str | None, rank: int, local_size: int, is_forced: bool) -> None:
+    """Call at init(), since NCCL reads its variables once, perhaps for a process group of the user's.
+
+    `address` is the one at which other hosts were shown to reach this rank. `is_forced` is ROUNDEL_TRANSPORT=nccl.
+    """
+    if address and not is_loopback(address):
+        for name in [name for name, addresses in interface_addresses().items() if address in addresses][:1]:
+            _set_default("NCCL_SOCKET_IFNAME", f"={name}")
+    if is_forced and not dist.is_nccl_available():
+        raise ArgumentError(
+            "ROUNDEL_TRANSPORT is nccl, but this PyTorch has no NCCL. Install a CUDA build, or unset it."
+        )
+    if is_forced and local_size > torch.cuda.device_count():
+        allow_shared_gpus(address, rank)
+
+
+def allow_shared_gpus(address: str | None, rank: int) -> None:
+    """NCCL refuses two ranks on one GPU. Older releases allow it if they take the ranks for separate hosts."""
+    if torch.cuda.nccl.version() >= _FIRST_WITH_SHARED_GPUS:
+        _set_default("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+        return
+    _set_default("NCCL_HOSTID", f"{socket.gethostname()}-{rank}-{os.getpid()}")
+    if not address or is_loopback(address):
+        _set_default("NCCL_SOCKET_IFNAME", "lo")
+
+
+def _set_default(variable: str, value: str) -> None:
+    """A variable would overrule NCCL's own configuration files, so a choice in one of those counts too."""
+    for path in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
+        with contextlib.suppress(OSError):
+            if re.search(rb"^%b=" % variable.encode(), Path(path).read_bytes(), re.MULTILINE):
+                return
+    os.environ.setdefault(variable, value)
+
+
+@contextlib.contextmanager
+def error_handling(is_elastic: bool) -> Iterator[None]:
+    """Set the variables that ProcessGroupNCCL's constructor reads, for the length of that call.
+
+    A fixed job keeps PyTorch's default, as DDP does: an NCCL error ends the process, and the kernels are never
+    aborted while the script runs. An elastic job must outlive the error. There PyTorch only records it, and Roundel
+    aborts the kernels itself, after it has made sure that the next commit() raises.
+    """
+    # After an error, PyTorch's watchdog sleeps four times this long. The default makes that a minute.
+    wanted = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000"}
+    if is_elastic:
+        wanted |= {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+    wanted = {name: value for name, value in wanted.items() if name not in os.environ}
+    if is_elastic:  # torchrun and many images set another mode, which would end the process or keep half a sum
+        wanted["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    before = {name: os.environ[name] for name in wanted if name in os.environ}
+    os.environ.update(wanted)
+    try:
+        yield
+    finally:
+        for name in wanted:
+            del os.environ[name]
+        os.environ.update(before)
