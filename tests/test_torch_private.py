@@ -141,3 +141,27 @@ def test_is_profiling():
     with torch.profiler.profile():
         assert private.is_profiling()
     assert not private.is_profiling()
+
+
+def test_foreach_operations_take_mixed_and_empty_lists():
+    tensors = [torch.ones(2, 3).T, torch.ones((), dtype=torch.float16), torch.ones(0), torch.ones(1)]
+    assert [len(group) for (group,) in private.grouped_for_foreach(tensors)] == [3, 1]
+    copies = private.foreach_clone(tensors)
+    private.foreach_multiply(copies, 5)
+    private.foreach_add(copies, tensors, alpha=-1)
+    private.foreach_copy(tensors, copies)
+    assert [each.sum().item() for each in tensors] == [24, 4, 0, 4] and copies[0].stride() == (1, 3)
+    assert private.foreach_clone([]) == [] == private.foreach_non_finite([torch.ones(0)])
+
+
+def test_foreach_clone_converts_dense_and_sparse_tensors():
+    copies = private.foreach_clone([torch.eye(2), torch.eye(2).to_sparse()], [torch.float16, torch.float64])
+    assert [(each.dtype, each.is_sparse) for each in copies] == [(torch.float16, False), (torch.float64, True)]
+    assert all(each.to_dense().tolist() == [[1, 0], [0, 1]] for each in copies)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64])
+def test_foreach_non_finite(dtype):
+    for value, expected in (torch.finfo(dtype).max, False), (-torch.inf, True), (torch.nan, True):
+        tensors = [torch.ones(2, dtype=dtype), torch.tensor([1, value, value, 1], dtype=dtype)]
+        assert private.foreach_non_finite(tensors) == [expected]

@@ -72,3 +72,45 @@ def gloo_group(store: dist.Store, rank: int, size: int, address: str, timeout: d
     options._timeout = timeout
     options._threads = 4
     return gloo(store, rank, size, options)
+
+
+def grouped_for_foreach(*lists: Sequence[torch.Tensor]) -> list[tuple[list[torch.Tensor], ...]]:
+    """Split parallel lists into groups in which each list has one device, dtype and layout.
+
+    On CUDA, a foreach operation on a mixed list falls back to one kernel for each tensor.
+    """
+    groups: dict[object, list[tuple[torch.Tensor, ...]]] = {}
+    for row in zip(*lists, strict=True):
+        groups.setdefault(tuple((each.device, each.dtype, each.layout) for each in row), []).append(row)
+    return [tuple(map(list, zip(*rows, strict=True))) for rows in groups.values()]
+
+
+def foreach_copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    for some_targets, some_sources in grouped_for_foreach(targets, sources):
+        torch._foreach_copy_(some_targets, some_sources)
+
+
+def foreach_add(targets: Sequence[torch.Tensor], terms: Sequence[torch.Tensor], alpha: int = 1) -> None:
+    for some_targets, some_terms in grouped_for_foreach(targets, terms):
+        torch._foreach_add_(some_targets, some_terms, alpha=alpha)
+
+
+def foreach_multiply(targets: Sequence[torch.Tensor], factor: float) -> None:
+    for (some_targets,) in grouped_for_foreach(targets):
+        torch._foreach_mul_(some_targets, factor)
+
+
+def foreach_clone(tensors: Sequence[torch.Tensor], dtypes: Sequence[torch.dtype] | None = None) -> list[torch.Tensor]:
+    """Return copies of tensors that do not require gradients, converted to `dtypes` if those are given."""
+    copies = [
+        each.to(dtype, copy=True) if each.is_sparse else torch.empty_like(each, dtype=dtype)
+        for each, dtype in zip(tensors, dtypes or [each.dtype for each in tensors], strict=True)
+    ]
+    foreach_copy([each for each in copies if not each.is_sparse], [each for each in tensors if not each.is_sparse])
+    return copies
+
+
+def foreach_non_finite(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Return a boolean scalar for each device and dtype, which is true if a dense tensor there has an inf or a NaN."""
+    groups = grouped_for_foreach([each for each in tensors if each.numel()])
+    return [~torch.stack(torch._foreach_norm(group, torch.inf)).isfinite().all() for (group,) in groups]
