@@ -1,9 +1,11 @@
 import copy
 import itertools
 import warnings
+from unittest import mock
 
 import pytest
 import torch
+from dispatch_counter import count_dispatches
 from reference import assert_matches_one_process, assert_replicas_identical, mlp
 from torch import nn
 from torch.testing import assert_close
@@ -238,3 +240,100 @@ def test_misuse_after_initialize():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_the_counter_sees_reads_and_ignores_views():
+    values = torch.ones(2)
+    with count_dispatches() as counts:
+        values.view(1, 2).sum().item(), values.tolist(), torch.equal(values, values)
+        torch.tensor([1], device="cpu").tolist()
+    assert (counts.reads, counts.operations) == (["_local_scalar_dense", "tolist", "equal"], ["sum"])
+
+
+def steady_amp_step(size, level, clip, passes, **options):
+    """Count amp's share of a step. The gradients are assigned, because backward() runs operations for each tensor."""
+    model = nn.ParameterList(torch.ones(3) for _ in range(size))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=True)
+    amp.initialize(model, optimizer, opt_level=level, **options)
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss, gradients = torch.ones(()), [torch.full_like(each, 1024) for each in model]
+        with count_dispatches() as counts:
+            for _ in range(passes):
+                with amp.scale_loss(loss, optimizer):
+                    for parameter, gradient in zip(model, gradients, strict=True):
+                        parameter.grad = gradient
+            if clip:
+                nn.utils.clip_grad_norm_(amp.master_params(optimizer), 0.01, foreach=True)
+            optimizer.step()
+    return counts
+
+
+@pytest.mark.parametrize("clip", [False, True])
+@pytest.mark.parametrize("passes", [1, 3])
+@pytest.mark.parametrize(
+    ("level", "dtype"), [("O1", None), ("O2", None), ("O2", torch.bfloat16), ("O2", torch.float64)]
+)
+def test_a_steady_step_reads_once_and_does_not_grow_with_the_model(level, dtype, passes, clip):
+    small, large = (steady_amp_step(size, level, clip, passes, cast_model_type=dtype) for size in (2, 100))
+    assert small == large and large.reads == ["tolist"]
+
+
+@on_ranks(SHM2)
+def test_a_distributed_step_reads_once():
+    for level in "O1", "O2":
+        weight, optimizer = one_weight(level)
+        for _ in range(3):
+            optimizer.zero_grad()
+            with count_dispatches() as counts:
+                backward(weight.sum(), optimizer)
+                optimizer.step()
+        assert (counts.reads, weight.item()) == (["tolist"], -3)
+
+
+@on_ranks(SHM2)
+def test_local_steps_do_not_grow_with_the_model():
+    def count(size, options, synchronize):
+        model = nn.ParameterList(torch.ones(3) for _ in range(size))
+        plain = torch.optim.SGD(model.parameters(), 0.1, foreach=True)
+        optimizer = hvd.DistributedOptimizer(plain, model.named_parameters(), **options)
+        sum(each.sum() for each in model).backward()
+        engine = hvd.global_process_set._engine
+        # The collective itself is left out, because the CPU transport works through the tensors one by one.
+        with (
+            mock.patch("horovod.torch._local_stepping.Allreduce", lambda _, tensors, *args, **kwargs: tensors),
+            mock.patch.object(type(engine), "run", lambda _, tensors: tensors),
+            count_dispatches() as counts,
+        ):
+            optimizer.synchronize() if synchronize else optimizer.step()
+        return counts
+
+    for options, synchronize in itertools.product([{"op": hvd.Adasum}, {"average_weights_every": 1}], [False, True]):
+        small, large = (count(size, options, synchronize) for size in (2, 100))
+        assert small == large and len(large.reads) == synchronize
+
+
+def test_overflows_in_one_step_halve_the_scale_once():
+    model = nn.Linear(1, 1)
+    _, optimizer = amp.initialize(model, torch.optim.SGD(model.parameters(), 1.0), verbosity=0)
+    before = model.bias.item()
+    for _ in range(3):
+        optimizer.zero_grad()
+        backward(torch.inf * model.bias.sum(), optimizer)
+    assert scales() == [2.0**15]
+    optimizer.step()
+    assert (model.bias.item(), scales()) == (before, [2.0**15])
+
+
+@pytest.mark.parametrize("through_master_params", [False, True])
+def test_only_overwritten_values_replace_their_masters(through_master_params, monkeypatch):
+    monkeypatch.setattr("horovod.torch.amp._masters._BATCH_ELEMENTS", 10)
+    exact = 1 + 2.0**-15
+    model = nn.ParameterList(torch.full((1, 2, 2, 2), exact).to(memory_format=torch.channels_last) for _ in range(3))
+    _, optimizer = amp.initialize(model, torch.optim.SGD(model.parameters(), 1.0), opt_level="O2")
+    expected = torch.full((3, 1, 2, 2, 2), exact)
+    for at, parameter in enumerate(model):
+        parameter.data[0, 1, 0, 1] = expected[at, 0, 1, 0, 1] = at + 2
+    if not through_master_params:
+        optimizer.step()
+    assert torch.equal(torch.stack(list(amp.master_params(optimizer))), expected)

@@ -14,6 +14,7 @@ from horovod._core.collectives import Allreduce
 from horovod._core.engine import Engine
 from horovod._core.reduction import AVERAGE, Reduction
 from horovod._core.transport.arithmetic import ReduceOp
+from horovod._torch_private import foreach_add, foreach_clone, foreach_copy, foreach_multiply, foreach_non_finite
 from horovod.torch._gradients.reducer import reducer_of
 from horovod.torch._optimizer_options import parameters_of
 from horovod.torch._stepping import Closure, Step, Stepper
@@ -24,7 +25,7 @@ class _LocalStepper(Stepper):
     _must_skip = False
 
     def adopt(self, optimizer: Any) -> None:
-        """Stop the reduction that an earlier wrap has hooked onto these parameters."""
+        """Disable any gradient hooks that an earlier DistributedOptimizer has put on these parameters."""
         reducer = reducer_of(self.process_set)
         never_due = dataclasses.replace(self.policy, wait_in_backward=False, passes_per_step=sys.maxsize)
         for parameter in parameters_of(optimizer):
@@ -33,7 +34,7 @@ class _LocalStepper(Stepper):
 
     def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any:
         must_skip, self._must_skip = self._must_skip, False
-        if must_skip:  # a GradScaler that had unscaled already, and so has not seen a peer's overflow
+        if must_skip:  # A GradScaler that had already unscaled the gradients has not seen another rank's overflow.
             return None
         return step(closure) if (engine := self._engine()) is None else self._step(engine, optimizer, step, closure)
 
@@ -45,27 +46,30 @@ class _LocalStepper(Stepper):
         if (engine := self._engine()) is None:
             return
         gradients = [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
-        values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-        overflowed = torch.tensor(not all(bool(each.isfinite().all()) for each in values), device="cpu")
+        flags = foreach_non_finite(
+            [each.coalesce().values() if each.is_sparse else each.detach() for each in gradients]
+        )
+        by_device = [[flag for flag in flags if flag.device == device] for device in {flag.device for flag in flags}]
+        overflowed = torch.tensor(any(bool(torch.stack(each).any()) for each in by_device), device="cpu")
         engine.run(Allreduce(engine.channels, [overflowed], "optimizer.overflow", Reduction(ReduceOp.Max), True))
         self._must_skip = bool(overflowed) and asker == "scaler"
         if overflowed and gradients:
             gradients[0].detach().mul_(math.inf)
 
     def synchronized_by(self) -> str | None:
-        """Always nobody: without hooks, there is no telling whether the gradients have changed since."""
+        """Return None, because without hooks it is unknown whether the gradients changed after synchronize()."""
         return None
 
     def clear(self, optimizer: Any) -> None:
         self._must_skip = False
 
     def land(self) -> None:
-        """Nothing is in flight."""
+        """Do nothing, because no gradient is ever being reduced in the background."""
 
     abandon = clear
 
     def is_accumulating(self) -> bool:
-        """Without hooks, there is no telling."""
+        """Return False, because without hooks it is unknown whether a backward pass has run."""
         return False
 
     def _engine(self) -> Engine | None:
@@ -79,13 +83,15 @@ class AdasumStepper(_LocalStepper):
 
     def _step(self, engine: Engine, optimizer: Any, step: Step, closure: Closure | None) -> Any:
         weights = [parameter.detach() for parameter in parameters_of(optimizer) if parameter.requires_grad]
-        starts = [weight.clone() for weight in weights]
+        starts = foreach_clone(weights)
         result = step(closure)
         for device in dict.fromkeys(weight.device for weight in weights):
-            pairs = [(weight, start) for weight, start in zip(weights, starts, strict=True) if weight.device == device]
-            changes = self._allreduce(engine, [weight - start for weight, start in pairs], "optimizer.step")
-            for (weight, start), change in zip(pairs, changes, strict=True):
-                torch.add(start, change, out=weight)
+            here = [weight for weight in weights if weight.device == device]
+            starts_here = [start for start in starts if start.device == device]
+            changes = foreach_clone(here)
+            foreach_add(changes, starts_here, alpha=-1)
+            foreach_add(starts_here, self._allreduce(engine, changes, "optimizer.step"))
+            foreach_copy(here, starts_here)
         return result
 
     def _allreduce(self, engine: Engine, tensors: list[torch.Tensor], name: str) -> list[torch.Tensor]:
@@ -99,12 +105,13 @@ class LocalSgdStepper(_LocalStepper):
     """Averages the weights once in a period of steps."""
 
     _steps = 0
-    _era: tuple[Engine, int] | None = None
+    _counted_since: tuple[Engine, int] | None = None
 
     def _step(self, engine: Engine, optimizer: Any, step: Step, closure: Closure | None) -> Any:
         result = step(closure)
-        if self._era != (engine, engine.joins):  # so that a newcomer and a joined rank count as the others do
-            self._era, self._steps = (engine, engine.joins), 0
+        # The count restarts after an elastic reset or a join(), so that all ranks average at the same step.
+        if self._counted_since != (engine, engine.joins):
+            self._counted_since, self._steps = (engine, engine.joins), 0
         self._steps += 1
         if self._steps >= (self.policy.averaging_period or 1):
             self.average_weights(optimizer)
@@ -115,13 +122,12 @@ class LocalSgdStepper(_LocalStepper):
             return
         self._steps = 0
         weights = [parameter.detach() for parameter in parameters_of(optimizer) if parameter.requires_grad]
-        for device in dict.fromkeys(weight.device for weight in weights):
-            # A joined rank adds zeros, which must not count.
-            *here, presence = sent = [
-                *(each for each in weights if each.device == device),
-                torch.ones(1, device=device),
-            ]
-            engine.run(Allreduce(engine.channels, sent, "optimizer.weights", AVERAGE, in_place=True))
-            active = round(presence.item() * len(engine.ranks))
-            for weight in here if active < len(engine.ranks) else ():
-                weight.mul_(len(engine.ranks) / active)
+        # A joined rank contributes zeros, which must not count in the average. The fraction of ranks that are active
+        # is averaged on the CPU, so that reading it does not wait for a GPU.
+        active_fraction = torch.ones(1, dtype=torch.float32, device="cpu")
+        tensors = [active_fraction, *weights]
+        for device in dict.fromkeys(tensor.device for tensor in tensors):
+            here = [tensor for tensor in tensors if tensor.device == device]
+            engine.run(Allreduce(engine.channels, here, "optimizer.weights", AVERAGE, in_place=True))
+        if (active := round(active_fraction.item() * len(engine.ranks))) < len(engine.ranks):
+            foreach_multiply(weights, len(engine.ranks) / active)

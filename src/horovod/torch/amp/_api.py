@@ -16,21 +16,24 @@ from horovod.torch._stepping import precision_of
 from horovod.torch.amp._casts import cast_model
 from horovod.torch.amp._levels import choose_level, float_type, positive_scale
 from horovod.torch.amp._precision import Precision
-from horovod.torch.amp._scaling import FIRST_SCALE, Scaler
+from horovod.torch.amp._scaling import FIRST_SCALE, PendingChecks, Scaler
 
-_SMALLEST_SCALE = 2.0**-100  # its inverse must fit in float32
+_SMALLEST_SCALE = 2.0**-100  # Its inverse must fit in float32.
 
 
 @dataclasses.dataclass
 class _Latest:
-    """Apex's API is global: it speaks of the latest initialize()."""
+    """The state of the latest initialize(), to which Apex's global functions refer."""
 
     scalers: list[Scaler] | None = None
+    checks: PendingChecks = dataclasses.field(default_factory=PendingChecks)
     is_disabled: bool = False
 
     def checked_scalers(self, caller: str) -> list[Scaler]:
+        """Return the scalers, after applying any overflow that no step has read yet."""
         if self.scalers is None:
             raise ArgumentError(f"Call amp.initialize() before amp.{caller}().")
+        self.checks.resolve()
         return self.scalers
 
 
@@ -82,12 +85,13 @@ def initialize(
     if any(map(precision_of, optimizers)):
         raise ArgumentError("An optimizer can go through amp.initialize() only once. Pass all of them in one list.")
 
-    precisions = [Precision(each, scalers, level.master_weights, bool(verbosity)) for each in optimizers]
+    checks = PendingChecks()
+    precisions = [Precision(each, scalers, checks, level.master_weights, bool(verbosity)) for each in optimizers]
     for model in models:
         cast_model(model, level, outputs)
     for precision, optimizer in zip(precisions, optimizers, strict=True):
         precision.attach(optimizer)
-    _latest.scalers, _latest.is_disabled = scalers, False
+    _latest.scalers, _latest.checks, _latest.is_disabled = scalers, checks, False
     return given
 
 
@@ -134,10 +138,9 @@ def scale_loss(
         yield loss.to(torch.promote_types(loss.dtype, torch.float32)) * scaler.scale
     finally:
         if not delay_unscale:
-            overflows = [precision.unscale(optimizer) for precision, optimizer in pairs]
             scaler.unskipped += 1
-            if any(overflows):
-                scaler.back_off()
+            for precision, optimizer in pairs:
+                precision.unscale(optimizer)
 
 
 def master_params(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:

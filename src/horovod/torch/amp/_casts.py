@@ -24,7 +24,7 @@ def cast_model(model: nn.Module, level: Level, outputs: torch.dtype | None) -> N
         for module in model.modules():
             if isinstance(module, nn.RNNBase):
                 module.flatten_parameters()
-    # A partial, and not a closure, so that a copy of the model runs its own weights.
+    # deepcopy() rebinds a partial but not a closure, so with a partial a copy of the model uses its own weights.
     forward = functools.partial(_forward, model.forward, dtype, level.patch_torch_functions, outputs or torch.float32)
     model.forward = functools.update_wrapper(forward, model.forward)
 

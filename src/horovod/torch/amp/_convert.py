@@ -30,7 +30,7 @@ def convert_syncbn_model(
             setattr(synced, name, getattr(module, name))
         synced._process_set = process_group
         return synced.train(module.training)
-    # Not named_children(), which lists a shared layer only once.
+    # named_children() would list a shared layer only once, and leave its other uses unconverted.
     for name, child in list(module.named_modules(remove_duplicate=False)):
         if isinstance(child, BatchNorm):
             parent, _, attribute = name.rpartition(".")

@@ -18,7 +18,7 @@ class Level:
     patch_torch_functions: bool
     keep_batchnorm_fp32: bool
     master_weights: bool
-    loss_scale: float | None  # None is dynamic
+    loss_scale: float | None  # None means a dynamic scale.
 
 
 _LEVELS = {
