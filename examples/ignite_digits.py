@@ -2,6 +2,8 @@
 
 horovodrun -np 2 python examples/ignite_digits.py
 python examples/ignite_digits.py --spawn 2
+
+Ignite gives each rank the GPU of its local rank. With more ranks than GPUs, set CUDA_VISIBLE_DEVICES="" to use the CPU.
 """
 
 import argparse

@@ -4,11 +4,35 @@ KERAS_BACKEND=torch horovodrun -np 2 python examples/keras_digits.py
 """
 
 import argparse
+import os
 
 import keras
+import torch
 from sklearn.datasets import load_digits
 
 import horovod.keras as hvd
+
+
+def choose_gpu() -> None:
+    """Give this rank one GPU, which it may share with others. Call this before Keras makes its first tensor."""
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        if gpus := tf.config.list_physical_devices("GPU"):
+            gpu = gpus[hvd.local_rank() % len(gpus)]
+            tf.config.set_visible_devices(gpu, "GPU")
+            tf.config.experimental.set_memory_growth(gpu, True)
+    elif keras.backend.backend() == "jax":
+        import jax
+
+        count = torch.cuda.device_count()  # asking JAX would start it on every GPU
+        if count:
+            jax.config.update("jax_cuda_visible_devices", str(hvd.local_rank() % count))
+        if hvd.local_size() > count:  # or the first rank on a GPU takes three quarters of its memory
+            os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    elif torch.cuda.is_available():
+        torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
+
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--epochs", type=int, default=10)
@@ -16,6 +40,7 @@ parser.add_argument("--save", metavar="FILE.keras", help="where rank 0 saves the
 args = parser.parse_args()
 
 hvd.init()
+choose_gpu()
 keras.utils.set_random_seed(hvd.rank())
 
 images, labels = load_digits(return_X_y=True)

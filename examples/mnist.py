@@ -130,7 +130,7 @@ def main() -> None:
     hvd.init()
     device = "cuda" if torch.cuda.is_available() and not args.no_cuda else "cpu"
     if device == "cuda":
-        torch.cuda.set_device(hvd.local_rank())
+        torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
     if args.checkpoint and hvd.rank() == 0:
         args.checkpoint.parent.mkdir(parents=True, exist_ok=True)
     training, test = load_data(args.data)

@@ -1,5 +1,6 @@
 """Train a ResNet on one batch of random images, and print the images per second.
 
+horovodrun -np 2 python examples/synthetic_benchmark.py --amp
 horovodrun -np 2 python examples/synthetic_benchmark.py --model resnet18 --batch-size 8 --fp16-allreduce
 """
 
@@ -76,7 +77,7 @@ def main() -> None:
     hvd.init()
     device = "cuda" if torch.cuda.is_available() and not args.no_cuda else "cpu"
     if device == "cuda":
-        torch.cuda.set_device(hvd.local_rank())
+        torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
         torch.backends.cudnn.benchmark = True
 
     torch.manual_seed(hvd.rank())

@@ -19,7 +19,9 @@ args = parser.parse_args()
 hvd.init()
 tf.keras.utils.set_random_seed(hvd.rank())
 if gpus := tf.config.list_physical_devices("GPU"):
-    tf.config.set_visible_devices(gpus[hvd.local_rank()], "GPU")
+    gpu = gpus[hvd.local_rank() % len(gpus)]
+    tf.config.set_visible_devices(gpu, "GPU")
+    tf.config.experimental.set_memory_growth(gpu, True)  # or the first rank on a GPU takes nearly all its memory
 
 images, labels = load_digits(return_X_y=True)
 images = (images / 16).astype("float32")

@@ -36,5 +36,10 @@ def to_numpy(tensor: torch.Tensor) -> Any:
     return tensor.numpy()
 
 
+def as_array(value: Any) -> Any:
+    """Like np.asarray(), which refuses a PyTorch tensor that is on a GPU or requires a gradient."""
+    return to_numpy(value.detach().cpu()) if isinstance(value, torch.Tensor) else np.asarray(value)
+
+
 def call_on_arrays(function: HostFunction, *arrays: Any) -> list[Any]:
     return [to_numpy(tensor) for tensor in function([to_torch(array) for array in arrays])]

@@ -13,6 +13,7 @@ from horovod._core.coordination import allgather_object
 from horovod._core.process_sets import global_process_set
 from horovod._errors import ArgumentError
 from horovod._keras import hooks, variables
+from horovod._keras.arrays import as_array
 from horovod._keras.library import backend, keras
 
 __all__ = [
@@ -101,7 +102,7 @@ class MetricAverageCallback(Callback):
         if logs is None or elastic.is_awaiting_sync():
             return
         backend().settle()
-        own = {name: value for name in logs if (value := np.asarray(logs[name])).dtype.kind in "biuf"}
+        own = {name: value for name in logs if (value := as_array(logs[name])).dtype.kind in "biuf"}
         tables = allgather_object(own, "metrics", global_process_set)
         for name in own:
             mean = np.mean([table[name] for table in tables if name in table], axis=0, dtype=np.float64)

@@ -129,17 +129,15 @@ class Exchange:
         sparse = [at for at, slot in enumerate(slots) if not slot.is_local and slot.part != "dense"]
         shared = {at: source for at, source in enumerate(step.sources) if source.form}
 
-        # What the ranks must know about each other travels with the gradients, and costs no round of its own.
+        # The census holds what the ranks must know about each other.
         is_comparing = self.reduction.op != ReduceOp.Adasum and _is_time_to_compare(engine)
         fingerprint = _fingerprint(step.sample_weights(extras)) if is_comparing else 0
         has_overflow = step.skips_on_overflow and not all(tensors[at].isfinite().all() for at in local)
         facts = [1, is_comparing, fingerprint, has_overflow, *(present[at] for at in shared)]
         facts += [step.is_traced and not source.is_present for source in shared.values()]
-        census = torch.tensor(facts, dtype=torch.float32, device=tensors[0].device)
+        census = torch.tensor(facts, dtype=torch.float32, device="cpu")
         sent = [tensors[at].half() if self.is_fp16 and tensors[at].is_floating_point() else tensors[at] for at in dense]
-        *reduced, census = engine.run(
-            _GradientAllreduce(engine, [*sent, census], self.name, self.reduction, [*shared.values()])
-        )
+        reduced, census = self._allreduce(engine, sent, census, [*shared.values()])
         everyone, comparing, fingerprints, overflows, *counts = census.tolist()
 
         present = list(present)
@@ -166,6 +164,19 @@ class Exchange:
         if is_comparing and math.isclose(comparing, everyone, rel_tol=1e-5):
             _warn_if_apart(fingerprint, fingerprints / everyone)
         return results, present
+
+    def _allreduce(
+        self, engine: Engine, gradients: list[torch.Tensor], census: torch.Tensor, sources: list[Source]
+    ) -> tuple[list[torch.Tensor], torch.Tensor]:
+        """Reduce the gradients and the census, which is a CPU tensor. On the CPU, one allreduce serves both."""
+        if all(gradient.is_cpu for gradient in gradients):
+            *reduced, census = engine.run(
+                _GradientAllreduce(engine, [*gradients, census], self.name, self.reduction, sources)
+            )
+            return reduced, census
+        # Reading the census back from a GPU would make the host wait for the backward pass in every step.
+        (census,) = engine.run(_GradientAllreduce(engine, [census], f"{self.name}.census", self.reduction, sources))
+        return engine.run(Allreduce(engine.channels, gradients, self.name, self.reduction, in_place=False)), census
 
 
 def _is_time_to_compare(engine: Engine) -> bool:

@@ -78,16 +78,11 @@ class HorovodStrategy(_Base):
 
     @property
     def root_device(self) -> torch.device:
-        devices, local_rank = self.parallel_devices, self.local_rank
-        if devices[0].type == "cpu":
-            return devices[0]
-        if local_rank < len(devices):
-            return devices[local_rank]
+        """The device at this rank's local rank. Where a host has more ranks than devices, ranks share them."""
+        devices = self.parallel_devices
         if len(devices) == 1 and devices[0].type == "cuda" and not devices[0].index:  # devices=1: one for each rank
-            count = torch.cuda.device_count()
-            if count == 1 or local_rank < count:
-                return torch.device("cuda", local_rank % count)
-        raise ArgumentError(f"Local rank {local_rank} has no device among {devices}. Start fewer ranks on this host.")
+            return torch.device("cuda", self.local_rank % torch.cuda.device_count())
+        return devices[self.local_rank % len(devices)]
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
