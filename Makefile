@@ -5,22 +5,39 @@ VENV ?= .venv
 TORCH ?= torch
 # Passed on to pytest or to the benchmark driver. ARGS="-m ''" adds the slow tests.
 ARGS ?=
+# For test-gpu: a Python that already has PyTorch, pytest, pytest-timeout, hypothesis, cloudpickle, psutil and pyyaml.
+# It runs Roundel from src/, so nothing is installed and no network is needed:
+#   make test-gpu GPU_PYTHON=python3
+GPU_PYTHON ?=
 
 BIN := $(abspath $(VENV))/bin
 # Named after the requirement, so that asking for another PyTorch installs it.
 STAMP := $(VENV)/.installed-$(firstword $(shell echo '$(TORCH)' | cksum))
 INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check
+ifeq ($(GPU_PYTHON),)
 export PATH := $(BIN):$(PATH)
+endif
 # Or every rank would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-extras install-extras lint bench
+.PHONY: demo test test-gpu test-extras install-extras lint bench
 
 demo: $(STAMP)
 	"$(BIN)/horovodrun" -np 2 python examples/digits.py
 
 test: $(STAMP)
 	"$(BIN)/python" -m pytest $(ARGS)
+
+# The driver is checked first, so that a machine without a GPU fails before anything is installed.
+test-gpu: RUN = PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" "$(or $(GPU_PYTHON),$(BIN)/python)"
+test-gpu:
+	@nvidia-smi -L 2>/dev/null | grep GPU || { echo "test-gpu needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
+	$(if $(GPU_PYTHON),,$(MAKE) "$(STAMP)")
+	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"PyTorch {torch.__version__} cannot use the GPU.")'
+	$(RUN) -m pytest -m gpu -rfEs tests/pytorch tests/test_examples.py $(ARGS)
+	$(RUN) benchmarks/gpu_overhead.py
+	$(RUN) -m horovod.runner -np 2 "$(or $(GPU_PYTHON),$(BIN)/python)" benchmarks/gpu_overhead.py --backend nccl
+	$(RUN) -m horovod.runner -np 2 "$(or $(GPU_PYTHON),$(BIN)/python)" benchmarks/gpu_overhead.py --backend gloo
 
 install-extras: $(STAMP)-extras
 

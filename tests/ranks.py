@@ -24,8 +24,11 @@ class Job(NamedTuple):
     transport: str
     overlap: str
     hosts: str = ""  # a letter for each rank; those with the same one share a /dev/shm
+    device: str = "cpu"  # the type of what own_device() returns in its ranks
 
     def __str__(self):
+        if self.device == "cuda":
+            return f"cuda-{self.transport}{self.size}"
         return self.hosts or f"{'shm' if self.transport == 'auto' else self.transport}{self.size}"
 
 
@@ -42,6 +45,7 @@ class Pool:
         self.folder = tempfile.TemporaryDirectory()
         address = os.path.join(self.folder.name, "socket")
         variables = {"ROUNDEL_TRANSPORT": job.transport, "ROUNDEL_OVERLAP": job.overlap, "OMP_NUM_THREADS": "1"}
+        variables["TEST_DEVICE"] = job.device
         if job.overlap == "always":
             variables["HOROVOD_FUSION_THRESHOLD"] = "128"
         self.log = Path(self.folder.name, "log")
@@ -82,6 +86,11 @@ class Pool:
 pools = {}
 
 
+def marked(jobs):
+    """The jobs as pytest parameters, with the `gpu` mark on those that need one."""
+    return [pytest.param(job, marks=[pytest.mark.gpu] * (job.device == "cuda"), id=str(job)) for job in jobs]
+
+
 def on_ranks(*jobs):
     """Run the test on every rank of each job, after hvd.init(). Its arguments must be picklable."""
 
@@ -102,7 +111,7 @@ def on_ranks(*jobs):
         signature = inspect.signature(test)
         job = inspect.Parameter("job", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         launch.__signature__ = signature.replace(parameters=[job, *signature.parameters.values()])
-        return pytest.mark.parametrize("job", jobs or ALL_JOBS, ids=str)(launch)
+        return pytest.mark.parametrize("job", marked(jobs or ALL_JOBS))(launch)
 
     return decorate
 

@@ -1,11 +1,13 @@
 """Each example, run small as a user would run it. test_packaging.py runs digits.py."""
 
 import gzip
+import importlib.util
 import json
 import os
 import re
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,12 +19,16 @@ from ranks import HOROVODRUN, load
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 TWO_HOSTS = "127.0.0.1:1,127.0.0.2:1"
 mnist = load(EXAMPLES / "mnist.py")
+SMALL_RESNET = ["--model", "resnet18", "--width", 4, "--image-size", 32, "--batch-size", 8]
+# Under "auto", ranks that share a GPU are staged through the CPU.
+ON_GPU = [pytest.param(transport, marks=pytest.mark.gpu) for transport in ("nccl", "auto")]
 
 
-def run_example(name, *arguments, flags=()):
+def run_example(name, *arguments, flags=(), **variables):
+    """Without variables of its own, the job sees no GPU."""
     done = subprocess.run(
         [*HOROVODRUN, "-np", "2", *flags, *warm_python.command(), EXAMPLES / name, *map(str, arguments)],
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+        env=os.environ | {"OMP_NUM_THREADS": "1"} | (variables or {"CUDA_VISIBLE_DEVICES": ""}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -54,13 +60,46 @@ def stripes(tmp_path):
 
 @pytest.mark.parametrize("flags", [[], ["--amp", "--fp16-allreduce"]], ids=["float32", "float16"])
 def test_synthetic_benchmark_trains_and_prints_a_rate(flags):
-    sizes = "--model resnet18 --width 4 --image-size 32 --batch-size 8"
     counts = "--num-warmup-batches 1 --num-batches-per-iter 3 --num-iters 2"
-    output = run_example("synthetic_benchmark.py", *sizes.split(), *counts.split(), *flags)
+    output = run_example("synthetic_benchmark.py", *SMALL_RESNET, *counts.split(), *flags)
     ((first, last),) = re.findall(r"2 ranks on cpu, loss ([\d.]+) -> ([\d.]+)", output)
     (rate,) = re.findall(r"([\d.]+) images per second", output)
     assert float(last) < float(first)
     assert float(rate) > 0
+
+
+@pytest.mark.parametrize("transport", ON_GPU)
+@pytest.mark.parametrize("flags", [[], ["--fp16-allreduce"]], ids=["float32", "float16"])
+def test_synthetic_benchmark_trains_on_the_gpu(transport, flags):
+    output = run_example("synthetic_benchmark.py", "--amp", "--num-iters", 2, *flags, ROUNDEL_TRANSPORT=transport)
+    ((first, last),) = re.findall(r"resnet50, 2 ranks on cuda, loss ([\d.]+) -> ([\d.]+)", output)
+    assert float(last) < float(first)
+    assert ("through the CPU" in output) == (transport == "auto" and torch.cuda.device_count() == 1)
+
+
+@pytest.mark.parametrize("transport", [*ON_GPU, pytest.param("gloo", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("library", ["lightning", "torch", "jax"], ids=["lightning", "keras-torch", "keras-jax"])
+def test_lightning_and_keras_learn_the_digits(transport, library):
+    framework = "lightning" if library == "lightning" else "keras"
+    for package in (framework, library, "sklearn"):
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"needs {package}")
+    if library == "jax" and transport != "gloo" and not importlib.util.find_spec("jax_plugins"):
+        pytest.skip("needs a CUDA build of JAX")
+    output = run_example(f"{framework}_digits.py", "--epochs", 4, ROUNDEL_TRANSPORT=transport, KERAS_BACKEND=library)
+    assert float(re.findall(r"accuracy:? ([\d.]+)", output)[-1]) > 0.7
+
+
+def test_the_gpu_benchmark_runs_on_the_cpu():
+    output = run_example("../benchmarks/gpu_overhead.py", "--device", "cpu", "--turns", 1, "--steps", 1)
+    assert re.findall(r"(\w+): .*DDP's step / Roundel's [\d.]+", output) == ["resnet50", "transformer", "deep"]
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_says_that_it_needs_a_gpu():
+    command = [sys.executable, EXAMPLES.parent / "benchmarks" / "gpu_overhead.py"]
+    done = subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
+    assert done.returncode == 2 and "no CUDA GPU" in done.stderr
 
 
 @pytest.mark.parametrize(("name", "parameters"), [("resnet18", 11_689_512), ("resnet50", 25_557_032)])

@@ -29,7 +29,8 @@ def command():
     address = os.path.join(folder.name, "socket")
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
         serving = [sys.executable, __file__, "serve", str(listener.fileno())]
-        variables = os.environ | {"OMP_NUM_THREADS": "1"}
+        # A forked process cannot use CUDA if its parent has, and by default torch.cuda.is_available() counts as use.
+        variables = os.environ | {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         server = subprocess.Popen(serving, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], env=variables)
     atexit.register(lambda: (server.communicate(), folder.cleanup()))
     stand_in = [sys.executable, "-S", __file__, address]

@@ -14,6 +14,7 @@ class KerasJob(NamedTuple):
     transport: str = "auto"
     overlap: str = "never"
     hosts: str = ""
+    device: str = "cpu"
 
     def __str__(self):
         return self.flavor

@@ -1,11 +1,20 @@
 """Comparing a distributed loop with the same loop in one plain process."""
 
 import itertools
+import os
 
 import torch
 from torch import nn
 
 import horovod.torch as hvd
+
+
+def own_device():
+    """The CPU, or in a job on GPUs this rank's GPU, which becomes the current one."""
+    if os.environ.get("TEST_DEVICE") != "cuda":
+        return torch.device("cpu")
+    torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def mlp(*widths):
@@ -17,7 +26,7 @@ def batches(ranks):
     def rows(step, rank):
         return torch.randn(4, 4, generator=torch.Generator().manual_seed(1000 * step + rank))
 
-    return lambda step: torch.cat([rows(step, rank) for rank in ranks])
+    return lambda step: torch.cat([rows(step, rank) for rank in ranks]).to(own_device())
 
 
 def assert_matches_one_process(loop, tolerance=1e-9, dtype=torch.float64):
@@ -38,7 +47,7 @@ def assert_matches_one_process(loop, tolerance=1e-9, dtype=torch.float64):
 def assert_replicas_identical(state):
     first, *others = hvd.allgather_object(state)
     for other in others:
-        torch.testing.assert_close(other, first, rtol=0, atol=0)
+        torch.testing.assert_close(other, first, rtol=0, atol=0, check_device=False)
 
 
 def fit(model, optimizer, batch, steps):

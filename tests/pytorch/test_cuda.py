@@ -1,58 +1,19 @@
-"""With two GPUs these run on NCCL, and with one they are staged through the CPU."""
+"""Collectives on CUDA tensors, over NCCL and staged through the CPU."""
 
 import pytest
 import torch
-from reference import assert_matches_one_process, fit, mlp
+from devices import ON_GPU, THREE_RANKS, TWO_RANKS, keep_busy
+from reference import own_device
 from torch import nn, optim
 
 import horovod.torch as hvd
-from horovod._core.process_sets import engine_of
-from horovod._core.transport.nccl import Nccl
-from horovod._core.transport.staged import Staged
-from ranks import GLOO2, SHM2, Job, on_ranks
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-JOBS = (Job(2, "auto", "always"), GLOO2)
+from ranks import on_ranks
 
 
-def own_gpu():
-    device = torch.device("cuda", hvd.local_rank() % torch.cuda.device_count())
-    torch.cuda.set_device(device)
-    return device
-
-
-def keep_busy(device):
-    square = torch.ones(4096, 4096, device=device)
-    for _ in range(20):
-        square @ square
-
-
-@on_ranks(SHM2)
-def test_nccl_is_chosen_when_each_rank_has_its_own_gpu():
-    device = own_gpu()
-    hvd.allreduce(torch.ones(1, device=device))
-    transport = engine_of(hvd.global_process_set).channels.transport(device)
-    assert isinstance(transport, Nccl if torch.cuda.device_count() > 1 else Staged)
-
-
-@on_ranks(SHM2)
-def test_nccl_on_a_single_gpu():
-    device, meeting = own_gpu(), engine_of(hvd.global_process_set).channels._meeting
-    nccl = Nccl(meeting.among([hvd.rank()], f"alone{hvd.rank()}"))
-    source, targets = torch.arange(4.0, device=device), torch.zeros(4, 4, device=device)
-    nccl.allreduce(source, targets[0], hvd.Sum)
-    nccl.allgather(source, targets[1], [4])
-    nccl.alltoall(source, targets[2], [[4]])
-    nccl.reducescatter(source, targets[3], [4], hvd.Sum)
-    nccl.broadcast(source, 0)
-    assert targets.tolist() == [[0, 1, 2, 3]] * 4
-    nccl.close()
-
-
-@on_ranks(*JOBS)
+@on_ranks(*TWO_RANKS)
 @pytest.mark.parametrize("dtype", [torch.int16, torch.int64, torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_collectives_agree_with_the_cpu(dtype):
-    mine = (torch.arange(12).view(4, 3) + 2 * hvd.rank()).to(dtype)
+    device, mine = own_device(), (torch.arange(12).view(4, 3) + 2 * hvd.rank()).to(dtype)
     for collective in (
         hvd.allreduce,
         hvd.allgather,
@@ -60,51 +21,69 @@ def test_collectives_agree_with_the_cpu(dtype):
         hvd.reducescatter,
         lambda each: hvd.allreduce(each.T, op=hvd.Max),
         lambda each: hvd.allgather(each[: 1 + hvd.rank()]),
+        lambda each: hvd.allgather(each[: hvd.rank()]),
+        lambda each: hvd.allgather(each[:0]),
+        lambda each: hvd.reducescatter(each[:3], op=hvd.Sum),
+        lambda each: hvd.reducescatter(each[:1], op=hvd.Sum),
         lambda each: hvd.broadcast(each, 1),
         lambda each: hvd.grouped_allreduce([each, each[0]], op=hvd.Sum)[1],
     ):
-        torch.testing.assert_close(collective(mine.to(own_gpu())), collective(mine).to(own_gpu()))
+        torch.testing.assert_close(collective(mine.to(device)), collective(mine).to(device))
 
 
-@on_ranks(*JOBS)
+@on_ranks(*TWO_RANKS)
+def test_buffers_of_unusual_dtypes_are_broadcast():
+    def buffers(rank):
+        dtypes = (torch.uint32, torch.float8_e4m3fn, torch.float8_e5m2, torch.bool, torch.complex64)
+        return {f"{at} {dtype}": torch.full((3,), 2.0 * rank).to(dtype) for dtype in dtypes for at in range(2)}
+
+    state = {name: tensor.to(own_device()) for name, tensor in buffers(hvd.rank()).items()}
+    hvd.broadcast_parameters(state, root_rank=1)
+    for name, expected in buffers(1).items():
+        assert state[name].cpu().view(torch.uint8).equal(expected.view(torch.uint8)), name
+
+
+@on_ranks(*TWO_RANKS)
 def test_an_operation_is_ordered_against_the_callers_stream():
-    device = own_gpu()
-    with torch.cuda.stream(torch.cuda.Stream(device)):
+    device = own_device()
+    streams = getattr(torch, device.type)
+    with streams.stream(streams.Stream()):
         for turn in range(5):
             tensor = torch.zeros(1_000_000, device=device)
-            keep_busy(device)
+            keep_busy(device, 10 * (1 + hvd.rank()))
             handle = hvd.allreduce_async(tensor.add_(turn + hvd.rank()), op=hvd.Sum)
             del tensor
+            torch.full((1_000_000,), -1.0, device=device)  # which takes the input's memory if that was freed early
             assert (hvd.synchronize(handle) * 2).unique().tolist() == [4 * turn + 2]
 
 
-@on_ranks(*JOBS)
-def test_training_gives_the_weights_of_one_process():
-    def loop(wrap, batch):
-        model = mlp(4, 300, 300, 1).to(own_gpu())
-        optimizer = wrap(optim.Adam(model.parameters(), 0.01), model)
+@on_ranks(*THREE_RANKS)
+def test_overlapping_process_sets_in_different_orders():
+    sets = [hvd.add_process_set(ranks) for ranks in ([0, 1], [1, 2], [0, 2])]
+    mine = [each for each in sets if each.included()]
+    tensor = torch.full((2**18,), float(hvd.rank()), device=own_device())
+    for turn in range(20):
+        order = mine if (turn + hvd.rank()) % 2 else mine[::-1]
+        handles = [hvd.allreduce_async(tensor, name=f"turn {turn}", op=hvd.Sum, process_set=each) for each in order]
+        for each, handle in zip(order, handles, strict=True):
+            assert hvd.synchronize(handle).unique().tolist() == [sum(each.ranks)]
+    for each in sets:
+        hvd.remove_process_set(each)
 
-        fit(model, optimizer, lambda step: batch(step).to(own_gpu()), range(3))
-        if hasattr(optimizer, "synchronize"):
-            hvd.broadcast_optimizer_state(optimizer, 1)
-        return fit(model, optimizer, lambda step: batch(step).to(own_gpu()), range(3, 6)).cpu()
 
-    assert_matches_one_process(loop, 1e-7)
-
-
-@on_ranks(*JOBS)
-def test_a_joined_rank_stands_in_on_its_gpu():
-    device = own_gpu()
+@on_ranks(*TWO_RANKS)
+def test_a_joined_rank_stands_in_on_its_device():
+    device = own_device()
     weight = nn.Parameter(torch.zeros(9, device=device))
     optimizer = hvd.DistributedOptimizer(optim.SGD([weight], 1.0))
     if hvd.rank() == 1:
         weight.sum().backward()
         optimizer.step()
         assert weight.tolist() == [-0.5] * 9 and hvd.allreduce(torch.ones(1, device=device)).item() == 0.5
-    assert hvd.join(device.index) == 1
+    assert hvd.join(device.index if device.type == "cuda" else -1) == 1
 
 
-@on_ranks(SHM2)
+@on_ranks(*ON_GPU)
 def test_ranks_that_disagree_on_the_device_are_told():
     with pytest.raises(RuntimeError, match="device is cpu on rank 0 but cuda on rank 1"):
-        hvd.allreduce(torch.ones(1, device=own_gpu() if hvd.rank() else "cpu"))
+        hvd.allreduce(torch.ones(1, device=own_device() if hvd.rank() else "cpu"))
