@@ -1,18 +1,103 @@
+import contextlib
 import copy
+import functools
 import itertools
+from unittest import mock
 
 import pytest
 import torch
+from dispatch_counter import count_dispatches
 from reference import assert_matches_one_process, fit
 from torch import nn
 from torch.testing import assert_close
 
 import horovod.torch as hvd
-from horovod.torch import amp
+from horovod.torch import amp, sync_batch_norm
 from ranks import GLOO2, SHM2, SHM3, on_ranks
+
+FUSED_KERNELS = [
+    "batch_norm_stats",
+    "batch_norm_gather_stats_with_counts",
+    "batch_norm_elemt",
+    "batch_norm_backward_reduce",
+    "batch_norm_backward_elemt",
+]
+
+
+class ReferenceKernels:
+    """CPU versions of PyTorch's fused CUDA kernels, which also check the argument conventions of those kernels."""
+
+    @staticmethod
+    def channels_last(rows, *statistics):
+        formats = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
+        assert rows.numel() and any(rows.is_contiguous(memory_format=each) for each in formats)
+        wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        assert all(each is None or (each.dtype == wide.dtype and each.is_contiguous()) for each in statistics)
+        return wide.movedim(1, -1)
+
+    def batch_norm_stats(self, rows, eps):
+        variance, mean = torch.var_mean(self.channels_last(rows).flatten(0, -2), 0, correction=0)
+        return mean, (variance + eps).rsqrt()
+
+    def batch_norm_gather_stats_with_counts(
+        self, _, means, inverse_stds, running_mean, running_var, momentum, eps, counts
+    ):
+        assert counts.dtype == running_mean.dtype == means.dtype and counts.shape == means.shape[:1]
+        # Merging the ranks in order gives NaN if the first is empty, or if an inverse standard deviation is zero.
+        total = mean = squares = 0
+        for count, own_mean, inverse_std in zip(counts, means, inverse_stds, strict=True):
+            share, gap = count / (total + count), own_mean - mean
+            squares = squares + (inverse_std**-2 - eps) * count + gap**2 * total * share
+            total, mean = total + count, mean + gap * share
+        running_mean.lerp_(mean, momentum)
+        running_var.lerp_(squares / (total - 1), momentum)
+        return mean, (squares / total + eps).rsqrt()
+
+    def batch_norm_elemt(self, rows, weight, bias, mean, inverse_std, eps):
+        output = (self.channels_last(rows, weight, bias, mean, inverse_std) - mean) * inverse_std
+        return (output if weight is None else output * weight + bias).movedim(-1, 1).to(rows.dtype)
+
+    def batch_norm_backward_reduce(self, gradient, rows, mean, inverse_std, weight, for_rows, for_weight, for_bias):
+        assert gradient.dtype == rows.dtype and for_rows and (weight is not None or not (for_weight or for_bias))
+        gradient, rows = (
+            self.channels_last(each, mean, inverse_std, weight).flatten(0, -2) for each in (gradient, rows)
+        )
+        plain, centered = gradient.sum(0), (gradient * (rows - mean)).sum(0)
+        return plain, centered, centered * inverse_std if for_weight else None, plain.clone() if for_bias else None
+
+    def batch_norm_backward_elemt(self, gradient, rows, mean, inverse_std, weight, plain, centered, counts):
+        assert counts.dtype == torch.int32 and counts.is_contiguous()
+        slope = (self.channels_last(rows, mean, inverse_std, weight, plain, centered) - mean) * inverse_std**2
+        result = (self.channels_last(gradient) - (plain + slope * centered) / counts.sum()) * inverse_std
+        return (result if weight is None else result * weight).movedim(-1, 1).to(rows.dtype)
+
+
+@contextlib.contextmanager
+def cuda_code_on_the_cpu():
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        for name in FUSED_KERNELS:
+            library.impl(name, getattr(ReferenceKernels(), name), "CPU")
+        with mock.patch.object(sync_batch_norm, "_kernels_for", lambda _: sync_batch_norm._CudaKernels()):
+            yield
+    finally:
+        library._destroy()
+
+
+def with_both_kernels(test):
+    """Run the test with the portable kernels, and then with the CUDA code."""
+
+    @functools.wraps(test)
+    def run():
+        test()
+        with cuda_code_on_the_cpu():
+            test()
+
+    return run
 
 
 @on_ranks(SHM3)
+@with_both_kernels
 def test_it_matches_one_process():
     torch.manual_seed(0)
     options = [{}, {"momentum": None}, {"affine": False}, {"track_running_stats": False}]
@@ -45,6 +130,7 @@ def test_training_a_converted_model():
 
 
 @on_ranks(SHM2)
+@with_both_kernels
 def test_half_inputs_whose_squares_do_not_fit():
     torch.manual_seed(0)
     for dtype in torch.float16, torch.bfloat16:
@@ -57,6 +143,7 @@ def test_half_inputs_whose_squares_do_not_fit():
 
 
 @on_ranks(SHM2, GLOO2)
+@with_both_kernels
 def test_beside_a_joined_rank():
     if hvd.rank() == 0:
         rows, slopes = torch.randn(5, 2, requires_grad=True), torch.randn(5, 2)
@@ -65,6 +152,44 @@ def test_beside_a_joined_rank():
             (got, torch.autograd.grad(got, rows, slopes)), (expected, torch.autograd.grad(expected, rows, slopes))
         )
     hvd.join()
+
+
+@on_ranks(SHM3)
+@with_both_kernels
+def test_a_gradient_penalty_matches_one_process():
+    torch.manual_seed(0)
+    for affine, has_head, sizes in itertools.product([True, False], [True, False], [(1, 2, 4), (0, 5, 2)]):
+        head = [nn.Tanh(), nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3), nn.Tanh()] if has_head else []
+        plain = nn.Sequential(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3, affine=affine), *head).double()
+        for parameter in plain.parameters():
+            nn.init.normal_(parameter)
+        synced = amp.convert_syncbn_model(copy.deepcopy(plain))
+        whole = torch.randn(2, 7, 3, 2, dtype=torch.float64)
+        for model, (rows, slopes) in (plain, whole), (synced, whole.split(sizes, 1)[hvd.rank()]):
+            rows = rows.clone().requires_grad_()
+            (gradient,) = torch.autograd.grad(model(rows), rows, slopes, create_graph=True)
+            gradient.square().sum().backward()
+        for ours, theirs in zip(synced.parameters(), plain.parameters(), strict=True):
+            own, expected = (torch.zeros_like(each) if each.grad is None else each.grad for each in (ours, theirs))
+            assert_close(hvd.allreduce(own, op=hvd.Sum), expected)
+
+
+def count_both_passes(momentum):
+    norm, rows = hvd.SyncBatchNorm(3, momentum=momentum), torch.randn(2, 5, 3).mT.requires_grad_()
+    slopes = torch.ones(()).expand(rows.shape)
+    with count_dispatches() as counts:
+        torch.autograd.grad(norm(rows), [rows, *norm.parameters()], slopes)
+    return counts
+
+
+@on_ranks(SHM2)
+def test_a_step_makes_no_read_and_cuda_uses_the_fused_kernels():
+    for momentum in 0.1, None:
+        assert count_both_passes(momentum).reads == []
+        with cuda_code_on_the_cpu():
+            counts = count_both_passes(momentum)
+        assert counts.reads == [] and len(counts.operations) <= 30
+        assert [name for name in counts.operations if name.startswith("batch_norm")] == FUSED_KERNELS
 
 
 @on_ranks(SHM2)

@@ -12,7 +12,7 @@ from horovod._core.process_sets import ProcessSet, global_process_set
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._errors import ArgumentError
 from horovod._torch_private import BATCH_NORM_CHECK, BatchNorm
-from horovod.torch._allreduce import allreduce_
+from horovod.torch._allreduce import allreduce, allreduce_
 
 __all__ = ["SyncBatchNorm"]
 
@@ -23,7 +23,7 @@ class SyncBatchNorm(BatchNorm):
     Whenever it uses batch statistics, every rank that has not joined must run it, forward and backward.
     """
 
-    _process_set: ProcessSet | None = None  # all ranks
+    _process_set: ProcessSet | None = None  # None means all ranks.
 
     def __init__(
         self,
@@ -46,21 +46,30 @@ class SyncBatchNorm(BatchNorm):
         if (not self.training and self.running_mean is not None) or ranks.size() == 1 or not ranks.included():
             return super().forward(input)
         self._check_shape(input)
-        count, mean, variance = _statistics(input.detach(), ranks)
-        if count == 1 and not elastic.is_awaiting_sync():
+        kernels = _kernels_for(input)
+        input = kernels.with_supported_layout(input)
+        counts, means, inverse_stds = _gather_statistics(kernels, input.detach(), self.eps, ranks)
+        # The total matters here only if it is below 2, which this rank's own count usually rules out without a read.
+        own_count = input.numel() // self.num_features
+        known_count = own_count if own_count > 1 else int(counts.sum())
+        if known_count == 1 and not elastic.is_awaiting_sync():
             raise ArgumentError("SyncBatchNorm needs more than 1 value per channel, and all ranks together have 1.")
-        if self.training and self.track_running_stats:
-            self._track(count, mean, variance)
-        return _Normalize.apply(input, self.weight, self.bias, mean, (variance + self.eps).rsqrt(), count, ranks)
+        if known_count == 0:
+            counts = torch.ones_like(counts)  # This avoids a division by zero. There is nothing to normalize.
+        mean, inverse_std, unbiased_variance = kernels.combine(input.detach(), counts, means, inverse_stds, self.eps)
+        if self.training and self.track_running_stats and self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_(1)
+            if known_count > 1:
+                self._update_running_statistics(mean, unbiased_variance, self.num_batches_tracked)
+        return _Normalize.apply(input, self.weight, self.bias, mean, inverse_std, counts, self.eps, ranks)
 
-    def _track(self, count: int, mean: Tensor, variance: Tensor) -> None:
-        if self.num_batches_tracked is None or self.running_mean is None or self.running_var is None:
-            return
-        self.num_batches_tracked.add_(1)
-        if count > 1:
-            momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-            for running, new in (self.running_mean, mean), (self.running_var, variance * count / (count - 1)):
-                running.copy_(running.double().lerp(new, momentum))
+    def _update_running_statistics(self, mean: Tensor, variance: Tensor, batches: Tensor) -> None:
+        momentum: Any = batches.to(mean.dtype).reciprocal() if self.momentum is None else self.momentum
+        for running, new in (self.running_mean, mean), (self.running_var, variance):
+            if running is not None and running.dtype == new.dtype:
+                running.lerp_(new, momentum)
+            elif running is not None:
+                running.copy_(running.to(new.dtype).lerp(new, momentum))
 
 
 setattr(SyncBatchNorm, BATCH_NORM_CHECK, SyncBatchNorm._check_shape)
@@ -78,31 +87,170 @@ def _per_channel(values: Tensor, like: Tensor) -> Tensor:
     return values.to(like.dtype).view(-1, *[1] * (like.ndim - 2))
 
 
+def _centered(rows: Tensor, mean: Tensor) -> Tensor:
+    wide = _widened(rows)
+    return wide - _per_channel(mean, wide)
+
+
+def _gain(inverse_std: Tensor, weight: Tensor | None) -> Tensor:
+    return inverse_std if weight is None else inverse_std * weight
+
+
+def _cast(values: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return None if values is None else values.to(dtype).contiguous()
+
+
+class _PortableKernels:
+    """The steps of batch normalization in ordinary tensor operations, for any device.
+
+    Statistics are per channel, and an inverse standard deviation is 1 / sqrt(biased variance + eps).
+    Of the methods that compute something, only combine() is called with an empty input.
+    """
+
+    def with_supported_layout(self, values: Tensor) -> Tensor:
+        return values
+
+    def statistics_dtype(self, rows: Tensor) -> torch.dtype:
+        return torch.float64
+
+    def statistics(self, rows: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """Return the mean and the inverse standard deviation of this rank's rows."""
+        variance, mean = torch.var_mean(_widened(rows), _all_but_channels(rows), correction=0)
+        return mean.double(), (variance.double() + eps).rsqrt()
+
+    def combine(
+        self, rows: Tensor, counts: Tensor, means: Tensor, inverse_stds: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """From each rank's statistics, return the overall mean, inverse standard deviation and unbiased variance."""
+        total = counts.sum()
+        shares = counts / total
+        mean = shares @ means
+        padded_variance = shares @ (inverse_stds.pow(-2) + (means - mean).square())
+        return mean, padded_variance.rsqrt(), (padded_variance - eps).clamp_min(0) * (total / (total - 1))
+
+    def normalize(
+        self, rows: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, inverse_std: Tensor, eps: float
+    ) -> Tensor:
+        output = _centered(rows, mean)
+        output *= _per_channel(_gain(inverse_std, weight), output)
+        if bias is not None:
+            output += _per_channel(bias, output)
+        return output.to(rows.dtype)
+
+    def gradient_sums(
+        self, gradient: Tensor, rows: Tensor, mean: Tensor, inverse_std: Tensor, weight: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return this rank's sums of `gradient` and `gradient * (rows - mean)`, and the weight and bias gradients."""
+        gradient, dims = _widened(gradient), _all_but_channels(rows)
+        plain, centered = gradient.sum(dims), _centered(rows, mean).mul_(gradient).sum(dims)
+        return plain.double(), centered.double(), centered * inverse_std, plain
+
+    def input_gradient(
+        self,
+        gradient: Tensor,
+        rows: Tensor,
+        mean: Tensor,
+        inverse_std: Tensor,
+        weight: Tensor | None,
+        sums: Tensor,
+        counts: Tensor,
+    ) -> Tensor:
+        """`sums` holds the first two results of gradient_sums(), added over all ranks."""
+        offset, covariance = sums / counts.sum()
+        result = _centered(rows, mean)
+        result.mul_(_per_channel(-covariance * inverse_std.square(), result)).sub_(_per_channel(offset, result))
+        return result.add_(gradient).mul_(_per_channel(_gain(inverse_std, weight), result))
+
+
+class _CudaKernels(_PortableKernels):
+    """The same steps with PyTorch's fused kernels, which exist only for CUDA."""
+
+    def with_supported_layout(self, values: Tensor) -> Tensor:
+        formats = torch.channels_last, torch.channels_last_3d
+        return values if any(values.is_contiguous(memory_format=each) for each in formats) else values.contiguous()
+
+    def statistics_dtype(self, rows: Tensor) -> torch.dtype:
+        return torch.promote_types(rows.dtype, torch.float32)
+
+    def statistics(self, rows: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        return torch.batch_norm_stats(rows, eps)
+
+    def combine(
+        self, rows: Tensor, counts: Tensor, means: Tensor, inverse_stds: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        # The kernel divides by the count so far as it merges the ranks in order, so an empty rank must not be first.
+        # Sorting puts the empty ranks last. Removing them would make the host wait for the shape of the result.
+        counts, order = counts.sort(descending=True, stable=True)
+        # With a momentum of 1, the kernel writes this batch's statistics into the running statistics that it is given.
+        # The layer's own buffers would not do: the kernel needs the counts in their dtype, which may be float16.
+        batch_mean, unbiased_variance = means.new_zeros((2, means.shape[1]))
+        mean, inverse_std = torch.batch_norm_gather_stats_with_counts(
+            rows,
+            means.index_select(0, order),
+            inverse_stds.index_select(0, order),
+            batch_mean,
+            unbiased_variance,
+            1.0,
+            eps,
+            counts,
+        )
+        return mean, inverse_std, unbiased_variance
+
+    def normalize(
+        self, rows: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, inverse_std: Tensor, eps: float
+    ) -> Tensor:
+        return torch.batch_norm_elemt(rows, _cast(weight, mean.dtype), _cast(bias, mean.dtype), mean, inverse_std, eps)
+
+    def gradient_sums(
+        self, gradient: Tensor, rows: Tensor, mean: Tensor, inverse_std: Tensor, weight: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        is_affine = weight is not None
+        return torch.batch_norm_backward_reduce(
+            gradient, rows, mean, inverse_std, _cast(weight, mean.dtype), True, is_affine, is_affine
+        )
+
+    def input_gradient(
+        self,
+        gradient: Tensor,
+        rows: Tensor,
+        mean: Tensor,
+        inverse_std: Tensor,
+        weight: Tensor | None,
+        sums: Tensor,
+        counts: Tensor,
+    ) -> Tensor:
+        return torch.batch_norm_backward_elemt(
+            gradient, rows, mean, inverse_std, _cast(weight, mean.dtype), sums[0], sums[1], counts.int()
+        )
+
+
+def _kernels_for(rows: Tensor) -> _PortableKernels:
+    return _CudaKernels() if rows.is_cuda else _PortableKernels()
+
+
 def _sum_(values: Tensor, name: str, ranks: ProcessSet) -> Tensor:
     return values if elastic.is_awaiting_sync() else allreduce_(values, name=name, op=ReduceOp.Sum, process_set=ranks)
 
 
-def _statistics(rows: Tensor, ranks: ProcessSet) -> tuple[int, Tensor, Tensor]:
-    """The count, mean and biased variance over all ranks, in float64."""
-    # A gather, done as a sum so that a joined rank can stand in. A sum of squares would be smaller, but would cancel.
-    table = rows.new_zeros((3, ranks.size() or 1, rows.shape[1]), dtype=torch.float64)
+def _gather_statistics(
+    kernels: _PortableKernels, rows: Tensor, eps: float, ranks: ProcessSet
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return every rank's count of values per channel, means and inverse standard deviations."""
+    # Each rank fills its own row of a table of zeros. Summing the tables gathers the rows, and unlike an allgather it
+    # lets a joined rank contribute zeros. Sums of squares would need less space, but lose precision to cancellation.
+    channels = rows.shape[1]
+    table = rows.new_zeros((ranks.size() or 1, 1 + 2 * channels), dtype=kernels.statistics_dtype(rows))
     if rows.numel():
-        own = table[:, ranks.rank()]
-        own[0] = rows.numel() // rows.shape[1]
-        own[1], own[2] = torch.var_mean(_widened(rows), _all_but_channels(rows), correction=0)
-    counts, variances, means = _sum_(table, "SyncBatchNorm.forward", ranks)
-    count = int(counts[:, 0].sum())
-    shares = counts / max(count, 1)
-    mean = (shares * means).sum(0)
-    return count, mean, (shares * (variances + (means - mean).square())).sum(0)
-
-
-def _standardized(rows: Tensor, mean: Tensor, inverse_std: Tensor) -> Tensor:
-    wide = _widened(rows)
-    return (wide - _per_channel(mean, wide)).mul_(_per_channel(inverse_std, wide))
+        count = table.new_full((1,), rows.numel() // channels)
+        torch.cat([count, *kernels.statistics(rows, eps)], out=table[ranks.rank()])
+    counts, means, inverse_stds = _sum_(table, "SyncBatchNorm.forward", ranks).split([1, channels, channels], dim=1)
+    # An empty rank's zeros would stand for an infinite variance, which gives NaN even with a count of zero.
+    return counts[:, 0], means, inverse_stds.masked_fill(counts == 0, 1)
 
 
 class _Normalize(torch.autograd.Function):
+    """The gradients of the weight and the bias cover only this rank's rows, because the optimizer reduces them."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -111,27 +259,54 @@ class _Normalize(torch.autograd.Function):
         bias: Tensor | None,
         mean: Tensor,
         inverse_std: Tensor,
-        count: int,
+        counts: Tensor,
+        eps: float,
         ranks: ProcessSet,
     ) -> Tensor:
-        ctx.save_for_backward(rows, weight, mean, inverse_std)
-        ctx.count, ctx.ranks = count, ranks
-        output = _standardized(rows, mean, inverse_std if weight is None else inverse_std * weight)
-        if bias is not None:
-            output += _per_channel(bias, output)
-        return output.to(rows.dtype)
+        ctx.save_for_backward(rows, weight, mean, inverse_std, counts)
+        ctx.eps, ctx.ranks = eps, ranks
+        if not rows.numel():
+            return torch.empty_like(rows)
+        return _kernels_for(rows).normalize(rows, weight, bias, mean, inverse_std, eps)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight, mean, inverse_std = ctx.saved_tensors
-        standard, gradient, dims = _standardized(rows, mean, inverse_std), _widened(gradient), _all_but_channels(rows)
-        # These two stay this rank's own, since the optimizer reduces them.
-        of_weight, of_bias, of_rows = (gradient * standard).sum(dims), gradient.sum(dims), None
-        if ctx.needs_input_grad[0]:
-            sums = _sum_(torch.stack([of_weight, of_bias]).double(), "SyncBatchNorm.backward", ctx.ranks)
-            slope, offset = (_per_channel(each, standard) for each in sums / max(ctx.count, 1))
-            gain = _per_channel(inverse_std if weight is None else inverse_std * weight, standard)
-            of_rows = standard.mul_(-slope).sub_(offset).add_(gradient).mul_(gain)
-        _, needs_weight, needs_bias, *rest = ctx.needs_input_grad
-        return of_rows, of_weight if needs_weight else None, of_bias if needs_bias else None, *[None] * len(rest)
+        # Autograd enables grad mode during a backward pass only for create_graph=True.
+        gradients = (_differentiable_gradients if torch.is_grad_enabled() else _gradients)(ctx, gradient)
+        padded = *gradients, None, None, None, None, None
+        return tuple(each if is_needed else None for each, is_needed in zip(padded, ctx.needs_input_grad, strict=True))
+
+
+def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+    """Return the gradients of the input, the weight and the bias."""
+    rows, weight, mean, inverse_std, counts = ctx.saved_tensors
+    kernels = _kernels_for(rows)
+    arguments = kernels.with_supported_layout(gradient), rows, mean, inverse_std, weight
+    own_sums = kernels.gradient_sums(*arguments) if rows.numel() else [torch.zeros_like(mean) for _ in range(4)]
+    plain, centered, of_weight, of_bias = own_sums
+    if not ctx.needs_input_grad[0]:
+        return None, of_weight, of_bias
+    sums = _sum_(torch.stack([plain, centered]), "SyncBatchNorm.backward", ctx.ranks)
+    of_rows = kernels.input_gradient(*arguments, sums, counts) if rows.numel() else torch.empty_like(rows)
+    return of_rows, of_weight, of_bias
+
+
+def _differentiable_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+    """Return the same gradients as _gradients(), from operations that autograd can differentiate again."""
+    rows, weight, mean, inverse_std, counts = ctx.saved_tensors
+    gradient, centered, dims = _widened(gradient), _centered(rows, mean), _all_but_channels(rows)
+    of_rows = None
+    if ctx.needs_input_grad[0]:
+        # The saved statistics are constants to autograd, so they are computed again as functions of all ranks' rows.
+        # The rows are already centered, so their sum of squares does not suffer from cancellation.
+        terms = centered, centered.square(), gradient, gradient * centered
+        sums = torch.stack([each.sum(dims) for each in terms]).to(mean.dtype)
+        if not elastic.is_awaiting_sync():
+            sums = allreduce(sums, name="SyncBatchNorm.create_graph", op=ReduceOp.Sum, process_set=ctx.ranks)
+        residual_mean, mean_square, offset, mean_product = sums / counts.sum()
+        inverse_std = (mean_square - residual_mean.square() + ctx.eps).rsqrt()
+        centered = centered - _per_channel(residual_mean, centered)
+        slope = (mean_product - residual_mean * offset) * inverse_std.square()
+        of_rows = gradient - _per_channel(offset, centered) - centered * _per_channel(slope, centered)
+        of_rows = of_rows * _per_channel(_gain(inverse_std, weight), centered)
+    return of_rows, (gradient * centered).sum(dims) * inverse_std, gradient.sum(dims)
