@@ -5,7 +5,7 @@ VENV ?= .venv
 TORCH ?= torch
 # Passed on to pytest or to the benchmark driver. ARGS="-m ''" adds the slow tests.
 ARGS ?=
-# For test-gpu: a Python that already has PyTorch, pytest, pytest-timeout, hypothesis, cloudpickle, psutil and pyyaml.
+# For test-gpu: a Python that already has Roundel's dependencies, pytest, pytest-timeout and hypothesis.
 # It runs Roundel from src/, so nothing is installed and no network is needed:
 #   make test-gpu GPU_PYTHON=python3
 GPU_PYTHON ?=

@@ -26,11 +26,9 @@ def test_copy_each_takes_any_layout():
     assert targets[0].tolist() == [[0, 1, 2], [3, 4, 5]] and targets[1] == 1
 
 
-def test_norms_and_scaling_of_a_list():
+def test_the_norms_of_a_list():
     halves = [torch.full((4,), 40000.0, dtype=torch.float16), torch.ones(9, dtype=torch.float16)]
     assert [each.item() for each in private.norms_of(halves, torch.float32)] == [80000, 3]
-    private.scale_each(halves, 0.5)
-    assert (halves[0][0], halves[1][0]) == (20000, 0.5)
 
 
 def test_the_flat_collectives_of_a_back_end():

@@ -35,10 +35,6 @@ def norms_of(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Sequence[to
     return torch._foreach_norm(list(tensors), 2, dtype)
 
 
-def scale_each(tensors: Sequence[torch.Tensor], factor: float) -> None:
-    torch._foreach_mul_(list(tensors), factor)
-
-
 def current_stream_handle(device_index: int) -> int:
     """Identifies the current CUDA stream in a small part of the time that torch.cuda.current_stream() takes."""
     return torch._C._cuda_getCurrentRawStream(device_index)

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from dispatch_counter import count_dispatches
 from reference import assert_matches_one_process, assert_replicas_identical, fit, mlp, one_weight
 from torch import nn, optim
 
@@ -35,6 +36,30 @@ def test_gradients_that_are_edited_alike_stop_being_read_after_three_steps():
             edited_step(weight, optimizer, 0.5)
         hvd.join()
     assert reads.call_count == 3 and (hvd.rank() or weight.item() == -4)
+
+
+@on_ranks(SHM2)
+@pytest.mark.parametrize("compression", ["none", "fp16"])
+@pytest.mark.parametrize("is_clipped", [False, True])
+def test_a_steady_step_reads_nothing_and_adds_no_operation_for_each_tensor(compression, is_clipped):
+    def counts(layers, is_distributed):
+        model, rows = mlp(*[4] * layers), torch.randn(4, 4)
+        optimizer = optim.SGD(model.parameters(), 0.1, foreach=True)
+        if is_distributed:
+            hvd.DistributedOptimizer(optimizer, compression=getattr(hvd.Compression, compression))
+        for _ in range(6):
+            with count_dispatches() as counted:
+                optimizer.zero_grad()
+                model(rows).sum().backward()
+                if is_clipped:
+                    nn.utils.clip_grad_norm_(model.parameters(), 0.01, foreach=True)
+                optimizer.step()
+        assert "_local_scalar_dense" not in counted.reads
+        return len(counted.operations)
+
+    with as_if_on_a_gpu():
+        few, many = (counts(layers, True) - counts(layers, False) for layers in (5, 50))
+    assert few == many <= 16
 
 
 @on_ranks(SHM2)

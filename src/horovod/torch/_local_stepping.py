@@ -13,6 +13,7 @@ import torch
 from horovod._core.collectives import Allreduce
 from horovod._core.engine import Engine
 from horovod._core.reduction import AVERAGE, Reduction
+from horovod._core.streams import refuse_capture
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._torch_private import foreach_add, foreach_clone, foreach_copy, foreach_multiply, foreach_non_finite
 from horovod.torch._gradients.reducer import reducer_of
@@ -108,6 +109,7 @@ class LocalSgdStepper(_LocalStepper):
     _counted_since: tuple[Engine, int] | None = None
 
     def _step(self, engine: Engine, optimizer: Any, step: Step, closure: Closure | None) -> Any:
+        refuse_capture("Local SGD, which counts its steps on the host,", "Leave average_weights_every out.")
         result = step(closure)
         # The count restarts after an elastic reset or a join(), so that all ranks average at the same step.
         if self._counted_since != (engine, engine.joins):

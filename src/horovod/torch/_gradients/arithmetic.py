@@ -11,7 +11,7 @@ from horovod._core.reduction import SUM, Reduction, reduction_of
 from horovod._core.sparse import sum_sparse
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._core.transport.channels import Channels
-from horovod._torch_private import copy_each, scale_each
+from horovod._torch_private import copy_each, foreach_multiply
 from horovod.torch._gradients.slots import Policy, Slot, dense_gradients
 from horovod.torch.compression import BF16Compressor, FP16Compressor, NoneCompressor, PowerSGD, _while_compressed
 
@@ -55,7 +55,7 @@ def _reduce_narrowed(channels: Channels, reduction: Reduction, policy: Policy, g
     if narrow == torch.float16 and policy.op == ReduceOp.Average:
         # Divide first: a mean may fit where a gradient or a sum does not.
         early = policy.predivide if policy.predivide != 1 else channels.size
-        scale_each(gradients, 1 / early)
+        foreach_multiply(gradients, 1 / early)
         reduction, late = SUM, early / channels.size
     for dtype in dict.fromkeys(gradient.dtype for gradient in gradients):
         alike = [gradient for gradient in gradients if gradient.dtype == dtype]
@@ -69,7 +69,7 @@ def _reduce_narrowed(channels: Channels, reduction: Reduction, policy: Policy, g
         reduction.allreduce(channels, [flat], [flat])
         copy_each(alike, views)
     if late != 1:
-        scale_each(gradients, late)
+        foreach_multiply(gradients, late)
 
 
 def _dense_gradient(slot: Slot, is_joined: bool) -> torch.Tensor:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from horovod._core.process_sets import ProcessSet
+from horovod._core.streams import refuse_capture
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._errors import ArgumentError
 from horovod._torch_private import foreach_clone, grouped_for_foreach
@@ -132,6 +133,7 @@ class Precision:
         """Run or skip the optimizer's own `step`. The gradients are already reduced, unless a closure computes them."""
         if self.is_idle:
             return step(**kwargs) if closure is None else step(closure, **kwargs)
+        refuse_capture("A step of amp, which the host may skip,", "Use torch.autocast with bfloat16 instead.")
         if isinstance(optimizer, torch.optim.LBFGS):
             raise ArgumentError("LBFGS cannot skip a step that overflows. Use loss_scale=1 and no master weights.")
         with torch.enable_grad():
