@@ -5,9 +5,9 @@ import statistics
 import time
 
 from figures import ROUNDEL, Table
-from horovod._control.levels import PLAIN
-from horovod._core.planner import Planner, Ready
-from horovod._core.transport.hub import pack_table, unpack_table
+from horovod._control.match_rules import PLAIN
+from horovod._core.engine.planner import Planner, Ready
+from horovod._core.transport.tcp_star import pack_table, unpack_table
 
 SIZES = (8, 64, 1024)
 REPEATS = 200

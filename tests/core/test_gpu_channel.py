@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 import horovod.torch as hvd
-from horovod._control.addresses import interface_addresses
-from horovod._core.operation import Operation
-from horovod._core.process_sets import engine_of
+from horovod._control.rpc.addresses import interface_addresses
+from horovod._core.engine.operation import Operation
+from horovod._core.runtime.process_sets import engine_of
 from horovod._core.transport import nccl, nccl_settings
 from horovod._core.transport.fusion import Fuser
 from horovod._core.transport.gloo import Gloo
@@ -38,7 +38,7 @@ class Spy:
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="Gloo cannot average before PyTorch 2.9")
 @on_ranks(SHM2)
 def test_the_calls_for_nccl_give_the_right_results_on_a_gloo_group():
-    gloo = Gloo(engine_of(hvd.global_process_set).channels._meeting.among([0, 1], "as nccl"))
+    gloo = Gloo(engine_of(hvd.global_process_set).communicator._rendezvous.among([0, 1], "as nccl"))
     transport, me = nccl.Nccl(group := Spy(gloo._group)), hvd.rank()
     group.calls.clear()
     mine = torch.arange(4.0) + 10 * me
@@ -143,8 +143,8 @@ class Launching(Operation):
     def __init__(self, label, launched):
         self._label, self._launched = label, launched
 
-    def execute(self, channels, details):
-        turn = LaunchTurn(channels.rank, channels.share, lambda: None)
+    def execute(self, communicator, details):
+        turn = LaunchTurn(communicator.rank, communicator.share, lambda: None)
         turn.acquire()
         self._launched.append(self._label)
         time.sleep(random.random() / 1000)
@@ -160,7 +160,7 @@ def test_process_sets_launch_in_one_order_on_all_ranks():
             engine_of(each).run(Launching((each.process_set_id, number), launched))
 
     mine = [hvd.global_process_set, *(each for each in sets if each.included())]
-    assert all(engine_of(each).channels.gpu.takes_turns for each in mine)
+    assert all(engine_of(each).communicator.gpu.takes_turns for each in mine)
     threads = [threading.Thread(target=launch_all, args=(each,)) for each in mine]
     for thread in threads:
         thread.start()
@@ -179,9 +179,9 @@ def test_process_sets_launch_in_one_order_on_all_ranks():
 
 SIMULATED_JOB = f"""
     sys.path.append({str(Path(__file__).parents[1])!r})
-    from horovod._core import streams
-    from horovod._core.operation import Operation
-    from horovod._core.process_sets import engine_of
+    from horovod._core.transport import streams
+    from horovod._core.engine.operation import Operation
+    from horovod._core.runtime.process_sets import engine_of
     from horovod._core.transport import cuda_driver, gpu, nccl
     from simulated_cuda import CPU, Cuda
 
@@ -202,8 +202,8 @@ SIMULATED_JOB = f"""
     class OnGpu(Operation):
         kind, name = "allreduce", "gradients"
 
-        def execute(self, channels, details):
-            channels.gpu.transport(CPU)
+        def execute(self, communicator, details):
+            communicator.gpu.transport(CPU)
             cuda.current.launch("allreduce")
 
     def allreduce():

@@ -18,11 +18,11 @@ from hypothesis import strategies as st
 from small_cluster import FIRST_ADDRESS, require
 
 from horovod._control.placement import place
-from horovod._core.launchers.detection import detect
-from horovod._core.launchers.layout import number_hosts
-from horovod._core.launchers.nodelist import first_node
-from horovod._core.membership import meet
-from horovod._core.settings import Settings
+from horovod._core.bootstrap.detection import detect
+from horovod._core.bootstrap.layout import number_hosts
+from horovod._core.bootstrap.membership import meet
+from horovod._core.bootstrap.nodelist import first_node
+from horovod._settings import Settings
 from ranks import HOROVODRUN
 
 RANK = [sys.executable, str(Path(__file__).with_name("launched_rank.py"))]

@@ -3,14 +3,15 @@ import copy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from horovod._control.levels import BUCKET, JOIN, PASS, PLAIN, STEP, STRICT
-from horovod._core.planner import ELSEWHERE, Mismatch, Planner, Ready, Withdrawn
+from horovod._control.match_rules import JOIN, PLAIN, STRICT
+from horovod._core.engine.planner import ELSEWHERE, Mismatch, Planner, Ready, Withdrawn
+from horovod.torch._gradients.reports import BUCKET, PASS, STEP
 
 QUIET = ((), None)
 
 
-def ask(name, level=PLAIN, spec="same", blocking=False, kind="op"):
-    return (((kind, name), spec, level, None),), (kind, name) if blocking else None
+def ask(name, rule=PLAIN, spec="same", blocking=False, kind="op"):
+    return (((kind, name), spec, rule, None),), (kind, name) if blocking else None
 
 
 @st.composite
@@ -55,14 +56,14 @@ def test_the_same_rounds_give_the_same_plans_and_are_left_unchanged(schedule):
 
 
 @given(st.lists(st.sampled_from([PLAIN, BUCKET, PASS, STEP, JOIN]), min_size=2, max_size=6))
-def test_blocked_ranks_are_left_waiting_only_in_a_true_deadlock(levels):
-    planner = Planner(len(levels))
-    actions = planner.advance([ask(level, level, blocking=True) for level in levels])
-    if PLAIN in levels and set(levels) - {PLAIN, JOIN}:
-        soft = {BUCKET, PASS} & set(levels)
+def test_blocked_ranks_are_left_waiting_only_in_a_true_deadlock(rules):
+    planner = Planner(len(rules))
+    actions = planner.advance([ask(rule, rule, blocking=True) for rule in rules])
+    if PLAIN in rules and set(rules) - {PLAIN, JOIN}:
+        soft = {BUCKET, PASS} & set(rules)
         assert actions == ([Withdrawn(("op", min(soft)))] if soft else [])
     else:
-        assert [(type(action), action.key) for action in actions] == [(Ready, ("op", min(levels)))]
+        assert [(type(action), action.key) for action in actions] == [(Ready, ("op", min(rules)))]
 
 
 def test_a_rank_that_is_only_late_releases_nothing():
@@ -83,6 +84,6 @@ def test_buckets_run_before_their_pass():
     assert [action.key for action in actions] == [("op", 0), ("op", "pass")]
 
 
-def test_a_joined_rank_cannot_stand_in_for_a_strict_request():
+def test_a_joined_rank_cannot_shadow_for_a_strict_request():
     (action,) = Planner(2).advance([ask("join", JOIN), ask("gather", STRICT)])
     assert isinstance(action, Mismatch) and action.joined == [0]

@@ -1,5 +1,5 @@
-from horovod._control.events import Dismissed, Formed, Shortage, StateLost
-from horovod._control.roster import Roster
+from horovod._control.coordinator.elastic_rendezvous import Roster
+from horovod._control.health.events import Dismissed, Formed, Shortage, StateLost
 
 
 class Job:

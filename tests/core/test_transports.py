@@ -8,17 +8,17 @@ import psutil
 import torch
 
 import horovod.torch as hvd
-from horovod._control.addresses import is_loopback
-from horovod._core.process_sets import engine_of
+from horovod._control.rpc.addresses import is_loopback
+from horovod._core.runtime.process_sets import engine_of
 from horovod._core.transport.gloo import Gloo
+from horovod._core.transport.hierarchical import Hierarchical
 from horovod._core.transport.nccl import private_store
 from horovod._core.transport.staged import Staged
-from horovod._core.transport.two_level import TwoLevel
 from ranks import GLOO2, HOSTS3, SHM2, on_ranks
 
 
-def channels():
-    return engine_of(hvd.global_process_set).channels
+def communicator():
+    return engine_of(hvd.global_process_set).communicator
 
 
 def listening():
@@ -27,7 +27,7 @@ def listening():
 
 @on_ranks(HOSTS3)
 def test_hosts_are_told_apart_by_their_memory_and_a_long_sum_is_pipelined():
-    assert isinstance(channels().transport(torch.device("cpu")), TwoLevel)
+    assert isinstance(communicator().transport(torch.device("cpu")), Hierarchical)
     ramp = torch.arange(3_000_001, dtype=torch.float64)
     assert torch.equal(hvd.allreduce(ramp + 3 * hvd.rank()), ramp + 3)
     assert torch.equal(hvd.broadcast(ramp + hvd.rank(), 2), ramp + 2)
@@ -35,7 +35,7 @@ def test_hosts_are_told_apart_by_their_memory_and_a_long_sum_is_pipelined():
 
 @on_ranks(GLOO2)
 def test_two_ranks_that_both_fill_their_sockets_go_on():
-    rounds = channels().rounds
+    rounds = communicator().rounds
     (link,) = rounds._links.values()
     for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
         link.socket.setsockopt(socket.SOL_SOCKET, option, 2**16)
@@ -66,7 +66,7 @@ def test_staging_gives_the_same_results():
     """With the CPU at both ends, so that it runs without a GPU."""
     cpu, me = torch.device("cpu"), hvd.rank()
     hvd.barrier()
-    staged = Staged(channels().transport(cpu), cpu)
+    staged = Staged(communicator().transport(cpu), cpu)
     mine, results = torch.tensor([1.0, 2.0]) + 10 * me, [torch.empty(length) for length in (2, 3, 2, 1)]
     staged.allreduce(mine, results[0], hvd.Sum, 2)
     staged.allgather(mine[: 1 + me], results[1], [1, 2])
@@ -78,7 +78,7 @@ def test_staging_gives_the_same_results():
 
 @on_ranks(SHM2)
 def test_the_store_for_nccl_connects_the_ranks_on_their_own_address():
-    store = private_store(channels()._meeting.among([0, 1], "test"))
+    store = private_store(communicator()._rendezvous.among([0, 1], "test"))
     store.set(str(hvd.rank()), f"from {hvd.rank()}")
     assert store.get(str(1 - hvd.rank())).decode() == f"from {1 - hvd.rank()}"
     assert all(is_loopback(address.ip) for address in listening())

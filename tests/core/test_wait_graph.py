@@ -1,15 +1,16 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from horovod._control.levels import JOIN, PASS, PLAIN, STEP
-from horovod._control.status import Status, Wait, name_group
-from horovod._control.wait_graph import WaitGraph
+from horovod._control.health.status import Status, Wait, name_group
+from horovod._control.health.wait_graph import WaitGraph
+from horovod._control.match_rules import JOIN, PLAIN
+from horovod.torch._gradients.reports import PASS, STEP
 
 RUNNING = Status()
 
 
-def blocked(key, group="", level=PLAIN, asked=()):
-    return Status(waits=[Wait(group, key, level, key, "", 9)], asked={group: [key, *asked]}, blocked_seconds=9)
+def blocked(key, group="", rule=PLAIN, asked=()):
+    return Status(waits=[Wait(group, key, rule, key, "", 9)], asked={group: [key, *asked]}, blocked_seconds=9)
 
 
 def graph(*statuses):
@@ -26,13 +27,13 @@ def test_a_request_that_is_not_waited_for_still_counts():
 
 
 def test_a_soft_wait_is_stuck_only_when_its_whole_set_is():
-    assert not graph(blocked("backward", level=PASS), blocked("metric"), RUNNING).deadlocked(3)
-    assert graph(blocked("step", level=STEP), blocked("metric"), RUNNING).deadlocked(3) == {0, 1}
+    assert not graph(blocked("backward", rule=PASS), blocked("metric"), RUNNING).deadlocked(3)
+    assert graph(blocked("step", rule=STEP), blocked("metric"), RUNNING).deadlocked(3) == {0, 1}
 
 
 def test_a_joined_rank_stands_in_for_its_own_set_only():
-    assert not graph(blocked("join", level=JOIN), blocked("a"), RUNNING).deadlocked(3)
-    assert graph(blocked("join", level=JOIN), blocked("a", "0,1"), RUNNING).deadlocked(3) == {0, 1}
+    assert not graph(blocked("join", rule=JOIN), blocked("a"), RUNNING).deadlocked(3)
+    assert graph(blocked("join", rule=JOIN), blocked("a", "0,1"), RUNNING).deadlocked(3) == {0, 1}
 
 
 def test_the_late_rank_is_found_through_those_that_wait_for_it():

@@ -6,24 +6,26 @@ import threading
 
 import pytest
 
-from horovod._control import wire
-from horovod._control.client import Client
-from horovod._control.coordinator import Coordinator
-from horovod._control.placement import Ticket, place
-from horovod._control.wording import name_ranks
+from horovod._control.coordinator.server import Coordinator
+from horovod._control.formatting import name_ranks
+from horovod._control.placement import Credentials, place
+from horovod._control.rpc import wire
+from horovod._control.rpc.client import Client
 
 
 @pytest.fixture
-def ticket():
+def credentials():
     with contextlib.closing(Coordinator("secret")) as coordinator:
-        yield Ticket("127.0.0.1", coordinator.port, "secret", "job")
+        yield Credentials("127.0.0.1", coordinator.port, "secret", "job")
 
 
-def gather_two(ticket):
+def gather_two(credentials):
     results = {}
 
     def take_part(worker):
-        results[worker] = Client(ticket, worker).ask("gather", lambda: None, key="k", workers=[0, 1], value=worker * 10)
+        results[worker] = Client(credentials, worker).ask(
+            "gather", lambda: None, key="k", workers=[0, 1], value=worker * 10
+        )
 
     threads = [threading.Thread(target=take_part, args=(worker,)) for worker in (0, 1)]
     for thread in threads:
@@ -41,26 +43,28 @@ def closed_by_peer(connection):
     return True
 
 
-def test_a_wrong_secret_is_refused(ticket):
+def test_a_wrong_secret_is_refused(credentials):
     with pytest.raises(PermissionError, match="different job secret"):
-        wire.connect(ticket.host, ticket.port, "guess")
+        wire.connect(credentials.host, credentials.port, "guess")
 
 
-def test_silent_and_babbling_strangers_do_not_stall_the_job(ticket):
+def test_silent_and_babbling_strangers_do_not_stall_the_job(credentials):
     with contextlib.ExitStack() as stack:
-        strangers = [stack.enter_context(socket.create_connection((ticket.host, ticket.port))) for _ in range(300)]
+        strangers = [
+            stack.enter_context(socket.create_connection((credentials.host, credentials.port))) for _ in range(300)
+        ]
         strangers[-1].sendall(os.urandom(1000))
         strangers[-2].sendall(b"x")
-        assert gather_two(ticket) == {0: [0, 10], 1: [0, 10]}
+        assert gather_two(credentials) == {0: [0, 10], 1: [0, 10]}
         assert closed_by_peer(strangers[-1]) and closed_by_peer(strangers[0])
 
 
 @pytest.mark.parametrize("length", [2, wire.MAX_MESSAGE_BYTES + 1], ids=["forged", "too long"])
-def test_a_bad_frame_costs_only_its_own_link(ticket, length):
-    link = wire.connect(ticket.host, ticket.port, ticket.secret)
+def test_a_bad_frame_costs_only_its_own_link(credentials, length):
+    link = wire.connect(credentials.host, credentials.port, credentials.secret)
     link.socket.send(struct.pack("!I", length) + bytes(32) + b"{}")
     assert closed_by_peer(link.socket)
-    assert gather_two(ticket)[0] == [0, 10]
+    assert gather_two(credentials)[0] == [0, 10]
 
 
 def test_placement_on_unequal_hosts():

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import horovod.torch as hvd
-from horovod._core.registrar import Registrar
+from horovod._core.runtime.registry import Registrar
 from horovod.torch.elastic.state import StateHandler, get_handler_registry, set_handler_registry
 
 SAMPLES, BATCH_SIZE, PASSES = 53, 3, 2

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 import horovod.torch as hvd
-from horovod._control.attendance import Attendance
-from horovod._control.report import describe_usage
-from horovod._control.status import GLOO_ON_ONE_HOST, LINK, Status, Usage
-from horovod._core import tracing
-from horovod._core.settings import Settings
+from horovod._control.health.status import GLOO_ON_ONE_HOST, LINK, Status, Usage
+from horovod._control.health.usage_report import describe_usage
+from horovod._control.health.worker_state import WorkerState
+from horovod._core.engine import tracing
+from horovod._settings import Settings
 from horovod.torch._gradients.tuner import Tuner
 from ranks import GLOO2, SHM2, on_ranks, run_script
 
@@ -133,7 +133,7 @@ def test_a_killed_job_leaves_its_timeline_report_and_autotune_log(tmp_path):
     ],
 )
 def test_the_advice_follows_the_largest_cost(usage, advice):
-    assert advice in describe_usage([Attendance(worker, status=Status(usage=usage)) for worker in range(2)])
+    assert advice in describe_usage([WorkerState(worker, status=Status(usage=usage)) for worker in range(2)])
 
 
 @pytest.mark.parametrize(("fixed", "best"), [(None, (2**24, "always")), (2**21, (2**21, "always"))])

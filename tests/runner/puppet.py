@@ -13,11 +13,11 @@ import threading
 import time
 from pathlib import Path
 
-from horovod._control import last_words
-from horovod._control.client import Client
-from horovod._control.levels import STRICT
-from horovod._control.placement import ELASTIC_WORKER, Ticket
-from horovod._control.status import HEARTBEAT_SECONDS, Status, Wait
+from horovod._control.health import error_report
+from horovod._control.health.status import HEARTBEAT_SECONDS, Status, Wait
+from horovod._control.match_rules import STRICT
+from horovod._control.placement import ELASTIC_WORKER, Credentials
+from horovod._control.rpc.client import Client
 from horovod._errors import HorovodInternalError
 
 
@@ -35,9 +35,9 @@ class Puppet:
         publish(f"started{self.worker}", {"pid": os.getpid(), **os.environ})
         while os.path.exists(f"hold{self.worker}"):
             time.sleep(0.01)
-        self.client = Client(Ticket.from_environment(os.environ), self.worker)
+        self.client = Client(Credentials.from_environment(os.environ), self.worker)
         self.client.handlers = dict.fromkeys(("change", "abort"), self.orders.append)
-        last_words.address_to(self.client)
+        error_report.address_to(self.client)
         atexit.register(self.client.tell, "leave", how="exited")
         threading.Thread(target=self.beat, daemon=True).start()
 

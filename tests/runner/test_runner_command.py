@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from horovod._control import wire
+from horovod._control.rpc import wire
 from horovod.runner._resources import usable_cores
 
 HOROVODRUN = [sys.executable, "-m", "horovod.runner"]

@@ -14,7 +14,7 @@ from puppetry import HOROVODRUN, KILL, PUPPET, discover, generation, list_hosts,
 
 import horovod
 import namespaces
-from horovod._control.coordinator import Coordinator
+from horovod._control.coordinator.server import Coordinator
 from horovod._control.placement import new_secret
 from horovod.runner._elastic.blacklist import Blacklist
 from horovod.runner._elastic.driver import ElasticSupervisor

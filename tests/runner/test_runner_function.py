@@ -16,7 +16,7 @@ import numpy
 import pytest
 
 import horovod
-from horovod._control.wire import MAX_MESSAGE_BYTES
+from horovod._control.rpc.wire import MAX_MESSAGE_BYTES
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 

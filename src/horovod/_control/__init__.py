@@ -1,1 +1,24 @@
 """The control plane that launchers and workers share. It imports no framework."""
+
+from horovod._control.formatting import name_ranks, tabulate
+from horovod._control.match_rules import (
+    JOIN,
+    PLAIN,
+    STRICT,
+    can_shadow,
+    is_strict,
+    is_withdrawable,
+    match_rule,
+    priority_of,
+    shadows_others,
+)
+from horovod._control.placement import (
+    ELASTIC_WORKER,
+    SHARED_MEMORY_FOLDER,
+    Credentials,
+    Placement,
+    new_job_id,
+    new_secret,
+    place,
+    shared_memory_prefix,
+)

@@ -55,7 +55,7 @@ def _count_off(labels: Sequence[Hashable]) -> list[int]:
     return [next(counters[label]) for label in labels]
 
 
-class Ticket(NamedTuple):
+class Credentials(NamedTuple):
     """What a worker needs to reach its job's coordinator."""
 
     host: str
@@ -71,7 +71,7 @@ class Ticket(NamedTuple):
         }
 
     @classmethod
-    def from_environment(cls, environment: Mapping[str, str]) -> Ticket | None:
+    def from_environment(cls, environment: Mapping[str, str]) -> Credentials | None:
         if "ROUNDEL_COORDINATOR" not in environment:
             return None
         host, _, port = environment["ROUNDEL_COORDINATOR"].rpartition(":")

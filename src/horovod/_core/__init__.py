@@ -1,1 +1,53 @@
-"""Ranks, requests and the engine that matches them. It knows no optimizer."""
+"""Collectives between ranks, for any framework. Code outside this package uses only the names below."""
+
+from horovod._core.engine import Engine, Key, Operation, Steps, differences, tracing, uncompiled
+from horovod._core.ops import (
+    AVERAGE,
+    SUM,
+    Agreement,
+    Allgather,
+    Allreduce,
+    Alltoall,
+    Barrier,
+    Broadcast,
+    Join,
+    Reducescatter,
+    Reduction,
+    SparseAllreduce,
+    choose_op,
+    express,
+    overlaps_itself,
+    reduction_of,
+    saves,
+    sum_sparse,
+    usable,
+)
+from horovod._core.runtime import (
+    ProcessSet,
+    add_process_set,
+    allgather_object,
+    basics,
+    elastic,
+    engine_of,
+    global_process_set,
+    is_initialized,
+    objects,
+    rank,
+    registered,
+    remove_process_set,
+    root_in,
+    session,
+    size,
+)
+from horovod._core.transport import (
+    Communicator,
+    HostCopy,
+    Mover,
+    ReduceOp,
+    StreamOrder,
+    WriterStreams,
+    is_capturing,
+    is_plain_memory,
+    order_for,
+    refuse_capture,
+)

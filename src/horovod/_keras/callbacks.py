@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from horovod._core import basics, elastic
-from horovod._core.coordination import allgather_object
-from horovod._core.process_sets import global_process_set
+from horovod._core import allgather_object, basics, elastic, global_process_set
 from horovod._errors import ArgumentError
 from horovod._keras import hooks, variables
 from horovod._keras.arrays import as_array

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from horovod._core import coordination
+from horovod._core import ProcessSet, choose_op, global_process_set, objects, reduction_of
 from horovod._core.exports import Average
-from horovod._core.process_sets import ProcessSet, global_process_set
-from horovod._core.reduction import choose_op, reduction_of
 from horovod._keras import host
 from horovod._keras.arrays import HostFunction
 from horovod._keras.compression import Compression
@@ -57,13 +55,13 @@ def broadcast_object(
 ) -> Any:
     """Return the root's object, which must be picklable."""
     backend().settle()
-    return coordination.broadcast_object(obj, root_rank, name, process_set)
+    return objects.broadcast_object(obj, root_rank, name, process_set)
 
 
 def allgather_object(obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set) -> list[Any]:
     """Return every rank's object, in the order of the ranks."""
     backend().settle()
-    return coordination.allgather_object(obj, name, process_set)
+    return objects.allgather_object(obj, name, process_set)
 
 
 def broadcast_global_variables(root_rank: int) -> None:

@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 
-from horovod._core import elastic
-from horovod._core.coordination import Barrier
-from horovod._core.process_sets import ProcessSet, engine_of
+from horovod._core import Barrier, ProcessSet, elastic, engine_of
 from horovod._keras import host
 from horovod._keras.arrays import Form, HostFunction
 from horovod._keras.backends.tensorflow import BACKEND, tf

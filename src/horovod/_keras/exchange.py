@@ -12,13 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from horovod._core import elastic
-from horovod._core.collectives import Allgather, Allreduce
-from horovod._core.engine import Engine
-from horovod._core.process_sets import ProcessSet, engine_of
-from horovod._core.reduction import Reduction
-from horovod._core.tracing import Steps
-from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core import Allgather, Allreduce, Engine, ProcessSet, ReduceOp, Reduction, Steps, elastic, engine_of
 from horovod._errors import MismatchError
 from horovod._keras.host import Tally
 
@@ -58,7 +52,7 @@ class _GradientAllreduce(Allreduce):
     def __init__(
         self, engine: Engine, tensors: list[torch.Tensor], name: str, reduction: Reduction, sources: list[Source]
     ) -> None:
-        super().__init__(engine.channels, tensors, name, reduction, in_place=False)
+        super().__init__(engine.communicator, tensors, name, reduction, in_place=False)
         self._gradients = sources
         spec: Any = self.spec
         self.spec = *spec, tuple([source.form for source in sources])
@@ -151,7 +145,7 @@ class Exchange:
         for at, tensor in zip(dense, reduced, strict=True):
             results[at] = tensor.to(tensors[at].dtype)
         if sparse:
-            gathered = engine.run(Allgather(engine.channels, [tensors[at] for at in sparse], self.name))
+            gathered = engine.run(Allgather(engine.communicator, [tensors[at] for at in sparse], self.name))
             for at, tensor in zip(sparse, gathered, strict=True):
                 is_values = slots[at].part == "values"
                 results[at] = tensor.div_(self.reduction.divisor(len(engine.ranks))) if is_values else tensor
@@ -176,7 +170,7 @@ class Exchange:
             return reduced, census
         # Reading the census back from a GPU would make the host wait for the backward pass in every step.
         (census,) = engine.run(_GradientAllreduce(engine, [census], f"{self.name}.census", self.reduction, sources))
-        return engine.run(Allreduce(engine.channels, gradients, self.name, self.reduction, in_place=False)), census
+        return engine.run(Allreduce(engine.communicator, gradients, self.name, self.reduction, in_place=False)), census
 
 
 def _is_time_to_compare(engine: Engine) -> bool:

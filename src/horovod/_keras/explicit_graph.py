@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from horovod._core.process_sets import ProcessSet
+from horovod._core import ProcessSet
 from horovod._keras.arrays import Form, HostFunction, call_on_arrays
 from horovod._keras.backends.tensorflow import BACKEND, in_explicit_graph, refuse_unsupported_graph, tf
 

@@ -9,9 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from horovod._core.process_sets import ProcessSet
-from horovod._core.reduction import reduction_of
-from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core import ProcessSet, ReduceOp, reduction_of
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 from horovod._keras.backends import Backend

@@ -5,11 +5,19 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 
-from horovod._core.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
-from horovod._core.engine import Engine
-from horovod._core.operation import Operation
-from horovod._core.process_sets import ProcessSet, engine_of, root_in
-from horovod._core.reduction import Reduction
+from horovod._core import (
+    Allgather,
+    Allreduce,
+    Alltoall,
+    Broadcast,
+    Engine,
+    Operation,
+    ProcessSet,
+    Reducescatter,
+    Reduction,
+    engine_of,
+    root_in,
+)
 from horovod._keras.arrays import HostFunction
 
 
@@ -35,23 +43,25 @@ def _host_function(process_set: ProcessSet, make: Callable[[Engine, list], Opera
 
 
 def allreduce(reduction: Reduction, name: str | None, process_set: ProcessSet) -> HostFunction:
-    return _host_function(process_set, lambda engine, each: Allreduce(engine.channels, each, name, reduction, False))
+    return _host_function(
+        process_set, lambda engine, each: Allreduce(engine.communicator, each, name, reduction, False)
+    )
 
 
 def allgather(name: str | None, process_set: ProcessSet) -> HostFunction:
-    return _host_function(process_set, lambda engine, each: Allgather(engine.channels, each, name))
+    return _host_function(process_set, lambda engine, each: Allgather(engine.communicator, each, name))
 
 
 def broadcast(root_rank: int, name: str | None, process_set: ProcessSet) -> HostFunction:
     return _host_function(
-        process_set, lambda engine, each: Broadcast(engine.channels, each, name, root_in(engine, root_rank), False)
+        process_set, lambda engine, each: Broadcast(engine.communicator, each, name, root_in(engine, root_rank), False)
     )
 
 
 def alltoall(name: str | None, process_set: ProcessSet) -> HostFunction:
     """Takes a tensor and its splits."""
-    return _host_function(process_set, lambda engine, each: Alltoall(engine.channels, each[0], name, each[1]))
+    return _host_function(process_set, lambda engine, each: Alltoall(engine.communicator, each[0], name, each[1]))
 
 
 def reducescatter(reduction: Reduction, name: str | None, process_set: ProcessSet) -> HostFunction:
-    return _host_function(process_set, lambda engine, each: Reducescatter(engine.channels, each, name, reduction))
+    return _host_function(process_set, lambda engine, each: Reducescatter(engine.communicator, each, name, reduction))

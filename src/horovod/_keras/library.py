@@ -6,7 +6,7 @@ import functools
 import os
 from typing import Any
 
-from horovod._core.session import is_initialized
+from horovod._core import is_initialized
 from horovod._extras import require
 from horovod._keras.backends import Backend, backend_named
 

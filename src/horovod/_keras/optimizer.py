@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from horovod._core import ProcessSet, global_process_set
 from horovod._core.exports import Average, Sum
-from horovod._core.process_sets import ProcessSet, global_process_set
 from horovod._errors import ArgumentError
 from horovod._keras import hooks
 from horovod._keras.backends import backend_named

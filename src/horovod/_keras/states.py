@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from horovod._core import basics, coordination
-from horovod._core.process_sets import global_process_set, registered
+from horovod._core import basics, global_process_set, objects, registered
 from horovod._errors import ArgumentError, HorovodInternalError
 from horovod._keras import gradients, hooks, library, variables
 from horovod.common.elastic import ObjectState, run_fn
@@ -78,7 +77,7 @@ class VariableState(ObjectState):
 
 
 def _broadcast_object(value: Any) -> Any:
-    return coordination.broadcast_object(value, 0, None, global_process_set)
+    return objects.broadcast_object(value, 0, None, global_process_set)
 
 
 def _drop_waiting_gradients() -> None:

@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from horovod._core import elastic
-from horovod._core.process_sets import global_process_set
-from horovod._core.reduction import SUM
+from horovod._core import SUM, elastic, global_process_set
 from horovod._errors import ArgumentError
 from horovod._keras import host
 from horovod._keras.backends.tensorflow import BACKEND, tf

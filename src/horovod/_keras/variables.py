@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from horovod._core.collectives import Broadcast
-from horovod._core.coordination import Agreement
-from horovod._core.process_sets import ProcessSet, engine_of, root_in
+from horovod._core import Agreement, Broadcast, ProcessSet, engine_of, root_in
 from horovod._keras import hooks
 from horovod._keras.arrays import to_numpy, to_torch
 
@@ -56,7 +54,7 @@ def broadcast(variables: Sequence[Any], root_rank: int, process_set: ProcessSet)
         tensors.append(to_torch(variable))
         size += tensors[-1].nbytes
         if size >= _BATCH_BYTES or count == len(variables):
-            received = engine.run(Broadcast(engine.channels, tensors, "variables", root, in_place=False))
+            received = engine.run(Broadcast(engine.communicator, tensors, "variables", root, in_place=False))
             for each, tensor in zip(waiting, received, strict=True):
                 each.assign(to_numpy(tensor))
             waiting, tensors, size = [], [], 0

@@ -9,11 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from horovod._core import elastic, session
-from horovod._core.commits import saves
-from horovod._core.coordination import Agreement
-from horovod._core.process_sets import engine_of, global_process_set
-from horovod._core.tracing import Steps
+from horovod._core import Agreement, Steps, elastic, engine_of, global_process_set, saves, session
 from horovod._errors import ArgumentError, HorovodInternalError, HostsUpdatedInterrupt
 
 __all__ = ["ObjectState", "State", "run_fn"]

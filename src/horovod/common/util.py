@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import importlib.util
 import itertools
 import os
@@ -46,7 +45,9 @@ def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:
 
 
 def _basics() -> Any:
-    return importlib.import_module("horovod._core.basics")
+    from horovod._core import basics
+
+    return basics
 
 
 def mpi_built(verbose: bool = False) -> bool:

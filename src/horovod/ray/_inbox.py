@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from horovod._control import wire
+from horovod._control import rpc
 from horovod.runner._parcels import receive_parcels, send_parcels
 
 Callbacks = Sequence[Callable[[Any], Any]] | None
@@ -32,10 +32,10 @@ class Inbox:
         if self._errors:
             raise self._errors[0]
 
-    def admit(self, link: wire.Link, _visit: wire.Message) -> None:
+    def admit(self, link: rpc.Link, _visit: rpc.Message) -> None:
         threading.Thread(target=self._serve, args=(link,), name="roundel-log", daemon=True).start()
 
-    def _serve(self, link: wire.Link) -> None:
+    def _serve(self, link: rpc.Link) -> None:
         with contextlib.closing(link), contextlib.suppress(OSError):
             send_parcels(link, [b""])  # or the value could reach the coordinator with the visit
             parcel = receive_parcels(link, 1)[0]

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from horovod._control.addresses import every_address
+from horovod._control import Credentials, new_job_id, new_secret, place
 from horovod._control.coordinator import Coordinator
-from horovod._control.placement import Ticket, new_job_id, new_secret, place
+from horovod._control.rpc import every_address
 from horovod.ray import _inbox
 from horovod.ray._actor import BaseHorovodWorker, Whereabouts
 from horovod.ray._placement import Needs, describe_shortage
@@ -132,14 +132,18 @@ class Team:
         coordinator = Coordinator(new_secret(), _network.LOOPBACK if is_here else every_address())
         self._coordinator = self._cleanup.enter_context(contextlib.closing(coordinator))
         coordinator.welcome("log", self.inbox.admit)
-        ticket = Ticket(_network.LOOPBACK if is_here else address, coordinator.port, coordinator.secret, self._job_id)
+        credentials = Credentials(
+            _network.LOOPBACK if is_here else address, coordinator.port, coordinator.secret, self._job_id
+        )
         defaults = worker_defaults(int(needs.cpus), 1, (places[0].address, places[0].free_port), interfaces)
         shared = {**_inbox.VARIABLES, **({"HOROVOD_GLOO_IFACE": interfaces} if interfaces else {})}
         updates = []
         for actor, own, placement in zip(self.actors, places, place([each.node for each in places]), strict=True):
             gpus = visible_gpus(gpu for each in places if each.node == own.node for gpu in each.gpus)
             has_namesake = any(each.name == own.name and each.node != own.node for each in places)
-            identity = worker_identity(placement, ticket, f"{own.name}~{own.node[:8]}" if has_namesake else own.name)
+            identity = worker_identity(
+                placement, credentials, f"{own.name}~{own.node[:8]}" if has_namesake else own.name
+            )
             updates.append(actor.update_env_vars.remote({**shared, **gpus, **variables, **identity}, defaults))
         ray.get(updates)
 

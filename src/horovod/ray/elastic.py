@@ -9,8 +9,8 @@ from typing import Any
 
 import ray
 
+from horovod._control import new_secret
 from horovod._control.coordinator import Coordinator
-from horovod._control.placement import new_secret
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 from horovod.ray import _inbox

@@ -9,8 +9,7 @@ from typing import Any
 
 import cloudpickle
 
-from horovod._control import wire
-from horovod._control.placement import Ticket
+from horovod._control import Credentials, rpc
 from horovod.runner._parcels import receive_parcels, send_parcels
 
 __all__ = ["log"]
@@ -18,11 +17,11 @@ __all__ = ["log"]
 
 def log(info_dict: Any) -> None:
     """Have the driver call each callback with this value, and wait until it has."""
-    ticket = Ticket.from_environment(os.environ)
-    if ticket is None or "ROUNDEL_RAY" not in os.environ:
+    credentials = Credentials.from_environment(os.environ)
+    if credentials is None or "ROUNDEL_RAY" not in os.environ:
         warnings.warn("ray_logger.log() does nothing outside the workers of a Ray executor.", stacklevel=2)
         return
-    with contextlib.closing(wire.connect(ticket.host, ticket.port, ticket.secret)) as link:
+    with contextlib.closing(rpc.connect(credentials.host, credentials.port, credentials.secret)) as link:
         link.send({"type": "visit", "purpose": "log"})
         receive_parcels(link, 1)
         send_parcels(link, [cloudpickle.dumps(info_dict)])

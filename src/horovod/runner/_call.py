@@ -11,9 +11,8 @@ from collections.abc import Callable
 
 import cloudpickle
 
-from horovod._control import last_words, wire
-from horovod._control.attendance import Error
-from horovod._control.placement import ELASTIC_WORKER, Ticket
+from horovod._control import ELASTIC_WORKER, Credentials, rpc
+from horovod._control.health import Error, error_report
 from horovod.runner._failures import Failure, describe_failure
 from horovod.runner._parcels import receive_parcels, send_parcels
 
@@ -25,10 +24,10 @@ class Exchange:
         self.outcomes: dict[int, bytes | Failure] = {}
         self._parcels, self._on_error = [pickle.dumps(search_path), call], on_error
 
-    def admit(self, link: wire.Link, visit: wire.Message) -> None:
+    def admit(self, link: rpc.Link, visit: rpc.Message) -> None:
         threading.Thread(target=self._serve, args=(link, visit["worker"]), name="roundel-call", daemon=True).start()
 
-    def _serve(self, link: wire.Link, worker: int) -> None:
+    def _serve(self, link: rpc.Link, worker: int) -> None:
         with contextlib.closing(link), contextlib.suppress(OSError):  # the supervisor reports a worker that dies
             send_parcels(link, self._parcels)
             outcome = self.outcomes[worker] = pickle.loads(receive_parcels(link, 1)[0])
@@ -39,9 +38,9 @@ class Exchange:
 
 def work() -> None:
     """A worker's whole life."""
-    ticket = Ticket.from_environment(os.environ)
-    assert ticket is not None
-    with contextlib.closing(wire.connect(ticket.host, ticket.port, ticket.secret)) as link:
+    credentials = Credentials.from_environment(os.environ)
+    assert credentials is not None
+    with contextlib.closing(rpc.connect(credentials.host, credentials.port, credentials.secret)) as link:
         worker = int(os.environ.get(ELASTIC_WORKER) or os.environ["HOROVOD_RANK"])
         link.send({"type": "visit", "purpose": "call", "worker": worker})
         parcels = receive_parcels(link, 2)
@@ -60,5 +59,5 @@ def work() -> None:
 
 
 def _report(error: BaseException) -> Failure:
-    last_words.report(error)
+    error_report.report(error)
     return describe_failure(error)

@@ -7,7 +7,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterable
 
-from horovod._control.attendance import Error, Fault
+from horovod._control.health import Error, Fault
 from horovod.runner._console import Console
 from horovod.runner._host import AgentGone, Host, Line, Seat
 from horovod.runner._protocol import Exited, Message, Output, Signal, Start, Stop

@@ -5,8 +5,8 @@ from __future__ import annotations
 import signal
 from collections.abc import Callable
 
-from horovod._control.attendance import Fault
-from horovod._control.wording import name_ranks
+from horovod._control import name_ranks
+from horovod._control.health import Fault
 from horovod.runner._crew import Crew
 from horovod.runner._job import Verdict
 from horovod.runner._loop import Loop, Timer

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from horovod._control.placement import Placement, Ticket
+from horovod._control import Credentials, Placement
 
 # These describe one host or one login, or hold a shell function, and would mislead elsewhere.
 _HOST_SPECIFIC = re.compile(
@@ -34,6 +34,6 @@ def worker_defaults(cores: int, ranks_on_machine: int, master: tuple[str, int], 
     }
 
 
-def worker_identity(placement: Placement, ticket: Ticket, host: str) -> dict[str, str]:
+def worker_identity(placement: Placement, credentials: Credentials, host: str) -> dict[str, str]:
     place = placement.to_environment() | placement.to_torchrun_environment()
-    return {**place, **ticket.to_environment(), "HOROVOD_HOSTNAME": host}
+    return {**place, **credentials.to_environment(), "HOROVOD_HOSTNAME": host}

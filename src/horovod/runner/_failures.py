@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 import horovod.common.exceptions  # noqa: F401 (or its errors are pickled by value, and arrive as other classes)
-from horovod._control import last_words
-from horovod._control.attendance import Error
+from horovod._control.health import Error, error_report
 
 
 class Failure(NamedTuple):
@@ -24,7 +23,7 @@ def describe_failure(error: BaseException) -> Failure:
     for parts in ((type(error), error.args, vars(error)), (type(error), (), {})):
         with contextlib.suppress(Exception):
             pickled = pickled or cloudpickle.dumps(parts)
-    return Failure(last_words.record_of(error), pickled)
+    return Failure(error_report.record_of(error), pickled)
 
 
 def rebuild_error(who: str, failure: Failure) -> RuntimeError:

@@ -6,10 +6,9 @@ import contextlib
 from collections.abc import Callable
 from typing import Protocol
 
-from horovod._control.attendance import Fault
+from horovod._control import name_ranks
 from horovod._control.coordinator import Coordinator
-from horovod._control.events import Event, Stuck
-from horovod._control.wording import name_ranks
+from horovod._control.health import Event, Fault, Stuck
 from horovod._errors import DeadlockError
 from horovod.runner._console import Console
 from horovod.runner._host import Host, Line, Seat
@@ -43,7 +42,7 @@ class FixedSupervisor(Supervisor):
 
     def _begin(self, stack: contextlib.ExitStack) -> None:
         self._start_timer = self._loop.after(self._patience, self._on_start_timeout)
-        self._source.open(self._ticket.job, self._crew.add_host)
+        self._source.open(self._credentials.job, self._crew.add_host)
 
     def _is_complete(self) -> bool:
         return bool(self.members)
@@ -56,14 +55,14 @@ class FixedSupervisor(Supervisor):
             if len(self._ready) < self._source.count:
                 return
             self._start_timer.cancel()  # heartbeats bound the rest
-            self._survey = Survey(self._job, self._ticket, self._ready)
+            self._survey = Survey(self._job, self._credentials, self._ready)
         if self._survey.address is not None:
             self._start_workers(self._survey.address)
 
     def _start_workers(self, address: str) -> None:
-        ticket = self._ticket._replace(host=address)
-        self._tell(f"every host reaches the coordinator at {ticket.host}:{ticket.port}")
-        for host, order in line_up(self._job, ticket, self._ready, self._survey):
+        credentials = self._credentials._replace(host=address)
+        self._tell(f"every host reaches the coordinator at {credentials.host}:{credentials.port}")
+        for host, order in line_up(self._job, credentials, self._ready, self._survey):
             self._crew.start(host, order, order.worker, self._survey.source_of(host))
             self.members.append(order.worker)
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import IO, NamedTuple, Protocol, cast
 
 import horovod
-from horovod._control.placement import Ticket
+from horovod._control import Credentials
 from horovod.runner._protocol import (
     HEARTBEAT_SECONDS,
     READ_SIZE,
@@ -96,8 +96,8 @@ class Seat(NamedTuple):
     routes: Sequence[str] = ()  # addresses of the launcher's that this host probably reaches
     has_secret: bool = False  # and is never sent it, since its line is not encrypted
 
-    def redact(self, ticket: Ticket) -> Ticket:
-        return ticket._replace(secret="") if self.has_secret else ticket
+    def redact(self, credentials: Credentials) -> Credentials:
+        return credentials._replace(secret="") if self.has_secret else credentials
 
 
 class AgentGone(NamedTuple):

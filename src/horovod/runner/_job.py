@@ -8,9 +8,9 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from horovod._control.status import REPORT
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
+from horovod._settings import REPORT
 from horovod.runner._tunables import amount, switch, to_variables
 
 

@@ -10,9 +10,9 @@ import signal
 import threading
 import time
 
-from horovod._control import wire
-from horovod._control.addresses import every_address, is_loopback
+from horovod._control import rpc
 from horovod._control.coordinator import Coordinator
+from horovod._control.rpc import every_address, is_loopback
 from horovod.runner import _network
 from horovod.runner._console import Console
 from horovod.runner._fixed_job import FixedSupervisor
@@ -75,9 +75,9 @@ def _take_the_lead(meeting: Meeting) -> Coordinator | None:
         raise
 
 
-def knock(host: str, port: int, secret: str, introduction: wire.Message) -> tuple[wire.Link, wire.Message, bytes]:
+def knock(host: str, port: int, secret: str, introduction: rpc.Message) -> tuple[rpc.Link, rpc.Message, bytes]:
     """Return the link, the leader's answer, and any orders that came with it."""
-    link = wire.connect(host, port, secret, _CONNECT_SECONDS)
+    link = rpc.connect(host, port, secret, _CONNECT_SECONDS)
     try:
         link.send({"type": "visit", "purpose": "join", **introduction})
         answer, *orders = _network.wait_for_frames(link, SILENCE_SECONDS)

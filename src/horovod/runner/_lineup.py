@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from horovod._control.addresses import is_loopback
-from horovod._control.placement import ELASTIC_WORKER, Placement, Ticket, place
+from horovod._control import ELASTIC_WORKER, Credentials, Placement, place
+from horovod._control.rpc import is_loopback
 from horovod._errors import ArgumentError
 from horovod.runner._environment import worker_defaults, worker_identity
 from horovod.runner._host import Host
@@ -16,24 +16,26 @@ from horovod.runner._protocol import Ready, Start
 from horovod.runner._survey import StartError, Survey
 
 
-def line_up(job: Job, ticket: Ticket, hosts: Mapping[Host, Ready], survey: Survey) -> Iterator[tuple[Host, Start]]:
+def line_up(
+    job: Job, credentials: Credentials, hosts: Mapping[Host, Ready], survey: Survey
+) -> Iterator[tuple[Host, Start]]:
     by_rank = _host_of_each_rank(sorted(hosts, key=lambda host: host.seat.order), job.size)
     crowds = Counter(hosts[host].machine for host in by_rank)
     master = survey.source_of(by_rank[0]), hosts[by_rank[0]].free_port
-    interfaces = "" if is_loopback(ticket.host) else job.interfaces
+    interfaces = "" if is_loopback(credentials.host) else job.interfaces
     for host, placement in zip(by_rank, place(by_rank), strict=True):
         defaults = worker_defaults(hosts[host].cores, crowds[hosts[host].machine], master, interfaces)
-        yield host, start_order(job, host, placement, ticket, interfaces, defaults)
+        yield host, start_order(job, host, placement, credentials, interfaces, defaults)
 
 
 def start_order(
-    job: Job, host: Host, placement: Placement, ticket: Ticket, interfaces: str, defaults: dict[str, str]
+    job: Job, host: Host, placement: Placement, credentials: Credentials, interfaces: str, defaults: dict[str, str]
 ) -> Start:
     environment = {
         **host.seat.environment,
         **job.variables,
         **({"HOROVOD_GLOO_IFACE": interfaces} if job.interfaces else {}),
-        **worker_identity(placement, host.seat.redact(ticket), host.name),
+        **worker_identity(placement, host.seat.redact(credentials), host.name),
         **dict.fromkeys([ELASTIC_WORKER, "HOROVOD_ELASTIC"]),  # or a job started by an elastic worker inherits them
     }
     return Start(placement.rank, job.command, job.directory, environment, defaults)

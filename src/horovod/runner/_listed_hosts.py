@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import NamedTuple
 
-from horovod._control.addresses import every_address
+from horovod._control.rpc import every_address
 from horovod._errors import ArgumentError
 from horovod.runner import _network
 from horovod.runner._environment import portable

@@ -10,7 +10,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import NamedTuple
 
-from horovod._control import wire
+from horovod._control import rpc
 from horovod._control.coordinator import Coordinator
 from horovod._errors import ArgumentError
 from horovod._installation import roundel_version
@@ -51,7 +51,7 @@ class Meeting(NamedTuple):
             )
         return cls(address[1] or address[2], int(address[3]), secret, size, count, rank, options.slots)
 
-    def introduction(self) -> wire.Message:
+    def introduction(self) -> rpc.Message:
         terms = {"Roundel": roundel_version(), "-np": self.size, "--num-hosts": self.num_hosts}
         return {"name": socket.gethostname(), "rank": self.host_rank, "slots": self.slots, "terms": terms}
 
@@ -59,7 +59,7 @@ class Meeting(NamedTuple):
 class LinkLine:
     """An agent's byte stream inside the frames of an authenticated link."""
 
-    def __init__(self, link: wire.Link) -> None:
+    def __init__(self, link: rpc.Link) -> None:
         self._link = link
 
     def read(self, timeout: float | None) -> bytes:
@@ -89,7 +89,7 @@ class Door:
         self._seats = [Seat(self._own["name"], 0, meeting.slots, True)]
 
     def open(self, job_id: str, add: Callable[[Seat, Line], object]) -> None:
-        def admit(link: wire.Link, caller: wire.Message) -> None:
+        def admit(link: rpc.Link, caller: rpc.Message) -> None:
             if refusal := self._refusal(caller):
                 link.send({"refusal": refusal})
                 link.close()
@@ -106,7 +106,7 @@ class Door:
         which = f" (host rank {', '.join(map(str, ranks))})" if self._meeting.host_rank is not None else ""
         return f"{self.count - len(present)} more did not{which}; run the same command on each of {self.count} hosts"
 
-    def _refusal(self, caller: wire.Message) -> str:
+    def _refusal(self, caller: rpc.Message) -> str:
         for term, value in self._own["terms"].items():
             if (theirs := caller["terms"].get(term)) != value:
                 return f"it has {term} {value} and this host has {theirs}; use the same on every host"
@@ -116,7 +116,7 @@ class Door:
             return f"{taken[0]} has --host-rank {caller['rank']} already; give each host its own"
         return ""
 
-    def _seat_for(self, caller: wire.Message, route: str) -> Seat:
+    def _seat_for(self, caller: rpc.Message, route: str) -> Seat:
         name, number = caller["name"], len(self._seats)
         if any(seat.name == name for seat in self._seats):  # workers tell hosts apart by name
             name = f"{name}~{number}"

@@ -8,8 +8,8 @@ import select
 import socket
 from collections.abc import Iterable
 
-from horovod._control import wire
-from horovod._control.addresses import address_of, is_loopback, own_addresses
+from horovod._control import rpc
+from horovod._control.rpc import address_of, is_loopback, own_addresses
 from horovod.runner._protocol import Check, Checked
 
 LOOPBACK = "127.0.0.1"
@@ -40,7 +40,7 @@ def local_end(connection: socket.socket) -> str:
     return str(connection.getsockname()[0]).removeprefix("::ffff:")
 
 
-def wait_for_frames(link: wire.Link, timeout: float | None = None) -> list[bytes]:
+def wait_for_frames(link: rpc.Link, timeout: float | None = None) -> list[bytes]:
     """Return at least one frame. Raises TimeoutError when not a byte comes in time."""
     poller = select.poll()
     poller.register(link.socket, select.POLLIN)
@@ -66,7 +66,7 @@ def run_check(check: Check) -> Checked:
 
     def attempt(address: str) -> None:
         try:
-            with contextlib.closing(wire.connect(address, check.port, check.secret, _PROBE_SECONDS)) as link:
+            with contextlib.closing(rpc.connect(address, check.port, check.secret, _PROBE_SECONDS)) as link:
                 sources[address] = local_end(link.socket)
         except OSError as error:
             errors[address] = error.strerror or str(error)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from horovod._control import wire
+from horovod._control import rpc
 from horovod.runner._network import wait_for_frames
 
 _CHUNK_BYTES = 1 << 18
 
 
-def send_parcels(link: wire.Link, parcels: list[bytes]) -> None:
+def send_parcels(link: rpc.Link, parcels: list[bytes]) -> None:
     """An empty frame ends each parcel, so that its size has no limit."""
     for parcel in parcels:
         for start in range(0, len(parcel), _CHUNK_BYTES):
@@ -16,7 +16,7 @@ def send_parcels(link: wire.Link, parcels: list[bytes]) -> None:
         link.send_patiently(b"")
 
 
-def receive_parcels(link: wire.Link, count: int) -> list[bytearray]:
+def receive_parcels(link: rpc.Link, count: int) -> list[bytearray]:
     parcels = [bytearray()]
     while len(parcels) <= count:
         for frame in wait_for_frames(link):

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from horovod._control.placement import SHARED_MEMORY_FOLDER, shared_memory_prefix
+from horovod._control import SHARED_MEMORY_FOLDER, shared_memory_prefix
 
 
 def machine_name() -> str:

@@ -7,8 +7,8 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
+from horovod._control import new_secret
 from horovod._control.coordinator import Coordinator
-from horovod._control.placement import new_secret
 from horovod.runner._console import Console
 from horovod.runner._fixed_job import FixedSupervisor
 from horovod.runner._job import Job

@@ -7,11 +7,10 @@ import contextlib
 import signal
 import time
 
-from horovod._control.attendance import Error, Fault
+from horovod._control import Credentials, new_job_id
 from horovod._control.coordinator import Coordinator
-from horovod._control.events import Event, Failed, Notice, Silent
-from horovod._control.placement import Ticket, new_job_id
-from horovod._control.status import REPORT
+from horovod._control.health import Error, Event, Failed, Fault, Notice, Silent
+from horovod._settings import REPORT
 from horovod.runner import _status
 from horovod.runner._console import Console
 from horovod.runner._crew import Crew, describe_exit
@@ -34,7 +33,7 @@ class Supervisor(abc.ABC):
 
     def __init__(self, job: Job, console: Console, coordinator: Coordinator) -> None:
         self._job, self._console, self._coordinator = job, console, coordinator
-        self._ticket = Ticket(coordinator.host, coordinator.port, coordinator.secret, new_job_id())
+        self._credentials = Credentials(coordinator.host, coordinator.port, coordinator.secret, new_job_id())
         self._loop = loop = Loop()
         self._crew = Crew(console, lambda host, report: loop.soon(lambda: self._on_report(host, report)), self._tell)
         self._ending = Ending(self._crew, loop, self._blame, console.say)

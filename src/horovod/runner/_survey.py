@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from horovod._control.addresses import address_of, is_loopback
-from horovod._control.placement import Ticket
+from horovod._control import Credentials
+from horovod._control.rpc import address_of, is_loopback
 from horovod.runner import _network
 from horovod.runner._host import Host
 from horovod.runner._job import Job
@@ -20,8 +20,8 @@ class StartError(Exception):
 class Survey:
     """Tries the likeliest address first, so that dead ones cost time only when it fails."""
 
-    def __init__(self, job: Job, ticket: Ticket, hosts: Mapping[Host, Ready]) -> None:
-        self._job, self._ticket = job, ticket
+    def __init__(self, job: Job, credentials: Credentials, hosts: Mapping[Host, Ready]) -> None:
+        self._job, self._credentials = job, credentials
         self._remote = [host for host in hosts if not host.seat.is_local]
         self._answers: dict[Host, Checked] = {}
         self._failures: list[str] = []
@@ -30,10 +30,10 @@ class Survey:
         if problem and (local := [host for host in hosts if host.seat.is_local]):
             raise StartError(f"cannot start on {local[0].name}: {problem}")
         if not self._remote:
-            self.address = ticket.host if is_loopback(ticket.host) else _network.LOOPBACK
+            self.address = credentials.host if is_loopback(credentials.host) else _network.LOOPBACK
             return
-        if is_loopback(ticket.host):
-            addresses = [ticket.host]
+        if is_loopback(credentials.host):
+            addresses = [credentials.host]
         else:
             chosen = [address_of(job.interfaces)] if job.interfaces and not problem else []
             addresses = _network.candidates([*chosen, *self._hints(hosts)])
@@ -61,7 +61,7 @@ class Survey:
         else:
             failures = "".join(self._failures) or " it has no address but loopback"
             raise StartError(
-                f"no address of this host is reached by all others, on port {self._ticket.port}:{failures}\n"
+                f"no address of this host is reached by all others, on port {self._credentials.port}:{failures}\n"
                 "  fix: let the hosts open TCP connections to each other on any port, or launch from one of them"
             )
 
@@ -75,8 +75,12 @@ class Survey:
     def _ask(self, addresses: list[str]) -> None:
         self._asked, self._answers = addresses, {}
         for host in self._remote:
-            job, ticket = self._job, host.seat.redact(self._ticket)
-            host.send(Check([job.directory, *_script_of(job)], job.interfaces, addresses, ticket.port, ticket.secret))
+            job, credentials = self._job, host.seat.redact(self._credentials)
+            host.send(
+                Check(
+                    [job.directory, *_script_of(job)], job.interfaces, addresses, credentials.port, credentials.secret
+                )
+            )
 
 
 def _script_of(job: Job) -> list[str]:

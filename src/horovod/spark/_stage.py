@@ -10,10 +10,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from horovod._control import wire
-from horovod._control.addresses import every_address
+from horovod._control import Credentials, new_secret, rpc
 from horovod._control.coordinator import Coordinator
-from horovod._control.placement import Ticket, new_secret
+from horovod._control.rpc import every_address
 from horovod.runner import _network
 from horovod.runner._console import Console
 from horovod.runner._fixed_job import FixedSupervisor
@@ -62,7 +61,7 @@ class Stage:
     def open(self, job_id: str, add: Callable[[Seat, Line], object]) -> None:
         import pyspark
 
-        def admit(link: wire.Link, caller: wire.Message) -> None:
+        def admit(link: rpc.Link, caller: rpc.Message) -> None:
             if self._callers >= self.count:  # Spark is trying a failed stage again
                 link.close()
                 return
@@ -74,9 +73,9 @@ class Stage:
 
         self._coordinator.welcome("join", admit)
         self._tag = f"roundel-{job_id}"
-        ticket = Ticket(self._address, self._coordinator.port, self._coordinator.secret, job_id)
+        credentials = Credentials(self._address, self._coordinator.port, self._coordinator.secret, job_id)
         # It inherits the caller's scheduler pool and job group.
-        thread = self._thread = pyspark.InheritableThread(self._submit, args=(ticket,), daemon=True)
+        thread = self._thread = pyspark.InheritableThread(self._submit, args=(credentials,), daemon=True)
         thread.start()
 
     def explain_absence(self, present: list[Seat]) -> str:
@@ -92,18 +91,18 @@ class Stage:
                 self._context.cancelJobsWithTag(self._tag)
                 self._thread.join(1)
 
-    def _submit(self, ticket: Ticket) -> None:
+    def _submit(self, credentials: Credentials) -> None:
         size = self._job.size
         try:
             self._context.addJobTag(self._tag)
             self._context.setJobDescription(self._job.title)
             tasks = self._context.parallelize(range(size), size).barrier()
-            tasks.mapPartitions(functools.partial(_hold_slot, ticket, self._python)).collect()
+            tasks.mapPartitions(functools.partial(_hold_slot, credentials, self._python)).collect()
         except Exception as error:
             self._abort(f"Spark's tasks failed: {error}")
 
 
-def _hold_slot(ticket: Ticket, python: str | None, _rows: Iterator[int]) -> list[None]:
+def _hold_slot(credentials: Credentials, python: str | None, _rows: Iterator[int]) -> list[None]:
     """A task's whole life."""
     import pyspark
 
@@ -114,9 +113,9 @@ def _hold_slot(ticket: Ticket, python: str | None, _rows: Iterator[int]) -> list
     if here[0][0] == task.partitionId():
         hosts = len({host for _, host, _ in everyone})
         introduction = {"name": name, "order": task.partitionId(), "slots": len(here), "hosts": hosts}
-        link, _, early_orders = knock(ticket.host, ticket.port, ticket.secret, introduction)
+        link, _, early_orders = knock(credentials.host, credentials.port, credentials.secret, introduction)
         job = job_here(python, [gpu for _, gpus in here for gpu in gpus])
         with contextlib.closing(link):  # the driver has the verdict; a task that failed would only be retried
-            Relay(job, ticket.job, ticket.secret, LinkLine(link), "the Spark driver").run(early_orders)
+            Relay(job, credentials.job, credentials.secret, LinkLine(link), "the Spark driver").run(early_orders)
     task.barrier()
     return []

@@ -11,10 +11,8 @@ from typing import Any
 
 import torch
 
-from horovod._core.coordination import Join
+from horovod._core import Join, ProcessSet, Reduction, choose_op, engine_of, global_process_set, reduction_of
 from horovod._core.exports import Average, Sum
-from horovod._core.process_sets import ProcessSet, engine_of, global_process_set
-from horovod._core.reduction import Reduction, choose_op, reduction_of
 from horovod._keras import explicit_graph
 from horovod._keras.backends.tensorflow import BACKEND, in_explicit_graph, tf
 from horovod._keras.compression import Compression
@@ -199,6 +197,6 @@ def join() -> Any:
 
     def wait(_: list[torch.Tensor]) -> list[torch.Tensor]:
         engine = engine_of(global_process_set)
-        return [torch.tensor(engine.run(Join(engine.channels, -1)), dtype=torch.int32, device="cpu")]
+        return [torch.tensor(engine.run(Join(engine.communicator, -1)), dtype=torch.int32, device="cpu")]
 
     return explicit_graph.run(wait, [], [(tf.int32, [])], Join.kind)[0]

@@ -7,10 +7,7 @@ from typing import Any
 
 import torch
 
-from horovod._core.collectives import Allgather, Reducescatter
-from horovod._core.process_sets import ProcessSet, engine_of
-from horovod._core.reduction import AVERAGE, SUM, Reduction
-from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core import AVERAGE, SUM, Allgather, ProcessSet, ReduceOp, Reducescatter, Reduction, engine_of
 from horovod._errors import ArgumentError
 from horovod._keras import host
 from horovod._keras.arrays import Form
@@ -66,8 +63,8 @@ def allgather(tensors: Tensors, name: str | None, process_set: ProcessSet) -> li
 
     def own_rows(name: str | None, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         engine, (*gradients, counts) = engine_of(process_set), inputs
-        rows = engine.run(Allgather(engine.channels, [counts[None]], name))[0].T.tolist()
-        return engine.run(Reducescatter(engine.channels, gradients, name, AVERAGE, rows))
+        rows = engine.run(Allgather(engine.communicator, [counts[None]], name))[0].T.tolist()
+        return engine.run(Reducescatter(engine.communicator, gradients, name, AVERAGE, rows))
 
     def backward(gradients: Tensors, _: Tensors) -> Tensors:
         counts = tf.stack([tf.reduce_prod(tf.shape(tensor)[:1]) for tensor in tensors])  # a scalar is one row

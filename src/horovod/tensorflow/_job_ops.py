@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from horovod._core import basics
-from horovod._core.process_sets import registered
-from horovod._core.session import is_initialized
+from horovod._core import basics, is_initialized, registered
 from horovod._errors import ArgumentError
 from horovod._keras.backends.tensorflow import BACKEND, refuse_unsupported_graph, tf
 

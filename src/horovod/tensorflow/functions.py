@@ -7,8 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from horovod._core import coordination, elastic
-from horovod._core.process_sets import ProcessSet, global_process_set
+from horovod._core import ProcessSet, elastic, global_process_set, objects
 from horovod._errors import ArgumentError
 from horovod._keras import host
 from horovod._keras import variables as _variables
@@ -65,7 +64,7 @@ def broadcast_object(
 ) -> Any:
     """Return the root's object, which must be picklable."""
     _need_plain_python("broadcast_object", session)
-    return coordination.broadcast_object(obj, root_rank, name, process_set)
+    return objects.broadcast_object(obj, root_rank, name, process_set)
 
 
 def broadcast_object_fn(
@@ -81,4 +80,4 @@ def allgather_object(
 ) -> list[Any]:
     """Return every rank's object, in the order of the ranks."""
     _need_plain_python("allgather_object", session)
-    return coordination.allgather_object(obj, name, process_set)
+    return objects.allgather_object(obj, name, process_set)

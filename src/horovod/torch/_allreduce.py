@@ -12,13 +12,18 @@ from typing import Any
 
 from torch import Tensor
 
-from horovod._core import express
-from horovod._core.collectives import Allreduce
-from horovod._core.engine import Engine
-from horovod._core.process_sets import ProcessSet, engine_of, global_process_set
-from horovod._core.reduction import choose_op, reduction_of
-from horovod._core.sparse import SparseAllreduce
-from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core import (
+    Allreduce,
+    Engine,
+    ProcessSet,
+    ReduceOp,
+    SparseAllreduce,
+    choose_op,
+    engine_of,
+    express,
+    global_process_set,
+    reduction_of,
+)
 from horovod.torch import _derivatives
 from horovod.torch._handles import FIRST, Handle, start, synchronize
 from horovod.torch.compression import Compression, _while_compressed
@@ -38,14 +43,16 @@ def _prepare(
 ) -> tuple[Engine, Allreduce]:
     engine, op = engine_of(process_set), choose_op(op, average)
     is_plain = len(tensors) == 1 and prescale == 1 == postscale
-    repeat = express.repeat(engine.channels, tensors[0], name, op, in_place) if is_plain else None
-    return engine, repeat or Allreduce(engine.channels, tensors, name, reduction_of(op, prescale, postscale), in_place)
+    repeat = express.repeat(engine.communicator, tensors[0], name, op, in_place) if is_plain else None
+    return engine, repeat or Allreduce(
+        engine.communicator, tensors, name, reduction_of(op, prescale, postscale), in_place
+    )
 
 
 def _run_again(tensor: Any, name: str | None, op: Any, process_set: ProcessSet, in_place: bool) -> Tensor | None:
     """Run the commonest call by the shortest way, or return None if it is another."""
     engine = engine_of(process_set)
-    operation = express.repeat(engine.channels, tensor, name, _AVERAGE if op is None else op, in_place)
+    operation = express.repeat(engine.communicator, tensor, name, _AVERAGE if op is None else op, in_place)
     return None if operation is None else engine.run(operation)[0]
 
 

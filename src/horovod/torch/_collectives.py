@@ -11,11 +11,20 @@ from typing import Any
 
 from torch import Tensor
 
-from horovod._core.collectives import Allgather, Alltoall, Broadcast, Reducescatter
-from horovod._core.coordination import Barrier, Join
-from horovod._core.process_sets import ProcessSet, engine_of, global_process_set, root_in
-from horovod._core.reduction import reduction_of
-from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core import (
+    Allgather,
+    Alltoall,
+    Barrier,
+    Broadcast,
+    Join,
+    ProcessSet,
+    ReduceOp,
+    Reducescatter,
+    engine_of,
+    global_process_set,
+    reduction_of,
+    root_in,
+)
 from horovod.torch import _derivatives
 from horovod.torch._gradients.reducer import reducer_of
 from horovod.torch._handles import FIRST, Handle, start
@@ -30,7 +39,7 @@ def allgather(tensor: Tensor, name: str | None = None, process_set: ProcessSet =
 def allgather_async(tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set) -> Handle:
     """Start an allgather()."""
     engine = engine_of(process_set)
-    return start(engine, Allgather(engine.channels, [tensor], name), FIRST)
+    return start(engine, Allgather(engine.communicator, [tensor], name), FIRST)
 
 
 def grouped_allgather(
@@ -45,7 +54,7 @@ def grouped_allgather_async(
 ) -> Handle:
     """Start a grouped_allgather()."""
     engine = engine_of(process_set)
-    return start(engine, Allgather(engine.channels, list(tensors), name), list)
+    return start(engine, Allgather(engine.communicator, list(tensors), name), list)
 
 
 def broadcast(
@@ -61,7 +70,7 @@ def broadcast_(
 ) -> Tensor:
     """broadcast() in place. Returns `tensor`."""
     engine = engine_of(process_set)
-    engine.run(Broadcast(engine.channels, [tensor], name, root_in(engine, root_rank), in_place=True))
+    engine.run(Broadcast(engine.communicator, [tensor], name, root_in(engine, root_rank), in_place=True))
     return tensor
 
 
@@ -70,7 +79,9 @@ def broadcast_async(
 ) -> Handle:
     """Start a broadcast()."""
     engine = engine_of(process_set)
-    return start(engine, Broadcast(engine.channels, [tensor], name, root_in(engine, root_rank), in_place=False), FIRST)
+    return start(
+        engine, Broadcast(engine.communicator, [tensor], name, root_in(engine, root_rank), in_place=False), FIRST
+    )
 
 
 def broadcast_async_(
@@ -79,7 +90,9 @@ def broadcast_async_(
     """Start a broadcast_()."""
     engine = engine_of(process_set)
     return start(
-        engine, Broadcast(engine.channels, [tensor], name, root_in(engine, root_rank), in_place=True), lambda _: tensor
+        engine,
+        Broadcast(engine.communicator, [tensor], name, root_in(engine, root_rank), in_place=True),
+        lambda _: tensor,
     )
 
 
@@ -105,7 +118,7 @@ def alltoall_async(
 ) -> Handle:
     """Start an alltoall(). Its result is always the pair."""
     engine = engine_of(process_set)
-    return start(engine, Alltoall(engine.channels, tensor, name, splits), tuple)
+    return start(engine, Alltoall(engine.communicator, tensor, name, splits), tuple)
 
 
 def reducescatter(
@@ -132,7 +145,7 @@ def reducescatter_async(
     """Start a reducescatter()."""
     reduction = reduction_of(op, prescale_factor, postscale_factor)
     engine = engine_of(process_set)
-    return start(engine, Reducescatter(engine.channels, [tensor], name, reduction), FIRST)
+    return start(engine, Reducescatter(engine.communicator, [tensor], name, reduction), FIRST)
 
 
 def grouped_reducescatter(
@@ -162,7 +175,7 @@ def grouped_reducescatter_async(
     """Start a grouped_reducescatter()."""
     reduction = reduction_of(op, prescale_factor, postscale_factor)
     engine = engine_of(process_set)
-    return start(engine, Reducescatter(engine.channels, list(tensors), name, reduction), list)
+    return start(engine, Reducescatter(engine.communicator, list(tensors), name, reduction), list)
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
@@ -177,4 +190,4 @@ def join(device: int = -1) -> int:
     ranks. `device` is the GPU on which to do that, by default the current one.
     """
     engine = engine_of(global_process_set)
-    return int(engine.run(Join(engine.channels, device, reducer_of(global_process_set).stand_in_while_joined)))
+    return int(engine.run(Join(engine.communicator, device, reducer_of(global_process_set).shadow_while_joined)))

@@ -7,10 +7,18 @@ from typing import Any
 
 import torch
 
-from horovod._core.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
-from horovod._core.engine import Engine
-from horovod._core.reduction import AVERAGE, SUM, Reduction
-from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core import (
+    AVERAGE,
+    SUM,
+    Allgather,
+    Allreduce,
+    Alltoall,
+    Broadcast,
+    Engine,
+    ReduceOp,
+    Reducescatter,
+    Reduction,
+)
 from horovod._errors import ArgumentError
 
 Tensors = Sequence[torch.Tensor]
@@ -44,16 +52,16 @@ def _backward_name(name: str | None) -> str | None:
 
 
 def allreduce(engine: Engine, tensors: Tensors, name: str | None, reduction: Reduction) -> Tensors:
-    operation = Allreduce(engine.channels, tensors, name, reduction, in_place=False)
+    operation = Allreduce(engine.communicator, tensors, name, reduction, in_place=False)
     if reduction.op in _ADDITIVE:
         return _run(engine, operation, tensors, lambda each: allreduce(engine, each, _backward_name(name), reduction))
 
     def backward(gradients: Tensors) -> Tensors:
         totals = allreduce(engine, gradients, _backward_name(name), SUM)
         inputs = engine.run(
-            Allgather(engine.channels, [source[None] for source in operation.sources], _backward_name(name))
+            Allgather(engine.communicator, [source[None] for source in operation.sources], _backward_name(name))
         )
-        slopes = [_slope(stack, reduction)[engine.channels.rank] for stack in inputs]
+        slopes = [_slope(stack, reduction)[engine.communicator.rank] for stack in inputs]
         return [total * slope for total, slope in zip(totals, slopes, strict=True)]
 
     return _run(engine, operation, tensors, backward)
@@ -70,7 +78,7 @@ def _slope(stack: torch.Tensor, reduction: Reduction) -> torch.Tensor:
 
 
 def allgather(engine: Engine, tensors: Tensors, name: str | None) -> Tensors:
-    operation = Allgather(engine.channels, tensors, name)
+    operation = Allgather(engine.communicator, tensors, name)
     # A derivative needs only these, and should not keep the tensors alive.
     rows, shapes = operation.rows, [tensor.shape for tensor in tensors]
 
@@ -84,16 +92,16 @@ def allgather(engine: Engine, tensors: Tensors, name: str | None) -> Tensors:
 def broadcast(engine: Engine, tensor: torch.Tensor, name: str | None, root: tuple[int, int]) -> torch.Tensor:
     def backward(gradients: Tensors) -> Tensors:
         (mean,) = allreduce(engine, gradients, _backward_name(name), AVERAGE)
-        return [mean if engine.channels.rank == root[1] else mean * 0]
+        return [mean if engine.communicator.rank == root[1] else mean * 0]
 
-    return _run(engine, Broadcast(engine.channels, [tensor], name, root, in_place=False), [tensor], backward)[0]
+    return _run(engine, Broadcast(engine.communicator, [tensor], name, root, in_place=False), [tensor], backward)[0]
 
 
 def alltoall(engine: Engine, tensor: torch.Tensor, name: str | None, splits: Any) -> Tensors:
     def backward(gradients: Tensors) -> Tensors:
         return alltoall(engine, gradients[0], _backward_name(name), received_rows)[:1]
 
-    outputs = _run(engine, Alltoall(engine.channels, tensor, name, splits), [tensor], backward)
+    outputs = _run(engine, Alltoall(engine.communicator, tensor, name, splits), [tensor], backward)
     received_rows = outputs[1].tolist()
     return outputs
 
@@ -106,7 +114,9 @@ def reducescatter(
             raise ArgumentError(
                 f"reducescatter with op={reduction.op.name} has no gradient. Slice an allreduce instead."
             )
-        scale = reduction.prescale * reduction.postscale * (engine.channels.size if reduction.op == ReduceOp.Sum else 1)
+        scale = (
+            reduction.prescale * reduction.postscale * (engine.communicator.size if reduction.op == ReduceOp.Sum else 1)
+        )
         return allgather(engine, [gradient * scale for gradient in gradients], _backward_name(name))
 
-    return _run(engine, Reducescatter(engine.channels, tensors, name, reduction, rows), tensors, backward)
+    return _run(engine, Reducescatter(engine.communicator, tensors, name, reduction, rows), tensors, backward)

@@ -7,8 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from horovod._core.engine import Engine
-from horovod._core.operation import Operation
+from horovod._core import Engine, Operation
 from horovod._errors import ArgumentError
 
 FIRST = operator.itemgetter(0)

@@ -10,11 +10,7 @@ from typing import Any
 
 import torch
 
-from horovod._core.collectives import Allreduce
-from horovod._core.engine import Engine
-from horovod._core.reduction import AVERAGE, Reduction
-from horovod._core.streams import refuse_capture
-from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core import AVERAGE, Allreduce, Engine, ReduceOp, Reduction, refuse_capture
 from horovod._torch_private import foreach_add, foreach_clone, foreach_copy, foreach_multiply, foreach_non_finite
 from horovod.torch._gradients.reducer import reducer_of
 from horovod.torch._optimizer_options import parameters_of
@@ -52,7 +48,7 @@ class _LocalStepper(Stepper):
         )
         by_device = [[flag for flag in flags if flag.device == device] for device in {flag.device for flag in flags}]
         overflowed = torch.tensor(any(bool(torch.stack(each).any()) for each in by_device), device="cpu")
-        engine.run(Allreduce(engine.channels, [overflowed], "optimizer.overflow", Reduction(ReduceOp.Max), True))
+        engine.run(Allreduce(engine.communicator, [overflowed], "optimizer.overflow", Reduction(ReduceOp.Max), True))
         self._must_skip = bool(overflowed) and asker == "scaler"
         if overflowed and gradients:
             gradients[0].detach().mul_(math.inf)
@@ -97,7 +93,7 @@ class AdasumStepper(_LocalStepper):
 
     def _allreduce(self, engine: Engine, tensors: list[torch.Tensor], name: str) -> list[torch.Tensor]:
         def collective(packed: Any) -> Any:
-            return engine.run(Allreduce(engine.channels, packed, name, Reduction(ReduceOp.Adasum), in_place=True))
+            return engine.run(Allreduce(engine.communicator, packed, name, Reduction(ReduceOp.Adasum), in_place=True))
 
         return _while_compressed(self.policy.compression, tensors, collective)
 
@@ -130,6 +126,6 @@ class LocalSgdStepper(_LocalStepper):
         tensors = [active_fraction, *weights]
         for device in dict.fromkeys(tensor.device for tensor in tensors):
             here = [tensor for tensor in tensors if tensor.device == device]
-            engine.run(Allreduce(engine.channels, here, "optimizer.weights", AVERAGE, in_place=True))
+            engine.run(Allreduce(engine.communicator, here, "optimizer.weights", AVERAGE, in_place=True))
         if (active := round(active_fraction.item() * len(engine.ranks))) < len(engine.ranks):
             foreach_multiply(weights, len(engine.ranks) / active)

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from horovod._core.reduction import reduction_of
-from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core import ReduceOp, reduction_of
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 

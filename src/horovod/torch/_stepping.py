@@ -10,13 +10,7 @@ from typing import Any
 
 import torch
 
-from horovod._core.collectives import Allreduce
-from horovod._core.engine import Engine
-from horovod._core.process_sets import ProcessSet, engine_of
-from horovod._core.reduction import Reduction
-from horovod._core.session import is_initialized
-from horovod._core.tracing import Steps
-from horovod._core.uncompiled import uncompiled
+from horovod._core import Allreduce, Engine, ProcessSet, Reduction, Steps, engine_of, is_initialized, uncompiled
 from horovod.torch._gradients.reducer import reducer_of
 from horovod.torch._gradients.slots import Guards, Policy, Slot
 from horovod.torch._optimizer_options import parameters_of
@@ -175,7 +169,7 @@ class GradientStepper(Stepper):
             device = loss.device if all(report.has_loss_on_gpu for report in reports) else "cpu"
             own = loss.detach().reshape(()) if is_on_gpu else torch.tensor(value or 0.0, device="cpu")
             sent = [own.to(device, torch.float64)]
-            (total,) = engine.run(Allreduce(engine.channels, sent, "optimizer.loss", reduction, in_place=False))
+            (total,) = engine.run(Allreduce(engine.communicator, sent, "optimizer.loss", reduction, in_place=False))
         elif value is not None:
             total = sum(report.loss or 0.0 for report in reports) / reduction.divisor(len(engine.ranks))
         if is_tensor:

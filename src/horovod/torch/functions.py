@@ -10,10 +10,17 @@ from typing import Any
 import cloudpickle
 import torch
 
-from horovod._core import coordination, elastic
-from horovod._core.collectives import Broadcast
-from horovod._core.process_sets import ProcessSet, engine_of, global_process_set, root_in
-from horovod._core.tensors import usable
+from horovod._core import (
+    Agreement,
+    Broadcast,
+    ProcessSet,
+    elastic,
+    engine_of,
+    global_process_set,
+    objects,
+    root_in,
+    usable,
+)
 from horovod._errors import ArgumentError
 from horovod.torch._optimizer_options import parameters_of
 from horovod.torch._optimizer_state import load_exactly
@@ -26,12 +33,12 @@ def broadcast_object(
     obj: Any, root_rank: int = 0, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Any:
     """Return the root's `obj`, which must be picklable, on every rank."""
-    return coordination.broadcast_object(obj, root_rank, name, process_set)
+    return objects.broadcast_object(obj, root_rank, name, process_set)
 
 
 def allgather_object(obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set) -> list[Any]:
     """Return every rank's `obj`, which must be picklable, in rank order."""
-    return coordination.allgather_object(obj, name, process_set)
+    return objects.allgather_object(obj, name, process_set)
 
 
 def broadcast_parameters(
@@ -64,7 +71,9 @@ def _broadcast_all(
     for device in dict.fromkeys(tensor.device for tensor in tensors):
         there = [at for at, tensor in enumerate(tensors) if tensor.device == device]
         engine.run(
-            Broadcast(engine.channels, [tensors[at] for at in there], name, root, True, [labels[at] for at in there])
+            Broadcast(
+                engine.communicator, [tensors[at] for at in there], name, root, True, [labels[at] for at in there]
+            )
         )
 
 
@@ -86,10 +95,10 @@ def broadcast_optimizer_state(
 
 def _copy_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, process_set: ProcessSet) -> None:
     engine = engine_of(process_set)
-    is_root = root_in(engine, root_rank)[1] == engine.channels.rank
+    is_root = root_in(engine, root_rank)[1] == engine.communicator.rank
     parameters = parameters_of(optimizer)
     groups = str([len(group["params"]) for group in optimizer.param_groups])
-    engine.run(coordination.Agreement("broadcast_optimizer_state", {"the number of parameters in each group": groups}))
+    engine.run(Agreement("broadcast_optimizer_state", {"the number of parameters in each group": groups}))
 
     outline, tensors = _take_apart(optimizer.state_dict()) if is_root else (b"", [])
     forms = [(tensor.shape, tensor.dtype, tensor.is_cuda) for tensor in tensors]

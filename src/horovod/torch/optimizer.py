@@ -15,11 +15,7 @@ from typing import Any
 
 import torch
 
-from horovod._core import session
-from horovod._core.engine import Engine
-from horovod._core.process_sets import ProcessSet, engine_of, global_process_set
-from horovod._core.tracing import Steps
-from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core import Engine, ProcessSet, ReduceOp, Steps, engine_of, global_process_set, session
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 from horovod._torch_private import SCALER_PROBE, STEP_IS_HOOKED

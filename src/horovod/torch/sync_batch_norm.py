@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from horovod._core import elastic
-from horovod._core.process_sets import ProcessSet, global_process_set
-from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core import ProcessSet, ReduceOp, elastic, global_process_set
 from horovod._errors import ArgumentError
 from horovod._torch_private import BATCH_NORM_CHECK, BatchNorm
 from horovod.torch._allreduce import allreduce, allreduce_

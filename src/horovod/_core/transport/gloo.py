@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from horovod import _torch_private
-from horovod._control.wire import TICK_SECONDS
-from horovod._core.transport.meeting import Meeting
+from horovod._control.rpc import TICK_SECONDS
+from horovod._core.transport.rendezvous import Rendezvous
 from horovod._core.transport.torch_group import TorchGroup, connect_interruptibly, leak
 from horovod._errors import HorovodInternalError
 
@@ -24,15 +24,15 @@ _UNUSED_TAG = 0x7EAD
 class _BoardStore(dist.Store):
     """The store through which Gloo swaps addresses. Unlike a TCPStore it is authenticated, and can be interrupted."""
 
-    def __init__(self, meeting: Meeting) -> None:
+    def __init__(self, rendezvous: Rendezvous) -> None:
         super().__init__()
-        self._meeting = meeting
+        self._rendezvous = rendezvous
 
     def set(self, key: str, value: Any) -> None:
-        self._meeting.post(f"gloo/{key}", bytes(value).hex())
+        self._rendezvous.post(f"gloo/{key}", bytes(value).hex())
 
     def get(self, key: str) -> bytes:
-        return bytes.fromhex(self._meeting.read(f"gloo/{key}"))
+        return bytes.fromhex(self._rendezvous.read(f"gloo/{key}"))
 
     def wait(self, keys: list[str], timeout: datetime.timedelta | None = None) -> None:
         """get() waits."""
@@ -42,26 +42,28 @@ class Gloo(TorchGroup):
     # A rank's word that it is ready queues behind its own data, so long parts would take turns on the link.
     part_bytes = 2**18
 
-    def __init__(self, meeting: Meeting) -> None:
-        self._meeting = meeting
-        self._store = _BoardStore(meeting)  # the group does not keep the Python object alive
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self._rendezvous = rendezvous
+        self._store = _BoardStore(rendezvous)  # the group does not keep the Python object alive
         self._unfinished: list[Any] = []
         super().__init__(self._connect())
 
     def _connect(self) -> Any:
-        meeting, address = self._meeting, self._meeting.client.address
+        rendezvous, address = self._rendezvous, self._rendezvous.client.address
 
         def connect() -> Any:
             try:
-                return _torch_private.gloo_group(self._store, meeting.index, meeting.size, address, _CONNECT_TIMEOUT)
+                return _torch_private.gloo_group(
+                    self._store, rendezvous.index, rendezvous.size, address, _CONNECT_TIMEOUT
+                )
             except RuntimeError as error:
-                meeting.keep_waiting()
+                rendezvous.keep_waiting()
                 raise HorovodInternalError(
                     f"Gloo could not connect from {address} ({error}). If every rank is alive, open the firewall "
                     "between the hosts, or choose another network with --network-interface."
                 ) from None
 
-        return connect_interruptibly(connect, meeting.keep_waiting, is_daemon=False)
+        return connect_interruptibly(connect, rendezvous.keep_waiting, is_daemon=False)
 
     def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
         # Among more ranks, other connections fill the link while one waits for its turn.
@@ -83,7 +85,7 @@ class Gloo(TorchGroup):
             with contextlib.suppress(RuntimeError):  # a time-out, or a fault that the last wait below reports
                 work.wait(_TICK)
                 break
-            self._meeting.keep_waiting()
+            self._rendezvous.keep_waiting()
         try:
             work.wait()
         except RuntimeError as error:

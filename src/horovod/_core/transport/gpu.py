@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import cuda
 
-from horovod._control.wording import name_ranks
+from horovod._control import name_ranks
 from horovod._core.transport import cuda_driver, nccl, nccl_settings
 from horovod._core.transport.base import Transport
 from horovod._core.transport.launch_order import LaunchTurn
-from horovod._core.transport.meeting import Meeting
+from horovod._core.transport.rendezvous import Rendezvous
 from horovod._core.transport.staged import Staged
 from horovod._errors import ArgumentError
 
@@ -58,10 +58,21 @@ class GpuChannel:
     """Connects at the first operation on CUDA tensors: to NCCL, or else to the CPU's transport through copies."""
 
     def __init__(
-        self, meeting: Meeting | None, cpu: Transport, share: Callable[[Any], list[Any]], choice: str, is_elastic: bool
+        self,
+        rendezvous: Rendezvous | None,
+        cpu: Transport,
+        share: Callable[[Any], list[Any]],
+        choice: str,
+        is_elastic: bool,
     ) -> None:
-        self._meeting, self._cpu, self._share, self._choice, self._is_elastic = meeting, cpu, share, choice, is_elastic
-        self._turn = LaunchTurn(cpu.rank, share, meeting.keep_waiting if meeting else lambda: None)
+        self._rendezvous, self._cpu, self._share, self._choice, self._is_elastic = (
+            rendezvous,
+            cpu,
+            share,
+            choice,
+            is_elastic,
+        )
+        self._turn = LaunchTurn(cpu.rank, share, rendezvous.keep_waiting if rendezvous else lambda: None)
         self._home: torch.device | None = None  # where tensors travel: NCCL's device, or the CPU
         self._nccl: nccl.Nccl | None = None
         self._launches: collections.deque[Launch] = collections.deque()  # that were not yet seen to finish
@@ -115,15 +126,15 @@ class GpuChannel:
         own = cuda_driver.gpu_identity(device) if dist.is_nccl_available() else None
         gpus, choices = zip(*self._share((own, self._choice)), strict=True)
         choice = "gloo" if "gloo" in choices else choices[0]
-        ranks = list(self._meeting.ranks) if self._meeting else [0]
+        ranks = list(self._rendezvous.ranks) if self._rendezvous else [0]
         if reason := reason_to_stage(list(gpus), ranks, choice):
             if self._cpu.rank == 0 and not _has_announced_staging:
                 _log.warning("CUDA tensors go through the CPU, which is slower than NCCL, because %s.", reason)
             _has_announced_staging, self._home = True, _CPU
             return
-        if self._meeting and len(set(gpus)) < len(gpus):
-            nccl_settings.allow_shared_gpus(self._meeting.client.address, ranks[self._cpu.rank])
-        self._nccl, self._home = nccl.connect(self._meeting, device, self._is_elastic), device
+        if self._rendezvous and len(set(gpus)) < len(gpus):
+            nccl_settings.allow_shared_gpus(self._rendezvous.client.address, ranks[self._cpu.rank])
+        self._nccl, self._home = nccl.connect(self._rendezvous, device, self._is_elastic), device
 
     def check_capture(self) -> None:
         """Raise unless an operation can be captured in a CUDA graph. Call it before the request is sent."""

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from horovod._control.wire import TICK_SECONDS
+from horovod._control.rpc import TICK_SECONDS
 
 _lock = threading.Lock()
 

@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 
 from horovod import _torch_private
-from horovod._control.wire import listen
+from horovod._control.rpc import listen
 from horovod._core.transport import nccl_settings
 from horovod._core.transport.arithmetic import ReduceOp, divide
 from horovod._core.transport.base import as_bytes
-from horovod._core.transport.meeting import Meeting
+from horovod._core.transport.rendezvous import Rendezvous
 from horovod._core.transport.torch_group import (
     NO_ARITHMETIC,
     NO_TIMEOUT,
@@ -34,20 +34,20 @@ _ABORT_SECONDS = 10
 _PERMANENT_ERRORS = ("ncclInvalidUsage", "ncclInvalidArgument", "ncclUnhandledCudaError")
 
 
-def private_store(meeting: Meeting | None) -> dist.Store:
+def private_store(rendezvous: Rendezvous | None) -> dist.Store:
     """A TCPStore on the first rank's own address. NCCL's threads poll their store, so it cannot be a Python one."""
-    if meeting is None or meeting.size == 1:
+    if rendezvous is None or rendezvous.size == 1:
         return dist.HashStore()
-    if meeting.index:
-        host, port, prefix = meeting.read("store")
+    if rendezvous.index:
+        host, port, prefix = rendezvous.read("store")
         return dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=_STORE_TIMEOUT))
-    host, prefix = meeting.client.address, secrets.token_hex(16)
+    host, prefix = rendezvous.client.address, secrets.token_hex(16)
     listener = listen(host)
     port = listener.getsockname()[1]
     # PyTorch 2.4's libuv server cannot take a socket.
     serving: Any = {"is_master": True, "master_listen_fd": listener.detach(), "use_libuv": False}
     store = dist.TCPStore(host, port, timeout=_STORE_TIMEOUT, wait_for_workers=False, **serving)
-    meeting.post("store", [host, port, prefix])
+    rendezvous.post("store", [host, port, prefix])
     return dist.PrefixStore(prefix, store)
 
 
@@ -58,13 +58,13 @@ def translate(error: dist.DistError) -> RuntimeError:
     return HorovodInternalError(f"NCCL failed ({error})")
 
 
-def connect(meeting: Meeting | None, device: torch.device, is_elastic: bool) -> Nccl:
+def connect(rendezvous: Rendezvous | None, device: torch.device, is_elastic: bool) -> Nccl:
     """A collective. A communicator that is starting cannot be aborted, so it starts on a thread that can be left."""
-    rank, size = (meeting.index, meeting.size) if meeting else (0, 1)
+    rank, size = (rendezvous.index, rendezvous.size) if rendezvous else (0, 1)
 
     def start() -> Nccl:
         try:
-            store, process_group = private_store(meeting), getattr(dist, "ProcessGroupNCCL")  # noqa: B009
+            store, process_group = private_store(rendezvous), getattr(dist, "ProcessGroupNCCL")  # noqa: B009
             with nccl_settings.error_handling(is_elastic):
                 transport = Nccl(process_group(store, rank, size, NO_TIMEOUT))
         except dist.DistError as error:
@@ -78,7 +78,7 @@ def connect(meeting: Meeting | None, device: torch.device, is_elastic: bool) -> 
             raise
         return transport
 
-    return connect_interruptibly(start, meeting.keep_waiting if meeting else lambda: None, is_daemon=True)
+    return connect_interruptibly(start, rendezvous.keep_waiting if rendezvous else lambda: None, is_daemon=True)
 
 
 class Nccl(TorchGroup):

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from horovod._control.addresses import interface_addresses, is_loopback
+from horovod._control.rpc import interface_addresses, is_loopback
 from horovod._errors import ArgumentError
 
 _FIRST_WITH_SHARED_GPUS = (2, 30)

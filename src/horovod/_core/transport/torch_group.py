@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from horovod._control.wire import TICK_SECONDS
+from horovod._control.rpc import TICK_SECONDS
 from horovod._core.transport.arithmetic import HALF_TYPES, ReduceOp, divide
 from horovod._core.transport.base import Transport, as_bytes
 

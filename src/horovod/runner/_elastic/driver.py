@@ -6,9 +6,8 @@ import contextlib
 import re
 import time
 
-from horovod._control.attendance import Fault
 from horovod._control.coordinator import Coordinator
-from horovod._control.events import Dismissed, Event, Formed, Shortage, StateLost, Stuck
+from horovod._control.health import Dismissed, Event, Fault, Formed, Shortage, StateLost, Stuck
 from horovod.runner._console import Console
 from horovod.runner._elastic.pool import Pool
 from horovod.runner._elastic.staffing import Staffing
@@ -27,7 +26,7 @@ class ElasticSupervisor(Supervisor):
     def __init__(self, job: Job, console: Console, coordinator: Coordinator, terms: Terms) -> None:
         super().__init__(job, console, coordinator)
         self._terms, self._say = terms, console.say
-        self._pool = Pool(job, terms, self._ticket, self._crew, self._loop, console.say, self._review)
+        self._pool = Pool(job, terms, self._credentials, self._crew, self._loop, console.say, self._review)
         self._staffing = Staffing(job, terms, self._pool, self._crew, self._loop, coordinator)
         self._has_formed = False
         self._is_finishing = False  # a member has reached the end of its program

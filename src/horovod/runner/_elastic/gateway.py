@@ -7,21 +7,20 @@ import select
 import selectors
 import threading
 
-from horovod._control import wire
-from horovod._control.addresses import every_address
-from horovod._control.placement import Ticket
+from horovod._control import Credentials, rpc
+from horovod._control.rpc import every_address
 
 _POLL_SECONDS = 0.1
 
 
 class Gateway:
-    """Passes on the frames of callers who know the secret. `ticket` leads to it."""
+    """Passes on the frames of callers who know the secret. `credentials` leads to it."""
 
-    def __init__(self, inner: Ticket) -> None:
+    def __init__(self, inner: Credentials) -> None:
         self._inner, self._is_open = inner, True
         self._selector, address = selectors.DefaultSelector(), every_address()
-        self._gate = wire.Gate(address, 0, inner.secret, self._selector, self._admit)
-        self.ticket = inner._replace(host=address, port=self._gate.port)
+        self._gate = rpc.Listener(address, 0, inner.secret, self._selector, self._admit)
+        self.credentials = inner._replace(host=address, port=self._gate.port)
         self._thread = threading.Thread(target=self._serve, name="roundel-gateway", daemon=True)
         self._thread.start()
 
@@ -37,15 +36,15 @@ class Gateway:
             for key, _ in self._selector.select(_POLL_SECONDS):
                 key.data()
 
-    def _admit(self, caller: wire.Link) -> None:
+    def _admit(self, caller: rpc.Link) -> None:
         threading.Thread(target=self._relay, args=(caller,), name="roundel-gateway-link", daemon=True).start()
 
-    def _relay(self, caller: wire.Link) -> None:
+    def _relay(self, caller: rpc.Link) -> None:
         host, port, secret, _ = self._inner
         with (
             contextlib.suppress(OSError),
             contextlib.closing(caller),
-            contextlib.closing(wire.connect(host, port, secret)) as coordinator,
+            contextlib.closing(rpc.connect(host, port, secret)) as coordinator,
         ):
             caller.probe_when_idle()
             poller = select.poll()

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Collection, Iterator
 
-from horovod._control.placement import Ticket
+from horovod._control import Credentials
 from horovod._errors import ArgumentError
 from horovod.runner._crew import Crew
 from horovod.runner._elastic.blacklist import Blacklist
@@ -31,7 +31,7 @@ class Station:
     """A host with an agent."""
 
     host: Host
-    ticket: Ticket
+    credentials: Credentials
     facts: Ready | None = None
     survey: Survey | None = None
     address: str = ""  # its own, on the way to the coordinator; empty until it can take workers
@@ -42,13 +42,13 @@ class Pool:
         self,
         job: Job,
         terms: Terms,
-        ticket: Ticket,
+        credentials: Credentials,
         crew: Crew,
         loop: Loop,
         say: Callable[[str], None],
         on_change: Callable[[], None],
     ) -> None:
-        self._job, self._terms, self._ticket, self._crew, self._loop = job, terms, ticket, crew, loop
+        self._job, self._terms, self._credentials, self._crew, self._loop = job, terms, credentials, crew, loop
         self._say, self._on_change = say, on_change
         self._patience = job.start_timeout or PATIENCE_SECONDS
         self._blacklist = Blacklist(terms.cooldown)
@@ -103,12 +103,12 @@ class Pool:
         if name not in self.stations:
             is_remote = self._is_remote[name]
             try:
-                seat, line = self._terms.access.reach(name, 0, None, is_remote, self._ticket.job)
+                seat, line = self._terms.access.reach(name, 0, None, is_remote, self._credentials.job)
             except (ArgumentError, OSError) as error:
                 self._say(f"cannot start on {name}: {error}\n{self.bar(name)}")
                 return False
-            ticket = self._outer_ticket() if is_remote else self._ticket
-            station = self.stations[name] = Station(self._crew.add_host(seat, line), ticket)
+            credentials = self._outer_credentials() if is_remote else self._credentials
+            station = self.stations[name] = Station(self._crew.add_host(seat, line), credentials)
             if self._terms.is_start_timed:
                 self._loop.after(self._patience, lambda: self._on_start_timeout(station))
         return bool(self.stations[name].address)
@@ -118,14 +118,14 @@ class Pool:
             return
         try:
             if isinstance(news, Ready):
-                station.facts, station.survey = news, Survey(self._job, station.ticket, {host: news})
+                station.facts, station.survey = news, Survey(self._job, station.credentials, {host: news})
             elif station.survey:
                 station.survey.hear(host, news)
         except StartError as error:
             self._abandon(station, str(error))
             return
         if station.survey and station.survey.address:
-            station.ticket = station.ticket._replace(host=station.survey.address)
+            station.credentials = station.credentials._replace(host=station.survey.address)
             station.address = station.survey.source_of(host)
             self._on_change()
 
@@ -143,9 +143,9 @@ class Pool:
         machines = [each.facts.machine for each in self.stations.values() if each.facts]
         return station.facts is None or machines.count(station.facts.machine) > 1
 
-    def _outer_ticket(self) -> Ticket:
-        self._gateway = self._gateway or Gateway(self._ticket)
-        return self._gateway.ticket
+    def _outer_credentials(self) -> Credentials:
+        self._gateway = self._gateway or Gateway(self._credentials)
+        return self._gateway.credentials
 
     def _station_of(self, host: Host) -> Station | None:
         station = self.stations.get(host.name)

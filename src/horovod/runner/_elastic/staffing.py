@@ -6,8 +6,8 @@ import itertools
 import signal
 from collections import Counter
 
+from horovod._control import ELASTIC_WORKER, place
 from horovod._control.coordinator import Coordinator
-from horovod._control.placement import ELASTIC_WORKER, place
 from horovod.runner._crew import Crew
 from horovod.runner._elastic.pool import Pool, Slot
 from horovod.runner._elastic.terms import Terms
@@ -80,7 +80,9 @@ class Staffing:
         for worker, station, host, placement in zip(everyone, stations, facts, place(names, local_ranks), strict=True):
             if worker in batch:
                 defaults = worker_defaults(host.cores, crowds[host.machine], master, self._job.interfaces)
-                order = start_order(self._job, station.host, placement, station.ticket, self._job.interfaces, defaults)
+                order = start_order(
+                    self._job, station.host, placement, station.credentials, self._job.interfaces, defaults
+                )
                 environment = order.environment | {ELASTIC_WORKER: str(worker), "HOROVOD_ELASTIC": "1"}
                 order = order._replace(worker=worker, environment=environment)
                 self._crew.start(station.host, order, placement.rank if is_first else None, station.address)

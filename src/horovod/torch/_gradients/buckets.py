@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from horovod._core.streams import WriterStreams
-from horovod._core.transport.base import Mover
+from horovod._core import Mover, WriterStreams
 from horovod.torch._gradients.slots import Slot
 from horovod.torch.compression import PowerSGD
 

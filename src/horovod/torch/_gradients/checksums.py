@@ -19,8 +19,7 @@ from collections.abc import Sequence
 import torch
 import xxhash
 
-from horovod._core.streams import HostCopy, is_capturing, refuse_capture
-from horovod._core.transport.fusion import is_plain_memory
+from horovod._core import HostCopy, is_capturing, is_plain_memory, refuse_capture
 from horovod._torch_private import norms_of
 
 DEFERRED = -1  # in place of a checksum

@@ -12,19 +12,15 @@ from typing import Any
 
 import torch
 
-from horovod._control.levels import JOIN, PASS, STEP
-from horovod._control.status import SHARED_MEMORY
-from horovod._core import tracing
-from horovod._core.mismatch import differences
-from horovod._core.streams import is_capturing
-from horovod._core.transport.arithmetic import ReduceOp
-from horovod._core.transport.channels import Channels
+from horovod._control import JOIN
+from horovod._control.health import SHARED_MEMORY
+from horovod._core import Communicator, ReduceOp, differences, is_capturing, tracing
 from horovod._errors import MismatchError
 from horovod.torch._gradients import buckets, checksums, reports
 from horovod.torch._gradients.arithmetic import reduce_dense, reduce_sparse
 from horovod.torch._gradients.buckets import Bucket
 from horovod.torch._gradients.checksums import DEFERRED, EditChecks
-from horovod.torch._gradients.reports import Report
+from horovod.torch._gradients.reports import PASS, STEP, Report
 from horovod.torch._gradients.slots import Policy, Slot, mark_reduced
 from horovod.torch._gradients.tuner import Tuner
 from horovod.torch.compression import NoneCompressor, PowerSGD
@@ -51,38 +47,38 @@ class Ledger:
         self.edit_checks = EditChecks()
         self._batches = functools.lru_cache(maxsize=16)(self._lay_out)
 
-    def reduce_bucket(self, channels: Channels, number: int, level: int, all_asked: bool) -> None:
+    def reduce_bucket(self, communicator: Communicator, number: int, rule: int, all_asked: bool) -> None:
         slots = self.buckets[number].slots
-        joined = 0 if all_asked else channels.share(level).count(JOIN)
-        self._reduce(channels, slots, slots[0].policy, level == JOIN, channels.size - joined)
+        joined = 0 if all_asked else communicator.share(rule).count(JOIN)
+        self._reduce(communicator, slots, slots[0].policy, rule == JOIN, communicator.size - joined)
         self._reduced_early += slots
 
-    def settle(self, channels: Channels, own: Report) -> list[Report]:
+    def settle(self, communicator: Communicator, own: Report) -> list[Report]:
         """Reduce whatever is still local on any rank, and return the reports of those that have not joined."""
-        everyone = [Report(*report) for report in channels.share(tuple(own))]
-        active = [report for report in everyone if report.level != JOIN]
+        everyone = [Report(*report) for report in communicator.share(tuple(own))]
+        active = [report for report in everyone if report.rule != JOIN]
         if any(report.rewrapped for report in everyone):
             self._forget_layout()
         self._compare_norms(active)
         dense, sparse = reports.union(active)
         averaged: list[int] = []
         led: dict[int, int] = {}
-        if all(report.level == STEP for report in active):
-            dense, averaged, led = self._reconcile(everyone, dense, sparse, own.level == JOIN)
+        if all(report.rule == STEP for report in active):
+            dense, averaged, led = self._reconcile(everyone, dense, sparse, own.rule == JOIN)
             if self.tuner.is_running and self.tuner.observe(max(report.seconds for report in active)):
                 self._forget_layout()
-        self._verify(channels, dense, [*sparse, *averaged, *led])
+        self._verify(communicator, dense, [*sparse, *averaged, *led])
 
         for batch in self._batches(dense):
-            self._reduce(channels, batch, batch[0].policy, own.level == JOIN, len(active))
+            self._reduce(communicator, batch, batch[0].policy, own.rule == JOIN, len(active))
         for number, sparse_dim in sparse.items():
             slot = self._slots[number]
-            self._reduce(channels, [slot], slot.policy, own.level == JOIN, len(active), sparse_dim)
+            self._reduce(communicator, [slot], slot.policy, own.rule == JOIN, len(active), sparse_dim)
         if averaged or led:
             weights = dict.fromkeys(averaged, 1 / len(active)) | {
-                n: float(at == channels.rank) for n, at in led.items()
+                n: float(at == communicator.rank) for n, at in led.items()
             }
-            self._blend(channels, everyone, weights, own.level == JOIN)
+            self._blend(communicator, everyone, weights, own.rule == JOIN)
         self._note_leader(everyone, [*dense, *sparse])
         return active
 
@@ -90,7 +86,7 @@ class Ledger:
         self, everyone: list[Report], dense: tuple[int, ...], sparse: dict[int, int], is_joined: bool
     ) -> tuple[tuple[int, ...], list[int], dict[int, int]]:
         """Decide about gradients that were reduced and have since been edited. Alike edits need nothing."""
-        active = [report for report in everyone if report.level != JOIN]
+        active = [report for report in everyone if report.rule != JOIN]
         diverged = reports.diverged(active)
         if active[0].edited or diverged:
             self._check_gpu_edits(active, diverged, is_joined)
@@ -103,7 +99,7 @@ class Ledger:
             leader, slot.leader = slot.leader, None
             if leader is not None and number in held[leader]:
                 led[number] = leader
-            elif leader is not None and everyone[leader].level != JOIN:
+            elif leader is not None and everyone[leader].rule != JOIN:
                 if not is_joined:
                     slot.parameter().grad = None
             elif number in diverged:
@@ -150,7 +146,9 @@ class Ledger:
                 stacklevel=2,
             )
 
-    def _blend(self, channels: Channels, everyone: list[Report], weights: dict[int, float], is_joined: bool) -> None:
+    def _blend(
+        self, communicator: Communicator, everyone: list[Report], weights: dict[int, float], is_joined: bool
+    ) -> None:
         """Give all ranks a weighted sum of what they hold."""
         sparse_dims = dict(pair for report in everyone for pair in report.kept_sparse)
         shares = {}
@@ -162,15 +160,15 @@ class Ledger:
         for batch in buckets.split(list(shares), self._bucket_bytes):
             exact = dataclasses.replace(batch[0].policy, op=ReduceOp.Sum, compression=NoneCompressor, predivide=1.0)
             if dense := [slot for slot in batch if slot.number not in sparse_dims]:
-                self._reduce(channels, dense, exact, is_joined, 1)
+                self._reduce(communicator, dense, exact, is_joined, 1)
             for slot in batch:
                 if slot.number in sparse_dims:
-                    self._reduce(channels, [slot], exact, is_joined, 1, sparse_dims[slot.number])
+                    self._reduce(communicator, [slot], exact, is_joined, 1, sparse_dims[slot.number])
                 slot.share = shares[slot]
 
     def _reduce(
         self,
-        channels: Channels,
+        communicator: Communicator,
         slots: Sequence[Slot],
         policy: Policy,
         is_joined: bool,
@@ -182,14 +180,14 @@ class Ledger:
                 slot.take_own_share()
         with torch.no_grad(), _traced(slots, policy):
             if sparse_dim is None:
-                gradients = reduce_dense(channels, slots, policy, is_joined)
+                gradients = reduce_dense(communicator, slots, policy, is_joined)
             else:
-                gradients = [reduce_sparse(channels, slots[0], policy, sparse_dim, is_joined)]
+                gradients = [reduce_sparse(communicator, slots[0], policy, sparse_dim, is_joined)]
         if is_joined:
             return
         if sparse_dim is not None:
             slots[0].parameter().grad = gradients[0]
-        share = (channels.size if policy.op == ReduceOp.Average else 1) / active
+        share = (communicator.size if policy.op == ReduceOp.Average else 1) / active
         # A replay of a CUDA graph reduces these tensors again without a word, so they never count as old.
         mark_reduced(slots, gradients, sys.maxsize if is_capturing() else self._tick(), share)
         for slot in slots if share != 1 else ():
@@ -197,20 +195,20 @@ class Ledger:
 
     def _note_leader(self, everyone: list[Report], numbers: Iterable[int]) -> None:
         """A rank that got a gradient inside step() has missed whatever the others then do to theirs."""
-        levels = [report.level for report in everyone]
-        leader = levels.index(PASS) if PASS in levels and STEP in levels else None
+        rules = [report.rule for report in everyone]
+        leader = rules.index(PASS) if PASS in rules and STEP in rules else None
         early, self._reduced_early = self._reduced_early, []
         if leader is not None or self._has_leaders:
             self._has_leaders = True
             for slot in (*early, *(self._slots[number] for number in numbers)):
                 slot.leader = leader
 
-    def _verify(self, channels: Channels, dense: Sequence[int], others: Sequence[int]) -> None:
+    def _verify(self, communicator: Communicator, dense: Sequence[int], others: Sequence[int]) -> None:
         """Check that parameters seen for the first time are alike on all ranks, and put them into buckets."""
         if self._verified.issuperset(dense) and self._verified.issuperset(others):
             return
         new = [number for number in (*dense, *others) if number not in self._verified]
-        descriptions = channels.share([_describe(self._slots.get(number), self.tuner) for number in new])
+        descriptions = communicator.share([_describe(self._slots.get(number), self.tuner) for number in new])
         faults = []
         for _, versions in sorted(zip(new, zip(*descriptions, strict=True), strict=True)):
             if versions.count(versions[0]) != len(versions):
@@ -222,14 +220,14 @@ class Ledger:
                 f"The ranks' models differ in {len(faults)} parameters. {' '.join(faults[:4])} Every rank must build "
                 "the same model, and wrap the same optimizers in the same order with the same options."
             )
-        orders = channels.share([_dim_order(self._slots[number].parameter()) for number in new])
+        orders = communicator.share([_dim_order(self._slots[number].parameter()) for number in new])
         for number, versions in zip(new, zip(*orders, strict=True), strict=True):
             self._slots[number].dim_order = versions[0] if len(set(versions)) == 1 else ()
         unplaced = [self._slots[number] for number in dense if number not in self._verified]
         self._verified.update(new)
         if not self.buckets:
             chosen = self.tuner.choice.bucket_bytes
-            suitable = buckets.suitable_bytes(unplaced, shares_memory=channels.path == SHARED_MEMORY)
+            suitable = buckets.suitable_bytes(unplaced, shares_memory=communicator.path == SHARED_MEMORY)
             self._bucket_bytes = suitable if chosen is None else chosen
         for slots in buckets.split(unplaced, self._bucket_bytes):
             self.buckets.append(Bucket(len(self.buckets), slots))

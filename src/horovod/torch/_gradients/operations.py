@@ -5,26 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from horovod._control.levels import BUCKET, PASS, STEP
-from horovod._core.operation import Operation
-from horovod._core.planner import Key
-from horovod._core.transport.channels import Channels
+from horovod._core import Communicator, Key, Operation
 from horovod.torch._gradients.ledger import Ledger
-from horovod.torch._gradients.reports import Report
+from horovod.torch._gradients.reports import BUCKET, PASS, STEP, Report
 
 
 class BucketReady(Operation):
     """Some gradients are complete, though the pass goes on."""
 
     kind = "gradient bucket"
-    level = BUCKET
+    rule = BUCKET
 
-    def __init__(self, ledger: Ledger, number: Any, own_level: int = BUCKET) -> None:
-        self._ledger, self._number, self._own_level = ledger, number, own_level
+    def __init__(self, ledger: Ledger, number: Any, own_rule: int = BUCKET) -> None:
+        self._ledger, self._number, self._own_rule = ledger, number, own_rule
         self.name = number
 
-    def execute(self, channels: Channels, details: dict[int, Any]) -> None:
-        self._ledger.reduce_bucket(channels, self._number, self._own_level, len(details) == channels.size)
+    def execute(self, communicator: Communicator, details: dict[int, Any]) -> None:
+        self._ledger.reduce_bucket(communicator, self._number, self._own_rule, len(details) == communicator.size)
 
     def describe(self) -> str:
         return "the gradients of backward()"
@@ -37,16 +34,16 @@ class _Settlement(Operation):
         # The report is made when the operation runs: until then, serving other ranks can change it.
         self._ledger, self._report = ledger, report
 
-    def execute(self, channels: Channels, details: dict[int, Any]) -> list[Report]:
-        return self._ledger.settle(channels, self._report())
+    def execute(self, communicator: Communicator, details: dict[int, Any]) -> list[Report]:
+        return self._ledger.settle(communicator, self._report())
 
-    def stand_in(self, key: Key, spec: Hashable) -> Operation:
-        return stand_in(self._ledger, key, self.level)
+    def shadow(self, key: Key, spec: Hashable) -> Operation:
+        return shadow(self._ledger, key, self.rule)
 
 
 class PassEnded(_Settlement):
     kind = "backward"
-    level = PASS
+    rule = PASS
 
     def describe(self) -> str:
         return "the gradients of backward()"
@@ -54,7 +51,7 @@ class PassEnded(_Settlement):
 
 class StepReached(_Settlement):
     kind = "step"
-    level = STEP
+    rule = STEP
 
     def __init__(self, ledger: Ledger, report: Callable[[], Report], optimizer: str, step: int) -> None:
         super().__init__(ledger, report)
@@ -68,8 +65,8 @@ class StepReached(_Settlement):
         return {"the optimizer": spec[0], "the number of steps taken": str(spec[1])}
 
 
-def stand_in(ledger: Ledger, key: Key, level: int) -> Operation:
-    """The part of a rank that waits at `level`, in an operation that it has not asked for."""
+def shadow(ledger: Ledger, key: Key, rule: int) -> Operation:
+    """The part of a rank that waits at `rule`, in an operation that it has not asked for."""
     if key[0] == BucketReady.kind:
-        return BucketReady(ledger, key[1], level)
-    return _Settlement(ledger, lambda: Report(level))
+        return BucketReady(ledger, key[1], rule)
+    return _Settlement(ledger, lambda: Report(rule))

@@ -9,10 +9,7 @@ from typing import Any
 
 import torch
 
-from horovod._core.reduction import Reduction
-from horovod._core.streams import refuse_capture
-from horovod._core.transport.channels import Channels
-from horovod._core.transport.fusion import is_plain_memory
+from horovod._core import Communicator, Reduction, is_plain_memory, refuse_capture
 from horovod._counts import whole_count
 from horovod.torch._gradients.slots import Slot
 
@@ -37,7 +34,7 @@ class PowerSGD:
         self._steps = 0
         self._memories: weakref.WeakKeyDictionary[Slot, _Memory] = weakref.WeakKeyDictionary()
         self._loaded: dict[str, _Memory] = {}
-        self._channels: weakref.ref[Channels] | None = None
+        self._communicator: weakref.ref[Communicator] | None = None
 
     def __repr__(self) -> str:
         return f"powersgd(rank={self._rank}, start_step={self._start_step})"
@@ -60,32 +57,32 @@ class PowerSGD:
 
     def _reduce(
         self,
-        channels: Channels,
+        communicator: Communicator,
         reduction: Reduction,
         slots: Sequence[Slot],
         gradients: Sequence[torch.Tensor],
         is_joined: bool,
     ) -> None:
         refuse_capture("PowerSGD, which keeps state on the host,", "Use Compression.bf16, or no compression.")
-        if self._channels is None or self._channels() is not channels:
+        if self._communicator is None or self._communicator() is not communicator:
             self._forget_errors()  # they may hold steps that an elastic reset has undone
-            self._channels = weakref.ref(channels)
-        is_due = self._is_due(channels)
+            self._communicator = weakref.ref(communicator)
+        is_due = self._is_due(communicator)
         pairs = [pair for pair in zip(slots, gradients, strict=True) if is_due and self._pays_for(pair[1])]
         whole = [gradient for gradient in gradients if not (is_due and self._pays_for(gradient))]
         matrices, memories = [each for _, each in pairs], [self._memory_of(*pair) for pair in pairs]
 
         # The factors are made transposed, since the thin products then run faster.
         lefts = [_add_and_project(memory, matrix, is_joined) for memory, matrix in zip(memories, matrices, strict=True)]
-        reduction.allreduce(channels, sent := [*lefts, *whole], sent)
+        reduction.allreduce(communicator, sent := [*lefts, *whole], sent)
         if not matrices:
             return
         lefts = [torch.linalg.qr(left.T).Q.contiguous() for left in lefts]
         rights = [_take_out(memory, left) for memory, left in zip(memories, lefts, strict=True)]
-        reduction.allreduce(channels, rights, rights)
+        reduction.allreduce(communicator, rights, rights)
         # The last bits of a QR depend on the number of threads, which can differ between hosts.
-        transport = channels.transport(lefts[0].device)
-        channels.fuser.move_all(transport, lambda _, flat: transport.broadcast(flat, 0), lefts, lefts)
+        transport = communicator.transport(lefts[0].device)
+        communicator.fuser.move_all(transport, lambda _, flat: transport.broadcast(flat, 0), lefts, lefts)
 
         for matrix, left, right in zip(matrices, lefts, rights, strict=True):
             _expand(left, right, matrix)
@@ -99,9 +96,9 @@ class PowerSGD:
         if is_finite.is_cpu and not is_finite:
             self._forget_errors()
 
-    def _is_due(self, channels: Channels) -> bool:
+    def _is_due(self, communicator: Communicator) -> bool:
         if self._start_step:  # a newcomer, or a rank that loaded no checkpoint, has counted fewer
-            self._steps = max(channels.share(self._steps))
+            self._steps = max(communicator.share(self._steps))
         self._steps += 1
         return self._steps > self._start_step
 

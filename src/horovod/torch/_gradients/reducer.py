@@ -13,22 +13,26 @@ from typing import Any
 
 import torch
 
-from horovod._control.levels import JOIN, PASS, STEP
-from horovod._control.status import LINK
-from horovod._core import session
-from horovod._core.engine import Engine
-from horovod._core.operation import Operation
-from horovod._core.planner import Key
-from horovod._core.process_sets import ProcessSet
-from horovod._core.streams import StreamOrder, WriterStreams, order_for
-from horovod._core.tracing import Steps
-from horovod._core.uncompiled import uncompiled
+from horovod._control import JOIN
+from horovod._control.health import LINK
+from horovod._core import (
+    Engine,
+    Key,
+    Operation,
+    ProcessSet,
+    Steps,
+    StreamOrder,
+    WriterStreams,
+    order_for,
+    session,
+    uncompiled,
+)
 from horovod._torch_private import version_of
 from horovod.torch._gradients import operations, reports
 from horovod.torch._gradients.buckets import Bucket
 from horovod.torch._gradients.ledger import Ledger
 from horovod.torch._gradients.passes import PassWatcher
-from horovod.torch._gradients.reports import Report
+from horovod.torch._gradients.reports import PASS, STEP, Report
 from horovod.torch._gradients.slots import Policy, Slot, dense_gradients, thawed
 from horovod.torch._gradients.tuner import Tuner
 from horovod.torch.compression import PowerSGD
@@ -103,7 +107,7 @@ class Reducer:
     def engine(self) -> Engine | None:
         """The engine to reduce with, or None where gradients are complete as they are."""
         engine = self._process_set._engine
-        if engine is not None and engine.channels.is_alone:
+        if engine is not None and engine.communicator.is_alone:
             engine = None
         if engine is not self._engine:
             self._begin_generation(engine)
@@ -120,7 +124,7 @@ class Reducer:
         self._ledger = Ledger(
             self._by_number,
             engine.ranks,
-            Tuner(session.current().settings, keeps_log=engine.channels.rank == 0),
+            Tuner(session.current().settings, keeps_log=engine.communicator.rank == 0),
             self._tick,
             lambda slot: slot.guard(self._before_accumulating),
         )
@@ -198,9 +202,9 @@ class Reducer:
         local = [slot for slot in self._unreduced if slot.is_local and slot.policy in due]
         return self._report(PASS, reports.local_gradients(local))
 
-    def _report(self, level: int, fields: dict[str, Any]) -> Report:
+    def _report(self, rule: int, fields: dict[str, Any]) -> Report:
         rewrapped, self._rewrapped = self._rewrapped, False
-        return Report(level, rewrapped, **fields)
+        return Report(rule, rewrapped, **fields)
 
     def _arm(self, touched: Sequence[Slot] = ()) -> None:
         """Let buckets count their gradients in the next pass."""
@@ -227,7 +231,9 @@ class Reducer:
             return overlap == "always"
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         has_free_core = cores >= session.current().placement.local_size * (torch.get_num_threads() + 1)
-        return parameter.is_cuda or has_free_core or (self._engine is not None and self._engine.channels.path == LINK)
+        return (
+            parameter.is_cuda or has_free_core or (self._engine is not None and self._engine.communicator.path == LINK)
+        )
 
     def land(self) -> None:
         """Wait for the buckets in flight."""
@@ -277,9 +283,9 @@ class Reducer:
             self._arm()
         return active
 
-    def stand_in_while_joined(self, key: Key) -> Operation:
+    def shadow_while_joined(self, key: Key) -> Operation:
         self.engine()
-        return operations.stand_in(self._ledger, key, JOIN)
+        return operations.shadow(self._ledger, key, JOIN)
 
 
 _reducers: dict[ProcessSet, Reducer] = {}

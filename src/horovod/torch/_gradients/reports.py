@@ -8,16 +8,21 @@ from typing import NamedTuple
 
 import torch
 
-from horovod._core.tensors import overlaps_itself
+from horovod._control import match_rule
+from horovod._core import overlaps_itself
 from horovod._torch_private import version_of
 from horovod.torch._gradients.checksums import EditChecks, Norms
 from horovod.torch._gradients.slots import Policy, Slot, dense_gradients
+
+BUCKET = match_rule(1, withdrawable=True)
+PASS = match_rule(2, withdrawable=True, shadows=True)
+STEP = match_rule(3, shadows=True)
 
 
 class Report(NamedTuple):
     """Parameters appear by number."""
 
-    level: int  # of the operation in which this rank waits
+    rule: int  # of the operation in which this rank waits
     rewrapped: bool = False  # an optimizer was wrapped since the last report
     dense: tuple[int, ...] = ()  # gradients that are still local
     sparse: tuple[tuple[int, int], ...] = ()  # the same, each with its sparse_dim

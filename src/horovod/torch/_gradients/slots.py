@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from horovod._core.operation import Operation
-from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core import Operation, ReduceOp
 from horovod._torch_private import version_of
 
 if TYPE_CHECKING:

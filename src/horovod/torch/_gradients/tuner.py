@@ -7,7 +7,7 @@ import statistics
 import warnings
 from typing import NamedTuple
 
-from horovod._core.settings import Settings
+from horovod._settings import Settings
 
 _SIZES = (2**20, 2**22, 2**24, 2**26)
 _SETTLING_STEPS = 2  # in which the buckets are laid out anew

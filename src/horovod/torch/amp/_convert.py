@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from horovod._core.process_sets import ProcessSet
+from horovod._core import ProcessSet
 from horovod._errors import ArgumentError
 from horovod._torch_private import BatchNorm
 from horovod.torch.sync_batch_norm import SyncBatchNorm

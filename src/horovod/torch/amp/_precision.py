@@ -16,9 +16,7 @@ from typing import Any
 
 import torch
 
-from horovod._core.process_sets import ProcessSet
-from horovod._core.streams import refuse_capture
-from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core import ProcessSet, ReduceOp, refuse_capture
 from horovod._errors import ArgumentError
 from horovod._torch_private import foreach_clone, grouped_for_foreach
 from horovod.torch._allreduce import allreduce_, grouped_allreduce_

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from horovod._core.basics import rank
+from horovod._core import rank
 from horovod.torch import _optimizer_state
 from horovod.torch._optimizer_options import parameters_of
 from horovod.torch._placeholders import drop_placeholders

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.utils.data
 
-from horovod._core.basics import rank, size
+from horovod._core import rank, size
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from horovod._core.basics import rank
+from horovod._core import rank
 from horovod._errors import ArgumentError
 from horovod.common.elastic import ObjectState
 from horovod.torch.elastic import _handlers

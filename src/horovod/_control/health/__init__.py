@@ -1,0 +1,19 @@
+"""What the coordinator knows about each worker: heartbeats, failures, stalls and deadlocks."""
+
+from horovod._control.health import error_report
+from horovod._control.health.events import Dismissed, Event, Failed, Formed, Notice, Shortage, Silent, StateLost, Stuck
+from horovod._control.health.generation import DEADLOCK, LOST, STALL, StallLimits
+from horovod._control.health.monitor import REVIEW_SECONDS, Monitor
+from horovod._control.health.status import (
+    GLOO_ON_ONE_HOST,
+    HEARTBEAT_SECONDS,
+    LINK,
+    NEXT_GENERATION,
+    OWN_GPU,
+    SHARED_MEMORY,
+    Status,
+    Usage,
+    Wait,
+    name_group,
+)
+from horovod._control.health.worker_state import Error, Fault

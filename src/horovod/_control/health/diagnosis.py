@@ -1,0 +1,94 @@
+"""Putting a stalled or running job into words."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from horovod._control import JOIN, name_ranks, shadows_others, tabulate
+from horovod._control.health.status import HEARTBEAT_SECONDS, Wait
+from horovod._control.health.wait_graph import waits_for_own_gpu
+from horovod._control.health.worker_state import WorkerState
+
+SILENT_SECONDS = 4 * HEARTBEAT_SECONDS
+_MOST_ROWS = 24
+
+
+def explain_deadlock(members: Sequence[WorkerState], stuck: Collection[int], now: float) -> str:
+    return (
+        f"Deadlock: {name_ranks(stuck)} wait for each other in different operations.\n"
+        f"{_whereabouts(members, now)}\n{_likely_fix(members, stuck)}"
+    )
+
+
+def explain_stall(
+    members: Sequence[WorkerState], waits: dict[int, Wait], late: Collection[int], now: float, ending: str
+) -> str:
+    waits = {rank: wait for rank, wait in waits.items() if not waits_for_own_gpu(members[rank].status)} or waits
+    longest = max(waits.values(), key=lambda wait: wait.seconds)
+    who = f"{name_ranks(waits)} {'has' if len(waits) == 1 else 'have'} waited {longest.seconds:.0f} s"
+    if late:
+        headline = f"{who} for {name_ranks(late)} in {longest.what}."
+    else:
+        headline = f"{who} in {longest.what}. Every rank has arrived, so the transfer is slow or a link is down."
+    return f"{headline} {ending}\n{_whereabouts(members, now)}"
+
+
+def explain_silence(members: Sequence[WorkerState], seconds: float, now: float) -> str:
+    return f"no rank has been heard from for {seconds:.0f} s. The job goes on.\n{_whereabouts(members, now)}"
+
+
+def describe_progress(members: Sequence[WorkerState], now: float) -> str:
+    """The table of `horovodrun --status`."""
+    rows = []
+    for rank, member in enumerate(members):
+        status, (doing, where) = member.status, _activity(member, now)
+        step_time = "-" if status.step_seconds is None else f"{status.step_seconds * 1e3:,.1f} ms"
+        figures = [str(status.steps), step_time, f"{status.waiting_share:.0%}"]
+        rows.append([str(rank), member.host, *figures, f"{doing} at {where}" if where else doing])
+    table = tabulate(["rank", "host", "step", "step time", "waiting", "now"], rows)
+    shares = sorted((member.status.waiting_share, rank) for rank, member in enumerate(members))
+    if len(shares) > 1 and shares[len(shares) // 2][0] - shares[0][0] >= 0.2:
+        return f"{table}\nThe others wait for rank {shares[0][1]}."
+    return table
+
+
+def _activity(member: WorkerState, now: float) -> tuple[str, str]:
+    status = member.status
+    if member.is_gone:
+        return member.fault().how.splitlines()[0], ""
+    if now - member.heard_at > SILENT_SECONDS:
+        return f"silent for {now - member.heard_at:.0f} s (frozen, or holding the GIL)", status.where
+    if not status.waits:
+        return "runs", status.where
+    wait = waits_for_own_gpu(status) or status.waits[0]
+    return f"waits in {wait.what}{f' of process set [{wait.group}]' if wait.group else ''}", wait.where
+
+
+def _whereabouts(members: Sequence[WorkerState], now: float) -> str:
+    alike: dict[tuple[str, str, str], list[int]] = {}
+    for rank, member in enumerate(members):
+        alike.setdefault((*_activity(member, now), str(member.status.steps)), []).append(rank)
+    rarest = sorted(alike, key=lambda row: len(alike[row]))[:_MOST_ROWS]
+    rows = []
+    for row in sorted(rarest, key=alike.__getitem__):
+        hosts = list(dict.fromkeys(members[rank].host for rank in alike[row]))
+        rows.append([name_ranks(alike[row]), hosts[0] if len(hosts) == 1 else f"{len(hosts)} hosts", *row])
+    return tabulate(["rank", "host", "doing", "where", "steps"], rows)
+
+
+def _likely_fix(members: Sequence[WorkerState], stuck: Collection[int]) -> str:
+    steps = {rank: members[rank].status.steps for rank in stuck}
+    waits = {rank: members[rank].status.waits[0] for rank in stuck}
+    training = {rank for rank, wait in waits.items() if shadows_others(wait.rule) and wait.rule != JOIN}
+    if any(wait.rule == JOIN for wait in waits.values()):
+        return "hvd.join() stands in for the global process set only. Finish the other sets' collectives before it."
+    if len({wait.group for wait in waits.values()}) > 1:
+        return "Ranks that share several process sets must use them in the same order."
+    conditional = "a collective under a condition such as `if hvd.rank() == 0`"
+    if len(set(steps.values())) > 1 or training:
+        short = set(stuck) - training if training else {rank for rank in stuck if steps[rank] < max(steps.values())}
+        return (
+            f"If {name_ranks(short)} ran out of data first, call hvd.join() on every rank after the loop, or give "
+            f"every rank as many batches. Otherwise look for {conditional}."
+        )
+    return f"Every rank must make the same calls with the same names. Look for {conditional}."

@@ -1,0 +1,67 @@
+"""Telling the coordinator of an uncaught error, so that the job can name its first failure."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+from types import TracebackType
+
+from horovod._control.health.worker_state import Error
+from horovod._control.rpc import Client
+from horovod._errors import HorovodInternalError
+
+_LONGEST_SUMMARY = 2_000
+_LONGEST_TRACEBACK = 20_000
+
+_listener: tuple[Client, int] | None = None  # with the pid that may use it
+
+
+def address_to(client: Client) -> None:
+    global _listener
+    _listener, earlier_hook = (client, os.getpid()), sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        try:
+            earlier_hook(kind, error, trace)
+        finally:
+            report(error)
+
+    sys.excepthook = hook
+
+
+def report(error: BaseException) -> None:
+    """The error is about to end this worker. Only the first call counts, and none before hvd.init()."""
+    global _listener
+    is_interactive = sys.flags.inspect or hasattr(sys, "ps1")
+    if _listener is None or _listener[1] != os.getpid() or is_interactive:
+        return
+    (client, _), _listener = _listener, None
+    whole = record_of(error)
+    brief = whole._replace(summary=whole.summary[:_LONGEST_SUMMARY], traceback=whole.traceback[-_LONGEST_TRACEBACK:])
+    with contextlib.suppress(OSError):
+        client.tell("raised", error=brief)
+
+
+def report_if_crashed() -> None:
+    """At exit, for a script that has put a hook of its own in place."""
+    if (error := getattr(sys, "last_value", None)) is not None and getattr(
+        sys.excepthook, "__module__", ""
+    ) != __name__:
+        report(error)
+
+
+def record_of(error: BaseException) -> Error:
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    return Error(type(error).__name__, summary, "".join(traceback.format_exception(error)), _is_consequence(error))
+
+
+def _is_consequence(error: BaseException) -> bool:
+    """Whether another worker's going led to this error, which a framework may have wrapped."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.append(link)
+        link = link.__cause__
+    return any(isinstance(each, HorovodInternalError) or "HorovodInternalError" in str(each) for each in chain)

@@ -1,0 +1,64 @@
+"""What a worker's heartbeat says about it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+HEARTBEAT_SECONDS = 0.5
+NEXT_GENERATION = "next generation"  # the key of the wait between two generations of an elastic job
+OWN_GPU = "own GPU"  # the key of a wait for kernels that this rank itself queued before a collective
+SHARED_MEMORY, LINK, GLOO_ON_ONE_HOST = "shared memory", "link", "Gloo on one host"  # the paths of CPU tensors
+
+
+class Usage(NamedTuple):
+    """Where the training thread's seconds went. Measured only for `horovodrun --report`."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    transfer: float = 0.0  # that the thread was blocked for, copies included
+    waiting: float = 0.0
+    calls: int = 0  # of the user's own
+    path: str = ""
+    could_use_powersgd: bool = False
+    has_gpu_work: bool = False
+
+    @property
+    def compute(self) -> float:
+        return self.seconds - self.transfer - self.waiting
+
+
+class Wait(NamedTuple):
+    group: str  # the process set, from name_group()
+    key: str
+    rule: int
+    what: str
+    where: str
+    seconds: float
+
+
+class Status(NamedTuple):
+    steps: int = 0
+    step_seconds: float | None = None
+    waiting_share: float = 0.0
+    where: str = ""  # the training thread's place in the user's code
+    waits: Sequence[Wait] = ()
+    asked: Mapping[str, Sequence[str]] = {}  # the keys of all that is pending, by group, once a wait is long
+    blocked_seconds: float = 0.0  # for which nothing on this rank could have made a new request
+    usage: Usage = Usage()
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> Status:
+        status = cls(*fields)
+        return status._replace(waits=[Wait(*wait) for wait in status.waits], usage=Usage(*status.usage))
+
+    def without_waits(self) -> Status:
+        return self._replace(waits=(), asked={}, blocked_seconds=0.0)
+
+
+def name_group(ranks: Sequence[int], is_global: bool) -> str:
+    return "" if is_global else ",".join(map(str, ranks))
+
+
+def ranks_of(group: str, size: int) -> Sequence[int]:
+    return [int(rank) for rank in group.split(",")] if group else range(size)

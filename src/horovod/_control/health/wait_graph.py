@@ -1,0 +1,64 @@
+"""Who waits for whom. It is pure: `statuses` has an item for each rank that was heard from a moment ago."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from horovod._control import can_shadow, is_withdrawable
+from horovod._control.health.status import OWN_GPU, Status, Wait, ranks_of
+
+
+def waits_for_own_gpu(status: Status) -> Wait | None:
+    return next((wait for wait in status.waits if wait.key == OWN_GPU), None)
+
+
+class WaitGraph:
+    def __init__(self, statuses: Mapping[int, Status], size: int) -> None:
+        self._statuses, self._size = statuses, size
+        self._missing: dict[tuple[str, str], frozenset[int]] = {}
+
+    def missing_from(self, wait: Wait) -> frozenset[int]:
+        """The ranks without which a wait cannot end."""
+        if wait.key == OWN_GPU:
+            return frozenset()
+        if (key := (wait.group, wait.key)) not in self._missing:
+            members = ranks_of(wait.group, self._size)
+            self._missing[key] = frozenset(rank for rank in members if not self._takes_part(rank, wait))
+        return self._missing[key]
+
+    def _takes_part(self, rank: int, wait: Wait) -> bool:
+        if (status := self._statuses.get(rank)) is None:
+            return False
+        return wait.key in status.asked.get(wait.group, ()) or any(
+            own.group == wait.group and (own.key == wait.key or can_shadow(own.rule, wait.rule)) for own in status.waits
+        )
+
+    def deadlocked(self, seconds: float) -> set[int]:
+        """The ranks that have been blocked for `seconds`, and that no running rank could ever release."""
+        stuck = {rank for rank, status in self._statuses.items() if status.blocked_seconds >= seconds}
+        while hopeful := {
+            rank for rank in stuck if not all(self._is_hopeless(wait, stuck) for wait in self._statuses[rank].waits)
+        }:
+            stuck -= hopeful
+        return stuck
+
+    def _is_hopeless(self, wait: Wait, stuck: set[int]) -> bool:
+        if is_withdrawable(wait.rule) and not stuck.issuperset(ranks_of(wait.group, self._size)):
+            return False  # the planner withdraws it when the last member blocks
+        return not stuck.isdisjoint(self.missing_from(wait))
+
+    def late(self, waits: Collection[Wait]) -> set[int]:
+        """The ranks that hold these waits up, directly or through ranks that wait themselves."""
+        if slow := {rank for rank, status in self._statuses.items() if waits_for_own_gpu(status)}:
+            return slow
+        direct: set[int] = set().union(*{self.missing_from(wait) for wait in waits})
+        reached, frontier = set(direct), list(direct)
+        while frontier:
+            for wait in self._waits_of(frontier.pop()):
+                frontier += (news := self.missing_from(wait) - reached)
+                reached |= news
+        return {rank for rank in reached if not self._waits_of(rank)} or direct
+
+    def _waits_of(self, rank: int) -> Collection[Wait]:
+        status = self._statuses.get(rank)
+        return status.waits if status and status.blocked_seconds else ()

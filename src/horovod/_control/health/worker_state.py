@@ -1,0 +1,76 @@
+"""What the coordinator knows about one worker, and about how it went away."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+from horovod._control.health.status import Status
+from horovod._control.rpc import Message
+
+# After a link drops, the launcher's word on why is usually a few milliseconds behind.
+EXPLANATION_SECONDS = 0.5
+
+
+class Error(NamedTuple):
+    """An exception that a worker did not catch."""
+
+    kind: str  # the name of its type
+    summary: str
+    traceback: str
+    is_consequence: bool  # of another worker's going, or of a stall
+
+
+class Fault(NamedTuple):
+    worker: int
+    rank: int | None  # in its last generation; None if it was in none
+    host: str
+    how: str  # such as "was killed by SIGKILL (signal 9)", or "raised KeyError: 'x'"
+    steps: int
+    error: Error | None
+
+    def describe(self) -> str:
+        who = f"worker {self.worker}" if self.rank is None else f"rank {self.rank}"
+        return f"{who}{f' on {self.host}' if self.host else ''} {self.how}"
+
+
+@dataclasses.dataclass(eq=False)
+class WorkerState:
+    worker: int
+    send: Callable[[Message], None] = lambda _: None
+    host: str = ""
+    pid: int = 0
+    rank: int | None = None
+    status: Status = dataclasses.field(default_factory=Status)
+    heard_at: float = 0.0
+    dropped_at: float | None = None  # when its link ended
+    error: Error | None = None
+    parting: str | None = None  # its own word on leaving
+    exit: str | None = None  # the launcher's word
+    has_seen_a_loss: bool = False
+
+    @property
+    def is_gone(self) -> bool:
+        return self.dropped_at is not None or bool(self.error or self.parting or self.exit)
+
+    @property
+    def is_innocent(self) -> bool:
+        """Whether its going follows from another's."""
+        return self.error.is_consequence if self.error else self.has_seen_a_loss
+
+    def is_explained(self, now: float) -> bool:
+        has_waited = self.dropped_at is not None and now - self.dropped_at >= EXPLANATION_SECONDS
+        return has_waited or bool(self.error or self.parting or self.exit)
+
+    def fault(self) -> Fault:
+        steps = self.status.steps
+        after = f", after {steps} step{'s' * (steps != 1)}" if steps else ""
+        if self.error:
+            how = f"raised {self.error.summary}"
+        elif self.parting:
+            # The launcher knows the exit code, but may itself have killed a worker that was slow to go.
+            how = (self.exit if self.exit and self.exit.startswith(self.parting) else self.parting) + after
+        else:
+            how = self.exit or "lost its connection to the job: it was killed, or its host or link is down"
+        return Fault(self.worker, self.rank, self.host, how, steps, self.error)

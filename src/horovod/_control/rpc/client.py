@@ -1,0 +1,88 @@
+"""A worker's line to the coordinator."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from horovod._control import Credentials
+from horovod._control.rpc import wire
+
+
+def for_at_most(seconds: float) -> Callable[[], None]:
+    """A `keep_waiting` that raises TimeoutError once this long has passed from now."""
+    deadline = time.monotonic() + seconds
+
+    def keep_waiting() -> None:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+
+    return keep_waiting
+
+
+class Client:
+    """Safe from several threads. Raises ConnectionError when the coordinator refuses, or is gone."""
+
+    def __init__(self, credentials: Credentials, worker: int, address: str | None = None) -> None:
+        self.credentials, self.worker, self._pid = credentials, worker, os.getpid()
+        self._link = wire.connect(credentials.host, credentials.port, credentials.secret)
+        # The address that routes to the coordinator is the one at which peers can reach this host.
+        self.address: str = address or self._link.socket.getsockname()[0].removeprefix("::ffff:")
+        self._ids = itertools.count()
+        self._replies: dict[int, queue.SimpleQueue[wire.Message]] = {}
+        self._loss: str | None = None
+        self.handlers: dict[str, Callable[[wire.Message], None]] = {}  # for what is no reply, by type
+        self.on_loss: Callable[[str], None] = lambda _: None  # unless the coordinator said goodbye
+        self._link.probe_when_idle()
+        self.tell("hello", worker=worker, pid=os.getpid())
+        threading.Thread(target=self._listen, name="roundel-control", daemon=True).start()
+
+    @property
+    def is_over(self) -> bool:
+        return self._loss is not None
+
+    def tell(self, kind: str, **fields: Any) -> None:
+        if os.getpid() != self._pid:
+            raise ConnectionError("a forked process cannot take its parent's place in the job")
+        self._link.send({"type": kind, **fields})
+
+    def ask(self, kind: str, keep_waiting: Callable[[], None], **fields: Any) -> Any:
+        """Send a question and wait for its answer. `keep_waiting` ends the wait by raising."""
+        number = next(self._ids)
+        replies = self._replies[number] = queue.SimpleQueue()
+        try:
+            self.tell(kind, id=number, **fields)
+            while True:
+                try:
+                    reply = replies.get(timeout=wire.TICK_SECONDS)
+                    break
+                except queue.Empty:
+                    if self._loss and replies.empty():
+                        raise ConnectionError(self._loss) from None
+                keep_waiting()
+        finally:
+            del self._replies[number]
+        if "error" in reply:
+            raise ConnectionError(reply["error"])
+        return reply["value"]
+
+    def _listen(self) -> None:
+        is_expected = False
+        try:
+            while True:
+                for message in self._link.receive(60):
+                    if "reply_to" not in message:
+                        is_expected |= message["type"] == "goodbye"
+                        if handle := self.handlers.get(message["type"]):
+                            handle(message)
+                    elif replies := self._replies.get(message["reply_to"]):
+                        replies.put(message)
+        except OSError as error:
+            self._loss = f"lost the job's coordinator at {self.credentials.host}:{self.credentials.port} ({error})"
+            if not is_expected:
+                self.on_loss(self._loss)

@@ -1,0 +1,114 @@
+"""Getting a ticket to the job's coordinator, by the most private means that the launcher offers."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import tempfile
+import zlib
+from typing import Any
+
+from horovod._control import Credentials
+from horovod._core.bootstrap import mpi
+from horovod._core.bootstrap.deadline import Patience
+from horovod._core.bootstrap.detection import HOROVODRUN, SRUN, TORCHRUN, Launch
+from horovod._core.bootstrap.hosting import Host, Invitation, given_secret
+from horovod._core.bootstrap.nodelist import first_node
+from horovod._core.bootstrap.stores import Mailbox, PrivateFile, Store
+from horovod._errors import ArgumentError, HorovodInternalError
+
+_TORCH_PORT = 29500
+_STEP_PORTS = range(20000, 29000)  # below the ports that the kernel hands out
+
+_tickets: dict[Launch, Credentials] = {}  # one serves every init() of a process
+
+
+def obtain_credentials(launch: Launch, comm: Any, address: str | None, patience: Patience) -> Credentials:
+    """`address` is the one that the user has chosen for this rank, if any."""
+    if launch.launcher == HOROVODRUN and (credentials := Credentials.from_environment(os.environ)):
+        return credentials
+    if mpi.is_communicator(comm):  # ranks outside it may never call init()
+        return _through_mpi(comm, launch, address, patience)
+    if launch not in _tickets:
+        if mailbox := _choose_mailbox(launch):
+            _tickets[launch] = _through_mailbox(mailbox, launch, address, patience)
+        else:
+            _tickets[launch] = _through_mpi(mpi.world(), launch, address, patience)
+    return _tickets[launch]
+
+
+def _choose_mailbox(launch: Launch) -> Mailbox | None:
+    """None stands for mpi4py."""
+    job, master = f"{launch.launcher}/{launch.job}", os.environ.get("MASTER_ADDR")
+    if launch.on_one_host:
+        return PrivateFile([tempfile.gettempdir()], job, "all ranks need the same host and writable TMPDIR")
+    if launch.launcher == SRUN:
+        if given_secret():
+            port = _STEP_PORTS[zlib.crc32(job.encode()) % len(_STEP_PORTS)]
+            return Store(master or _first_node_of_step(), _master_port(port))
+        folders = [os.path.expanduser("~"), os.environ.get("SLURM_SUBMIT_DIR") or os.getcwd()]
+        return PrivateFile(folders, job, "if the nodes share no such folder, set ROUNDEL_SECRET to a random string")
+    if launch.launcher != TORCHRUN and not (master and given_secret()):
+        world = mpi.world()
+        if world is not None and world.Get_size() == launch.size:
+            return None
+    if not master:
+        raise ArgumentError(
+            f"{launch.launcher} does not say where rank 0 runs. Set MASTER_ADDR to its host on every rank, "
+            "or install mpi4py, built for this MPI."
+        )
+    is_served = launch.launcher == TORCHRUN and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return Store(master.strip("[]"), _master_port(_TORCH_PORT), is_served)
+
+
+def _first_node_of_step() -> str:
+    try:
+        return first_node(os.environ.get("SLURM_STEP_NODELIST", ""))
+    except ValueError as error:
+        raise ArgumentError(f"SLURM_STEP_NODELIST: {error}. Set MASTER_ADDR to rank 0's host.") from None
+
+
+def _master_port(default: int) -> int:
+    text = os.environ.get("MASTER_PORT", "").strip() or str(default)
+    if not text.isdecimal() or not 0 < int(text) < 2**16:
+        raise ArgumentError(f"MASTER_PORT is {text!r}; set it to a port from 1 to 65535.")
+    return int(text)
+
+
+@functools.cache
+def _host(on_one_host: bool, address: str | None) -> Host:
+    return Host(on_one_host, [each for each in (address, os.environ.get("MASTER_ADDR")) if each])
+
+
+def _through_mailbox(mailbox: Mailbox, launch: Launch, address: str | None, patience: Patience) -> Credentials:
+    if launch.rank == 0:
+        host = _host(launch.on_one_host, address)
+        host.invite(mailbox, launch.size)
+        return host.credentials
+    while True:
+        # An invitation from before a restart leads nowhere, and is read again until the new one replaces it.
+        # torchrun's restart count cannot tell them apart, since each host counts for itself.
+        try:
+            return Invitation(*json.loads(mailbox.get())).accept()
+        except LookupError as error:
+            state = f"rank {launch.rank} arrived, and rank 0 did not ({error})"
+        patience.pause(state, speaks=launch.rank == 1)
+
+
+def _through_mpi(comm: Any, launch: Launch, address: str | None, patience: Patience) -> Credentials:
+    leads, everyone = comm.Get_rank() == 0, comm.Ibarrier()
+    while not everyone.Test():
+        patience.pause(f"rank {launch.rank} arrived, and another rank of its MPI communicator did not", speaks=leads)
+    on_one_host = mpi.is_on_one_host(comm)
+    if leads:
+        host = _host(on_one_host, address)
+        comm.bcast(json.dumps(host.invitation))
+        return host.credentials
+    try:
+        return Invitation(*json.loads(comm.bcast(None))).accept()
+    except LookupError as error:
+        raise HorovodInternalError(
+            f"rank {launch.rank} cannot reach the first rank: {error}. Open the firewall between the hosts, "
+            "or choose another network with HOROVOD_GLOO_IFACE."
+        ) from None

@@ -1,0 +1,37 @@
+"""The limit on every wait of init()."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable
+
+from horovod._control.rpc import TICK_SECONDS
+
+_REMINDER_SECONDS = 30
+
+
+class Patience:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._start, self._reminders = time.monotonic(), 0
+
+    def check(self, describe: Callable[[], str | None], speaks: Callable[[], bool]) -> None:
+        """Remind the user now and then, and in the end raise. `describe` gives None when the wait is about to end."""
+        waited = time.monotonic() - self._start
+        if waited < min(self.seconds, (self._reminders + 1) * _REMINDER_SECONDS):
+            return
+        self._reminders += 1
+        if (state := describe()) is None:
+            return
+        if waited >= self.seconds:
+            raise TimeoutError(
+                f"hvd.init() timed out after {self.seconds:g} s: {state}. Check that every rank calls "
+                "hvd.init(), or allow more time with --start-timeout or HOROVOD_START_TIMEOUT."
+            )
+        if speaks():
+            print(f"Roundel: hvd.init() has waited {waited:.0f} s: {state}.", file=sys.stderr, flush=True)
+
+    def pause(self, state: str, speaks: bool) -> None:
+        self.check(lambda: state, lambda: speaks)
+        time.sleep(TICK_SECONDS)

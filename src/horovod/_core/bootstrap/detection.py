@@ -1,0 +1,155 @@
+"""Telling from a process's variables which launcher started it, and as which rank."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from horovod._control.rpc import is_loopback
+from horovod._core.bootstrap import mpi
+from horovod._errors import ArgumentError
+
+HOROVODRUN, TORCHRUN, SRUN = "horovodrun", "torchrun", "srun"
+# Set beside the HOROVOD_* variables that init() exports, to tell them from those of the original horovodrun.
+EXPORTED = "ROUNDEL_LAUNCHER"
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers a batch script and salloc's shell from here
+
+
+class Launch(NamedTuple):
+    launcher: str
+    rank: int
+    size: int
+    local_rank: int | None = None
+    on_one_host: bool = False  # known to be
+    job: str = ""  # the same on all ranks of one host, and different for jobs that run side by side
+
+
+def _optional(variable: str) -> int | None:
+    if not (text := os.environ.get(variable, "").strip()):
+        return None
+    if not text.isdecimal():
+        raise ArgumentError(f"{variable} is {text!r}; set it to a whole number, or unset it.")
+    return int(text)
+
+
+def _required(variable: str) -> int:
+    if (number := _optional(variable)) is None:
+        raise ArgumentError(f"{variable} is not set, though the launcher's other variables are. Pass it on too.")
+    return number
+
+
+def _joined(*variables: str) -> str:
+    return "/".join(os.environ.get(variable, "") for variable in variables)
+
+
+def _horovodrun() -> Launch:
+    return Launch(HOROVODRUN, _required("HOROVOD_RANK"), _required("HOROVOD_SIZE"))
+
+
+def _torchrun() -> Launch:
+    size = _required("WORLD_SIZE")
+    on_one_host = _optional("LOCAL_WORLD_SIZE") == size or is_loopback(os.environ.get("MASTER_ADDR", ""))
+    job = _joined("MASTER_PORT", "TORCHELASTIC_RUN_ID")
+    with contextlib.suppress(OSError):  # a port is unique only within its network namespace
+        job += os.readlink("/proc/self/ns/net")
+    return Launch(TORCHRUN, _required("RANK"), size, _optional("LOCAL_RANK"), on_one_host, job)
+
+
+def _open_mpi() -> Launch:
+    rank, size = _required("OMPI_COMM_WORLD_RANK"), _required("OMPI_COMM_WORLD_SIZE")
+    local_rank, local_size = _optional("OMPI_COMM_WORLD_LOCAL_RANK"), _optional("OMPI_COMM_WORLD_LOCAL_SIZE")
+    job = _joined("PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR", "OMPI_MCA_ess_base_jobid")
+    return Launch("Open MPI", rank, size, local_rank, local_size == size, job)
+
+
+def _mpich() -> Launch:
+    rank, size = _required("PMI_RANK"), _required("PMI_SIZE")
+    # There is no job id, but a host's ranks descend from one proxy.
+    _, proxy = _setter_of(["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"])
+    return Launch("MPICH", rank, size, _optional("MPI_LOCALRANKID"), _optional("MPI_LOCALNRANKS") == size, str(proxy))
+
+
+def _srun() -> Launch:
+    rank, size = _required("SLURM_PROCID"), _required("SLURM_STEP_NUM_TASKS")
+    job = _joined("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID")
+    return Launch(SRUN, rank, size, _optional("SLURM_LOCALID"), _optional("SLURM_STEP_NUM_NODES") == 1, job)
+
+
+def _aprun() -> Launch:
+    rank = _required("PALS_RANKID" if "PALS_RANKID" in os.environ else "ALPS_APP_PE")
+    if (size := _optional("PMI_SIZE")) is None:
+        if (world := mpi.world()) is None or world.Get_rank() != rank:
+            raise ArgumentError(
+                "aprun does not say how many ranks it started. Install mpi4py, built for this system's MPI, or set "
+                "PMI_SIZE to that number and MASTER_ADDR to rank 0's host."
+            )
+        size = world.Get_size()
+    on_one_host = _optional("PALS_LOCAL_SIZE") == size
+    return Launch("aprun", rank, size, _optional("PALS_LOCAL_RANKID"), on_one_host, _joined("PALS_APID", "ALPS_APP_ID"))
+
+
+def _candidates() -> list[tuple[Sequence[str], Callable[[], Launch]]]:
+    """The launchers whose variables are set, each with those variables. The likeliest to be innermost comes first."""
+    is_step = (_optional("SLURM_STEP_ID") or 0) < _FIRST_SPECIAL_STEP
+    # horovodrun sets RANK too, as do many scripts that other launchers start.
+    is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ or (
+        "MASTER_ADDR" in os.environ and "ROUNDEL_COORDINATOR" not in os.environ
+    )
+    known = [
+        (["ROUNDEL_COORDINATOR"], _horovodrun, True),
+        (["RANK", "WORLD_SIZE"], _torchrun, is_torchrun),
+        (["OMPI_COMM_WORLD_RANK"], _open_mpi, True),
+        (["PMI_RANK", "MPI_LOCALNRANKS"], _mpich, True),
+        (["PALS_RANKID"], _aprun, True),
+        (["ALPS_APP_PE"], _aprun, True),
+        (["SLURM_PROCID", "SLURM_STEP_ID"], _srun, is_step),
+        (["PMI_RANK"], _mpich, True),  # srun and aprun may set this one
+    ]
+    return [(names, read) for names, read, applies in known if applies and all(map(os.environ.get, names))]
+
+
+def _setter_of(variables: Sequence[str]) -> tuple[int, int]:
+    """The distance and process id of the nearest ancestor that was not itself started with these values."""
+    import psutil
+
+    for distance, ancestor in enumerate(psutil.Process().parents()):
+        try:
+            inherited = ancestor.environ()
+        except psutil.Error:  # a scheduler's daemon
+            return distance, ancestor.pid
+        if any(inherited.get(variable) != os.environ.get(variable) for variable in variables):
+            return distance, ancestor.pid
+    return sys.maxsize, 0
+
+
+def detect() -> Launch | None:
+    """The innermost launcher's word, or None in a plain process."""
+    _refuse_original_horovodrun()
+    if not (candidates := _candidates()):
+        if os.environ.get("RANK") and (size := _optional("WORLD_SIZE") or 1) > 1:
+            raise ArgumentError(
+                f"RANK is set and WORLD_SIZE is {size}, but MASTER_ADDR is not set. Set it to rank 0's host, "
+                "or unset the other two to run alone."
+            )
+        return None
+    _, read = candidates[0] if len(candidates) == 1 else min(candidates, key=lambda each: _setter_of(each[0])[0])
+    launch = read()
+    if launch.rank >= launch.size:
+        raise ArgumentError(
+            f"{launch.launcher}'s variables make this rank {launch.rank} of {launch.size}. Ranks count from 0."
+        )
+    return launch
+
+
+def _refuse_original_horovodrun() -> None:
+    if "ROUNDEL_COORDINATOR" in os.environ or EXPORTED in os.environ:
+        return
+    if (_optional("HOROVOD_SIZE") or 1) > 1 or _optional("HOROVOD_RANK"):
+        raise ArgumentError(
+            "HOROVOD_RANK or HOROVOD_SIZE describes a job of several ranks, but ROUNDEL_COORDINATOR is not set, as "
+            f"when the original Horovod's horovodrun starts it. Use Roundel's ({sys.executable} -m horovod.runner), "
+            "or unset both variables."
+        )

@@ -1,0 +1,122 @@
+"""The coordinator that a rank runs in its own process when no horovodrun does, and the invitation to it."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import hmac
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from horovod._control import Credentials, new_job_id, new_secret, rpc
+from horovod._control.coordinator import Coordinator
+from horovod._control.rpc import Client, every_address, for_at_most, is_loopback, own_addresses
+from horovod._core.bootstrap.stores import Mailbox
+from horovod._errors import ArgumentError
+
+_CONNECT_SECONDS = 3.0  # for each of the host's addresses
+_LINGER_SECONDS = 30.0
+_SAME_SECRET = "Set ROUNDEL_SECRET to the same value on every rank, or on none."
+
+
+def given_secret() -> str | None:
+    return os.environ.get("ROUNDEL_SECRET") or None
+
+
+def _job_secret(secret: str, job: str) -> str:
+    # Jobs that were given the same secret still cannot be mistaken for each other.
+    return hmac.digest(secret.encode(errors="surrogateescape"), job.encode(), "sha256").hex()
+
+
+class Invitation(NamedTuple):
+    addresses: Sequence[str]
+    port: int
+    job: str
+    secret: str | None  # None when the user has given it to every rank
+
+    def accept(self) -> Credentials:
+        """Find the address that answers from here. Raises LookupError if none does."""
+        if not (secret := given_secret() or self.secret):
+            raise ArgumentError(f"Rank 0 has ROUNDEL_SECRET, and this rank does not. {_SAME_SECRET}")
+        secret, failures = _job_secret(secret, self.job), []
+        is_refused = False
+        for address in self.addresses:
+            try:
+                with contextlib.closing(rpc.connect(address, self.port, secret, _CONNECT_SECONDS)) as link:
+                    return Credentials(link.socket.getpeername()[0], self.port, secret, self.job)
+            except OSError as error:
+                is_refused |= isinstance(error, PermissionError) and error.errno is None  # not a firewall's refusal
+                failures.append(f"{address}: {error}")
+        if is_refused and given_secret():
+            raise ArgumentError(f"Rank 0 holds a different secret. {_SAME_SECRET}")
+        raise LookupError(f"its port {self.port} cannot be reached at {'; '.join(failures)}")
+
+
+class Host:
+    """Lives as long as the process, and so serves every init()."""
+
+    def __init__(self, on_one_host: bool, preferred: Sequence[str]) -> None:
+        secret, job = given_secret() or new_secret(), new_job_id()
+        known = [] if on_one_host else own_addresses()
+        outward = sorted((each for each in known if not is_loopback(each)), key=lambda each: ":" in each)
+        self._coordinator = Coordinator(_job_secret(secret, job), "127.0.0.1" if on_one_host else every_address())
+        self.credentials = Credentials("127.0.0.1", self._coordinator.port, _job_secret(secret, job), job)
+        addresses = ["127.0.0.1"] if on_one_host else list(dict.fromkeys([*preferred, *outward])) or ["127.0.0.1"]
+        self.invitation = Invitation(addresses, self.credentials.port, job, None if given_secret() else secret)
+        self._mailbox: Mailbox | None = None
+        self._invited: set[int] = set()
+        self._last_step: tuple[Client, list[str]] | None = None
+        self._pid = os.getpid()
+        _hosts.append(self)
+
+    def invite(self, mailbox: Mailbox, size: int) -> None:
+        mailbox.put(json.dumps(self.invitation))
+        self._mailbox, self._invited = mailbox, set(range(size))
+
+    def note_step(self, client: Client, key: str, workers: Sequence[int]) -> None:
+        if self._mailbox and self._invited:
+            self._invited -= set(workers)
+            if not self._invited:  # so that a later program under the same launcher cannot find it
+                self._mailbox.clear()
+        notices = [f"done/{key}/{worker}" for worker in workers] + [f"done/{worker}" for worker in self._invited]
+        self._last_step = client, notices
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        try:
+            if self._last_step and not hasattr(sys, "last_value"):  # a crash should reach the launcher at once
+                _await_notices(*self._last_step)
+        finally:
+            if self._mailbox and self._invited:
+                self._mailbox.clear()
+            self._coordinator.close()
+
+
+_hosts: list[Host] = []
+
+
+def finish_step(client: Client, key: str, workers: Sequence[int]) -> None:
+    """Say that this rank has connected a process set. A hosting rank does not exit before its peers have."""
+    with contextlib.suppress(OSError):  # then nobody waits to hear it
+        for notice in (f"done/{key}/{client.worker}", f"done/{client.worker}"):
+            client.tell("post", key=notice, value=None)
+    for host in _hosts:
+        if host.credentials == client.credentials:
+            host.note_step(client, key, workers)
+
+
+def _await_notices(client: Client, notices: Sequence[str]) -> None:
+    keep_waiting = for_at_most(_LINGER_SECONDS)
+    with contextlib.suppress(OSError):
+        for notice in notices:
+            client.ask("read", keep_waiting, key=notice)
+
+
+@atexit.register  # at import, so that it runs after shutdown() has released the peers
+def _close_hosts() -> None:
+    for host in _hosts:
+        host.close()

@@ -1,0 +1,228 @@
+"""Finding out which job this process belongs to, and meeting its other workers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from horovod._control import ELASTIC_WORKER, Credentials, Placement, name_ranks, place
+from horovod._control.rpc import Client, address_of, is_loopback
+from horovod._core.bootstrap import mpi
+from horovod._core.bootstrap.admission import obtain_credentials
+from horovod._core.bootstrap.deadline import Patience
+from horovod._core.bootstrap.detection import EXPORTED, HOROVODRUN, Launch, detect
+from horovod._core.bootstrap.layout import address_towards, number_hosts
+from horovod._core.diagnostics import watchdog_of
+from horovod._errors import ArgumentError, HorovodInternalError, MismatchError
+from horovod._installation import roundel_version
+from horovod._settings import Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class Membership:
+    """One generation of a job."""
+
+    placement: Placement = dataclasses.field(default_factory=Placement)
+    client: Client | None = None  # None in a job of one process
+    workers: Sequence[int] = (0,)  # the coordinator's number for each rank
+    key: str = ""  # unique to this generation
+    is_homogeneous: bool = True
+    launched: int = 1  # how many processes the launcher started
+    generation: int | None = None  # None unless the job is elastic
+    is_provisional: bool = False  # a newcomer's, which sets itself up before it holds the others up
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.generation is not None
+
+
+class _Introduction(NamedTuple):
+    version: str  # stays first, so that any two versions can tell that they differ
+    host: str
+    address: str  # empty on the coordinator's host, where it shows no route to the others
+    local_rank: int | None
+    nonce: str
+
+
+def own_host() -> str:
+    return os.environ.get("HOROVOD_HOSTNAME") or socket.gethostname()
+
+
+def meet(comm: Any, settings: Settings) -> Membership:
+    if ELASTIC_WORKER in os.environ:
+        if comm is not None:
+            raise ArgumentError(
+                "init(comm=...) cannot choose ranks in an elastic job, where they change. Leave it out."
+            )
+        client = _elastic_client(settings)
+        if not _generations and client.ask("is_under_way", lambda: None):
+            return Membership(Placement.from_environment(os.environ), client, generation=-1, is_provisional=True)
+        return meet_next_generation(settings, has_state=True)
+    launch = detect()
+    if launch is None:
+        _chosen_workers(comm, 0, 1)
+        return Membership()
+    workers = _chosen_workers(comm, launch.rank, launch.size)
+    membership = Membership()
+    if launch.size > 1 or launch.launcher == HOROVODRUN:
+        patience, address = Patience(settings.start_timeout), _chosen_address(settings, launch.rank)
+        client = _connect(obtain_credentials(launch, comm, address, patience), launch.rank, address)
+        membership = _introduce(client, launch, workers, patience, settings)
+    if launch.launcher != HOROVODRUN:
+        os.environ.update(membership.placement.to_environment() | {EXPORTED: launch.launcher})
+    return membership
+
+
+_generations: list[int] = []  # that this process has been in
+
+
+def meet_next_generation(settings: Settings, has_state: bool, missed_commits: int = 0) -> Membership:
+    """Wait for the other workers of an elastic job. Exits, with code 0, if the job no longer wants this one."""
+    client, patience = _elastic_client(settings), Patience(settings.start_timeout)
+    is_first = not client.ask("is_under_way", lambda: None)
+
+    def describe() -> str | None:
+        absent = client.ask("absent", lambda: None)
+        return f"{name_ranks(absent)} did not arrive" if absent else None
+
+    def keep_waiting() -> None:
+        if is_first:  # after that, the watchdog and the launcher's elastic timeout bound the wait
+            patience.check(describe, speaks=lambda: client.worker == 0)
+
+    # The local rank chooses a GPU, so it stays what the launcher made it.
+    own = _introduction(client, settings, int(os.environ["HOROVOD_LOCAL_RANK"]))
+    with watchdog_of(client).between_generations():
+        answer = client.ask("apply", keep_waiting, introduction=own, has_state=has_state, missed_commits=missed_commits)
+    if answer is None:
+        sys.exit(0)
+    number, workers, answers = answer
+    _generations.append(number)
+    everyone = _hear_everyone(client, own, answers, workers)
+    placements = place([each.host for each in everyone], [each.local_rank or 0 for each in everyone])
+    membership = dataclasses.replace(_seat(client, workers, everyone, placements, len(workers)), generation=number)
+    os.environ.update(membership.placement.to_environment() | membership.placement.to_torchrun_environment())
+    return membership
+
+
+def _elastic_client(settings: Settings) -> Client:
+    worker, credentials = int(os.environ[ELASTIC_WORKER]), Credentials.from_environment(os.environ)
+    if credentials is None:
+        raise ArgumentError(f"{ELASTIC_WORKER} is set, though horovodrun did not start this process. Unset it.")
+    return _connect(credentials, worker, _chosen_address(settings, worker))
+
+
+def _chosen_workers(comm: Any, worker: int, size: int) -> list[int]:
+    try:
+        if mpi.is_communicator(comm):
+            workers = mpi.world_ranks(comm, size)
+        else:
+            workers = list(map(operator.index, () if comm is None else comm)) or list(range(size))
+    except TypeError:
+        raise ArgumentError(f"comm must be a list of ranks or an mpi4py communicator, not {comm!r}.") from None
+    if worker not in workers or len(set(workers)) != len(workers) or not set(workers) <= set(range(size)):
+        raise ArgumentError(
+            f"init() got comm={comm!r} on rank {worker}. It must list distinct ranks below {size}, this one among them."
+        )
+    return workers
+
+
+def _chosen_address(settings: Settings, worker: int) -> str | None:
+    if not (interfaces := settings.interfaces or settings.torch_interfaces):
+        return None
+    try:
+        return address_of(interfaces)
+    except LookupError as error:
+        variable = "HOROVOD_GLOO_IFACE" if settings.interfaces else "GLOO_SOCKET_IFNAME"
+        raise ArgumentError(f"{variable} is wrong for rank {worker} on {socket.gethostname()}: {error}.") from None
+
+
+@functools.cache
+def _connect(credentials: Credentials, worker: int, address: str | None) -> Client:
+    """One line serves every init() of a process."""
+    try:
+        client = Client(credentials, worker, address)
+    except OSError as error:
+        raise HorovodInternalError(
+            f"rank {worker} cannot reach its job's coordinator at {credentials.host}:{credentials.port} ({error})."
+        ) from None
+    watchdog_of(client)
+    return client
+
+
+@functools.cache  # since the client's address changes afterwards
+def _is_beside_coordinator(client: Client) -> bool:
+    return is_loopback(client.address) or client.address == client.credentials.host
+
+
+def _introduce(
+    client: Client, launch: Launch, workers: list[int], patience: Patience, settings: Settings
+) -> Membership:
+    own = _introduction(client, settings, launch.local_rank)
+    everyone = _hear_everyone(client, own, _gather_at_start(client, workers, own, patience), workers)
+    placements = place(_hosts_of(everyone, launch, is_whole=workers == list(range(launch.size))))
+    return _seat(client, workers, everyone, placements, launch.size)
+
+
+def _introduction(client: Client, settings: Settings, local_rank: int | None) -> _Introduction:
+    lacks_route = not (settings.interfaces or settings.torch_interfaces) and _is_beside_coordinator(client)
+    address = "" if lacks_route else client.address
+    return _Introduction(roundel_version(), own_host(), address, local_rank, secrets.token_hex(8))
+
+
+def _hear_everyone(client: Client, own: _Introduction, answers: list[Any], workers: list[int]) -> list[_Introduction]:
+    _refuse_mixed_versions([answer[0] for answer in answers], workers)
+    everyone = [_Introduction(*answer) for answer in answers]
+    if not own.address:
+        client.address = address_towards([each.address for each in everyone]) or client.address
+    return everyone
+
+
+def _seat(
+    client: Client, workers: list[int], everyone: list[_Introduction], placements: list[Placement], launched: int
+) -> Membership:
+    is_homogeneous = len({each.local_size for each in placements}) == 1
+    placement = placements[workers.index(client.worker)]
+    return Membership(placement, client, workers, everyone[0].nonce, is_homogeneous, launched)
+
+
+def _hosts_of(everyone: Sequence[_Introduction], launch: Launch, is_whole: bool) -> Sequence[Hashable]:
+    if launch.launcher == HOROVODRUN:  # it names the hosts itself
+        return [each.host for each in everyone]
+    labels = [(each.host, each.address) for each in everyone]
+    local_ranks = [each.local_rank for each in everyone if each.local_rank is not None]
+    return number_hosts(labels, local_ranks) if is_whole and len(local_ranks) == len(labels) else labels
+
+
+def _refuse_mixed_versions(versions: Sequence[str], workers: Sequence[int]) -> None:
+    holders: dict[str, list[int]] = {}
+    for worker, version in zip(workers, versions, strict=True):
+        holders.setdefault(version, []).append(worker)
+    if len(holders) > 1:
+        sides = "; ".join(f"{version} on {name_ranks(ranks)}" for version, ranks in holders.items())
+        raise MismatchError(f"The ranks have different versions of Roundel: {sides}. Install the same one everywhere.")
+
+
+def _gather_at_start(client: Client, workers: list[int], value: Any, patience: Patience) -> list[Any]:
+    key = f"init/{hash(tuple(workers))}"
+    arrived: list[int] = []
+
+    def describe() -> str | None:
+        arrived[:] = client.ask("arrived", lambda: None, key=key)
+        if not arrived:
+            return None
+        return f"{name_ranks(arrived)} arrived, and {name_ranks(set(workers) - set(arrived))} did not"
+
+    def keep_waiting() -> None:
+        patience.check(describe, speaks=lambda: client.worker == min(arrived))
+
+    try:
+        return list(client.ask("gather", keep_waiting, key=key, workers=workers, value=value))
+    except ConnectionError as error:
+        raise HorovodInternalError(f"hvd.init() cannot complete: {error}") from None

@@ -1,0 +1,4 @@
+"""Watching this rank from other threads: the watchdog, stack samples and the timeline."""
+
+from horovod._core.diagnostics.timeline import Timeline
+from horovod._core.diagnostics.watchdog import Watchdog, watchdog_of

@@ -1,0 +1,113 @@
+"""Sampling what this rank is doing, from outside, so that the hot path records nothing."""
+
+from __future__ import annotations
+
+import collections
+import gc
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from horovod._control import STRICT, shadows_others
+from horovod._control.health import OWN_GPU, Status, Usage, Wait
+from horovod._core.diagnostics.stacks import is_delegating, is_native, locate
+from horovod._core.engine import Engine, Operation, Steps, tracing
+from horovod._core.transport import Launch
+
+_WINDOW_SAMPLES = 200
+_LONG_WAIT_SECONDS = 0.9
+
+
+def usage() -> Usage:
+    return Usage() if (recorder := tracing.recorder) is None else recorder.usage()
+
+
+def unfinished_gpu_work(engine: Engine) -> tuple[Launch, bool] | None:
+    try:
+        return engine.communicator.gpu.oldest_unfinished()
+    except RuntimeError:  # a CUDA error, which the training thread is about to raise
+        return None
+
+
+def _current_frames() -> dict[int, Any]:
+    """Before Python 3.12, a collection inside this call can deadlock with a thread that starts or ends."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
+
+
+class Observer:
+    def __init__(self) -> None:
+        self._samples: collections.deque[bool] = collections.deque(maxlen=_WINDOW_SAMPLES)
+        self._step_ends: collections.deque[tuple[float, int]] = collections.deque(maxlen=_WINDOW_SAMPLES // 4)
+        self._first_seen: dict[tuple[Operation, int], float] = {}
+        self._gpu_seen: dict[tuple[Launch, bool], float] = {}
+        self._blockage: tuple[Any, float] = (None, 0.0)
+
+    def sample(self, engines: Sequence[Engine], now: float) -> None:
+        self._samples.append(any(engine.waiters for engine in engines))
+        if not self._step_ends or self._step_ends[-1][1] != Steps.taken:
+            self._step_ends.append((now, Steps.taken))
+
+    def status(self, engines: dict[str, Engine], now: float) -> Status:
+        frames = _current_frames()
+        del frames[threading.get_ident()]  # or a cycle would keep every thread's locals, gradients among them
+        training = frames.get(Engine.training_thread or 0)
+        waits, first_seen, waiting_threads = [], {}, set[int]()
+        for group, engine in engines.items():
+            waiters = {thread: each for thread, each in dict(engine.waiters).items() if not each.done}
+            waiting_threads.update(waiters)
+            oldest = list(engine.pending.values())[:1]  # of a rank that only polls
+            for thread, operation in waiters.items() or [(0, each) for each in oldest]:
+                # A rank that serves the others while it waits, as in join(), is not stalled.
+                mark = operation, engine.shadowed if shadows_others(operation.rule) else 0
+                since = first_seen[mark] = self._first_seen.get(mark, now)
+                where = locate(frames.get(thread), training)
+                waits.append(Wait(group, repr(operation.key), operation.rule, operation.describe(), where, now - since))
+        self._first_seen = first_seen
+        waits += self._gpu_waits(engines, locate(training), now)
+
+        users = {Engine.training_thread, threading.main_thread().ident}.union(
+            *(e.users.copy() for e in engines.values())
+        )
+        has_native = any(thread in frames and is_native(frames[thread]) for thread in waiting_threads)
+        others = [frames[thread] for thread in users - waiting_threads if thread in frames]
+        could_act = not all(is_delegating(frame, has_native) for frame in others)
+        is_blocked = waiting_threads and not could_act and not any(engine.is_moving for engine in engines.values())
+        if not is_blocked or self._blockage[0] != set(first_seen):
+            self._blockage = (set(first_seen) if is_blocked else None), now
+        is_long = any(wait.seconds >= _LONG_WAIT_SECONDS for wait in waits)
+        asked = {group: list(map(repr, list(engine.pending))) for group, engine in engines.items()} if is_long else {}
+        share = sum(self._samples) / max(1, len(self._samples))
+        waits.sort(key=lambda wait: -wait.seconds)
+        blocked_seconds = now - self._blockage[1]
+        return Status(
+            Steps.taken, self._step_seconds(), share, locate(training), waits, asked, blocked_seconds, usage()
+        )
+
+    def _gpu_waits(self, engines: dict[str, Engine], where: str, now: float) -> list[Wait]:
+        """The hosts have matched these operations, so only the GPUs' events can show which rank holds one up."""
+        waits, seen = [], {}
+        for group, engine in engines.items():
+            if (unfinished := unfinished_gpu_work(engine)) is None:
+                continue
+            launch, has_begun = unfinished
+            seen[unfinished] = since = self._gpu_seen.get(unfinished, now)
+            if now - since < _LONG_WAIT_SECONDS:
+                continue
+            if has_begun:
+                key, what = f"GPU {launch.number}", f"the GPU's part of {launch.what}"
+            else:
+                group, key, what = "", OWN_GPU, f"its own GPU's kernels, queued before {launch.what}"
+            waits.append(Wait(group, key, STRICT, what, where, now - since))
+        self._gpu_seen = seen
+        return waits
+
+    def _step_seconds(self) -> float | None:
+        ends = [end for end in self._step_ends if end[1]]
+        return (ends[-1][0] - ends[0][0]) / (ends[-1][1] - ends[0][1]) if len(ends) > 1 else None

@@ -1,0 +1,134 @@
+"""Sending this rank's spans to the job's one Chrome trace."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import os
+import threading
+from time import perf_counter
+from typing import Any
+
+from horovod._control.coordinator import trace_file
+from horovod._control.rpc import Client, Message
+from horovod._core.engine import Recorder, Span, tracing
+from horovod._errors import ArgumentError
+
+_FLUSH_SECONDS = 0.05
+_SPANS_PER_MESSAGE = 500
+_CLOCK_READINGS = range(5)
+_span_ids = itertools.count()
+
+
+class Timeline:
+    """The coordinator writes the file, so ranks need not share a disk. A job of one process writes it itself."""
+
+    def __init__(self, client: Client | None, lane: int, title: str, is_reported: bool) -> None:
+        self._client, self._lane, self._title, self._is_reported = client, lane, title, is_reported
+        self._lock = threading.RLock()
+        self._recording: _Recording | None = None
+        self._is_own_wish = False
+        self._latest_order: Message = {}
+        tracing.recorder = (tracing.recorder or Recorder()) if is_reported else None
+        if client:
+            client.handlers["trace"] = self._follow
+
+    def start(self, path: str, marks_cycles: bool) -> None:
+        """The other ranks follow, if they do not start one themselves."""
+        path = os.path.abspath(path)
+        if self._client:
+            problem = self._client.ask("trace_open", lambda: None, path=path, marks_cycles=marks_cycles)
+        else:
+            problem = trace_file.create_once(path)
+        if problem:
+            raise ArgumentError(f"The timeline cannot be written to {path} ({problem}). Choose another file.")
+        self._switch(path, marks_cycles, is_own_wish=True)
+
+    def stop(self, for_followers_too: bool = True) -> None:
+        self._switch(None, False, is_own_wish=True)
+        if self._client and for_followers_too:
+            with contextlib.suppress(OSError):
+                self._client.ask("trace_open", lambda: None, path=None, marks_cycles=False)
+
+    def _follow(self, order: Message) -> None:
+        # On a thread, since a recording that ends waits for the coordinator, whose answer this thread delivers.
+        self._latest_order = order
+        threading.Thread(target=self._obey_latest_order, name="roundel-timeline", daemon=True).start()
+
+    def _obey_latest_order(self) -> None:
+        with self._lock:  # two orders' threads can get here in either order
+            order = self._latest_order
+            self._switch(order["path"], order["marks_cycles"], is_own_wish=False)
+
+    def _switch(self, path: str | None, marks_cycles: bool, is_own_wish: bool) -> None:
+        with self._lock:
+            if self._is_own_wish and not is_own_wish:
+                return
+            self._is_own_wish = is_own_wish and path is not None
+            if path == (self._recording and self._recording.path):
+                return
+            recorder = tracing.recorder or Recorder()
+            ending, self._recording, recorder.spans = self._recording, None, None
+            if path is not None:
+                self._recording = _Recording(self._client, path, self._lane, self._title, marks_cycles)
+                recorder.spans = self._recording.spans
+            tracing.recorder = recorder if path is not None or self._is_reported else None
+            if ending:
+                ending.finish()
+
+
+class _Recording:
+    def __init__(self, client: Client | None, path: str, lane: int, title: str, marks_cycles: bool) -> None:
+        self._client, self.path, self._lane, self._title, self._marks_cycles = client, path, lane, title, marks_cycles
+        self.spans: collections.deque[Span] = collections.deque()
+        self._threads: dict[str, int] = {}
+        self._is_over = threading.Event()
+        self._sender = threading.Thread(target=self._send_until_over, name="roundel-timeline", daemon=True)
+        self._sender.start()
+
+    def finish(self) -> None:
+        self._is_over.set()
+        self._sender.join()
+
+    def _send_until_over(self) -> None:
+        try:
+            self._offset = self._clock_offset()
+            self._send([self._naming("process_name", self._title, 0)])
+            is_last = False
+            while not is_last:
+                is_last = self._is_over.wait(_FLUSH_SECONDS)
+                while count := min(len(self.spans), _SPANS_PER_MESSAGE):
+                    self._send([event for _ in range(count) for event in self._events(self.spans.popleft())])
+        except OSError:  # the coordinator has gone, and nobody would take what piles up
+            if tracing.recorder is not None and tracing.recorder.spans is self.spans:
+                tracing.recorder.spans = None
+
+    def _send(self, events: list[Message]) -> None:
+        if self._client:
+            self._client.ask("trace", lambda: None, path=self.path, events=events)
+        else:
+            trace_file.append(self.path, events)
+
+    def _clock_offset(self) -> float:
+        """From this host's clock to the coordinator's."""
+        if self._client is None:
+            return 0.0
+        readings = [(perf_counter(), self._client.ask("clock", lambda: None), perf_counter()) for _ in _CLOCK_READINGS]
+        before, theirs, after = min(readings, key=lambda reading: reading[2] - reading[0])
+        return 0.0 if before <= theirs <= after else float(theirs - (before + after) / 2)
+
+    def _naming(self, kind: str, name: str, thread: int) -> Message:
+        return {"ph": "M", "name": kind, "pid": self._lane, "tid": thread, "args": {"name": name}}
+
+    def _events(self, span: Span) -> list[Message]:
+        start, end = (round((moment + self._offset) * 1e6, 2) for moment in (span.start, span.end))
+        event: dict[str, Any] = {"name": span.name, "cat": span.category, "pid": self._lane, "tid": 0, "ts": start}
+        if not span.thread:
+            event["id"] = f"{self._lane}.{next(_span_ids)}"
+            cycle = [event | {"ph": "i", "name": "CYCLE_START", "cat": "CYCLE", "ts": end}] * self._marks_cycles
+            return [event | {"ph": "b"}, event | {"ph": "e", "ts": end}, *cycle]
+        is_new = span.thread not in self._threads
+        thread = self._threads.setdefault(span.thread, len(self._threads))
+        event |= {"ph": "X", "tid": thread, "dur": round(end - start, 2), "args": span.facts or {}}
+        return [self._naming("thread_name", span.thread, thread), event] if is_new else [event]

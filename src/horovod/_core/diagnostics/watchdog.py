@@ -1,0 +1,168 @@
+"""This rank's heartbeat, and its obedience to the coordinator. Nothing here runs on the hot path."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import random
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+from horovod._control import STRICT
+from horovod._control.health import (
+    DEADLOCK,
+    HEARTBEAT_SECONDS,
+    LOST,
+    NEXT_GENERATION,
+    STALL,
+    StallLimits,
+    Status,
+    Wait,
+    error_report,
+    name_group,
+)
+from horovod._control.rpc import Client, Message, for_at_most
+from horovod._core.diagnostics.observer import Observer, unfinished_gpu_work, usage
+from horovod._core.engine import Engine, Steps
+from horovod._errors import DeadlockError, HorovodInternalError, StallError
+
+_log = logging.getLogger(__name__)
+_SAMPLE_SECONDS = 0.05
+_GPU_GRACE_SECONDS = 10.0
+_ERRORS = {LOST: HorovodInternalError, DEADLOCK: DeadlockError, STALL: StallError}
+
+
+class Watchdog:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._observer = Observer()
+        self._lock = threading.Lock()
+        self._key = ""
+        self._is_elastic = False
+        self._engines: dict[str, Engine] = {}
+        self._aborts: list[tuple[BaseException, int | None]] = []
+        self._status = Status()
+        self._is_heard = True
+        self._between_generations_since: float | None = None
+        self._gpu_stuck_since: float | None = None
+        self.outdated_generation = -1  # the latest of an elastic job's whose hosts have changed
+        client.handlers |= dict.fromkeys(("heard", "change", "abort", "release"), self._obey)
+        client.on_loss = self._on_coordinator_loss
+        error_report.address_to(client)
+        threading.Thread(target=self._run, name="roundel-watchdog", daemon=True).start()
+
+    def enter(self, key: str, workers: Sequence[int], host: str, limits: StallLimits, is_elastic: bool) -> None:
+        with self._lock:
+            self._key, self._engines, self._aborts, self._is_elastic = key, {}, [], is_elastic
+        self._tell("enter", key=key, workers=list(workers), host=host, limits=limits)
+
+    def leave(self, how: str) -> None:
+        self._tell("leave", how=how, status=self._status.without_waits()._replace(steps=Steps.taken, usage=usage()))
+
+    def watch(self, engine: Engine) -> None:
+        engine.explain_loss = self._ask_cause
+        with self._lock:
+            # The global set comes first. Once an elastic job has shrunk, another may have the same ranks.
+            self._engines = self._engines | {name_group(engine.ranks, is_global=not self._engines): engine}
+        if error := self._abort_for(engine.ranks):
+            engine.fail(error)
+
+    def check(self, ranks: Sequence[int]) -> None:
+        """End the wait of a process set that is still connecting, if it cannot succeed."""
+        if error := self._abort_for(ranks):
+            raise type(error)(str(error))
+
+    @contextlib.contextmanager
+    def between_generations(self) -> Iterator[None]:
+        self._between_generations_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._between_generations_since = None
+
+    def _abort_for(self, ranks: Sequence[int]) -> BaseException | None:
+        return next((error for error, rank in self._aborts if rank is None or rank in ranks), None)
+
+    def _abort(self, error: BaseException, rank: int | None) -> None:
+        self._aborts.append((error, rank))
+        for engine in self._engines.values():
+            if rank is None or rank in engine.ranks:
+                engine.fail(error)
+        # The training thread may be waiting for kernels that wait for the lost rank. An abort lets it go on with half
+        # a sum, which is safe only in an elastic job, where the engines above now make the next commit() raise.
+        for engine in self._engines.values() if self._is_elastic else ():
+            engine.communicator.gpu.abort()
+
+    def abort_if_broken(self) -> None:
+        """Before an elastic reset: end this rank's kernels, and those of peers that would wait for it for ever."""
+        engines = [each for each in self._engines.values() if each.communicator.gpu.is_asynchronous]
+        if failure := next((each.failure for each in self._engines.values() if engines and each.failure), None):
+            with self._lock:
+                self._abort(failure, None)
+            self._tell("broken", key=self._key, text=str(failure))
+
+    def _check_gpus(self, now: float) -> None:
+        engines = [each for each in self._engines.values() if each.communicator.gpu.is_asynchronous]
+        if self._is_elastic:
+            if any(each.failure is None and each.communicator.gpu.has_failed() for each in engines):
+                with self._lock:
+                    self._abort(HorovodInternalError("NCCL lost a peer or a link while its kernels ran"), None)
+            return
+        stuck = [each for each in engines if each.failure and unfinished_gpu_work(each)]
+        self._gpu_stuck_since = (self._gpu_stuck_since or now) if stuck else None
+        if now - (self._gpu_stuck_since or now) > _GPU_GRACE_SECONDS:
+            # No exception can reach a thread that waits inside CUDA, and not every launcher ends the other ranks.
+            _log.error("The GPU waits in a collective that cannot finish, so this rank exits: %s", stuck[0].failure)
+            os._exit(1)
+
+    def _obey(self, order: Message) -> None:
+        with self._lock:
+            if order["type"] == "heard":
+                self._is_heard = True
+            elif order["type"] == "change":
+                self.outdated_generation = order["generation"]
+            elif order["type"] == "abort" and order["key"] == self._key:
+                self._abort(_ERRORS[order["reason"]](order["text"]), order["rank"])
+            elif order["type"] == "release" and order["key"] == self._key and order["group"] in self._engines:
+                self._engines[order["group"]].declare_blocked_elsewhere()
+
+    def _on_coordinator_loss(self, text: str) -> None:
+        with self._lock:
+            self._abort(HorovodInternalError(text), None)
+
+    def _ask_cause(self) -> str | None:
+        """A transport sees only its neighbour go, who may have gone because of a third."""
+        with contextlib.suppress(OSError):
+            return self._client.ask("cause", for_at_most(2))
+        return None
+
+    def _tell(self, kind: str, **fields: object) -> None:
+        with contextlib.suppress(OSError):  # the client's own thread reports the loss
+            self._client.tell(kind, **fields)
+
+    def _run(self) -> None:
+        due, jitter = 0.0, random.Random()  # a fixed period could beat against the step's
+        while not self._client.is_over:
+            time.sleep(_SAMPLE_SECONDS * jitter.uniform(0.5, 1.5))
+            now, engines = time.monotonic(), {group: e for group, e in self._engines.items() if e.failure is None}
+            self._observer.sample(list(engines.values()), now)
+            if now >= due:
+                due, self._status = now + HEARTBEAT_SECONDS, self._observe(engines, now)
+                self._check_gpus(now)
+                if self._is_heard:  # or a suspended coordinator's buffers would fill
+                    self._is_heard = False
+                    self._tell("heartbeat", status=self._status)
+
+    def _observe(self, engines: dict[str, Engine], now: float) -> Status:
+        status = self._observer.status(engines, now)
+        if (since := self._between_generations_since) is None:
+            return status
+        return status._replace(waits=[Wait("", NEXT_GENERATION, STRICT, "an elastic reset", status.where, now - since)])
+
+
+@functools.cache
+def watchdog_of(client: Client) -> Watchdog:
+    return Watchdog(client)

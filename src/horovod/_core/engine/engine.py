@@ -1,0 +1,387 @@
+"""Running one process set's operations, in rounds."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import marshal
+import threading
+from collections.abc import Callable, Sequence
+from threading import get_ident
+from typing import Any
+
+import torch
+
+from horovod._control import JOIN, shadows_others
+from horovod._control.rpc import TICK_SECONDS
+from horovod._core.engine import tracing
+from horovod._core.engine.mismatch import explain
+from horovod._core.engine.operation import Operation
+from horovod._core.engine.planner import ELSEWHERE, Key, News, Planner, Ready, Withdrawn
+from horovod._core.engine.uncompiled import uncompiled
+from horovod._core.transport import Communicator, SideStreams
+from horovod._errors import ArgumentError, DeadlockError, HorovodInternalError, MismatchError
+from horovod._torch_private import current_graph_task, is_profiling
+
+_MARSHAL_VERSION = 2  # the last in which equal values give equal bytes
+_REQUESTS_PER_ROUND = 64  # with their payloads, they stay in the cache, and under the limit of a message
+_UNTRACED = contextlib.nullcontext()
+_SHUT_DOWN = HorovodInternalError("Horovod has been shut down on this rank")
+
+
+def is_training_thread(thread: int) -> bool:
+    """For the calling thread. On a GPU, autograd runs the training thread's backward pass on a thread of its own."""
+    return thread == Engine.training_thread or current_graph_task() >= 0
+
+
+class Engine:
+    """Safe from several threads. One of them at a time, the driver, runs rounds for all.
+
+    A thread that waits becomes the driver. A progress thread drives only while nobody waits.
+    """
+
+    # The thread whose blocking means that the rank is blocked. A logging thread's says nothing about training.
+    training_thread = threading.main_thread().ident
+
+    def __init__(self, ranks: Sequence[int], connect: Callable[[Callable[[], None]], Communicator]) -> None:
+        self.ranks = ranks
+        self.joins = 0
+        self.failure: BaseException | None = None
+        self.waiters: dict[int, Operation] = {}  # by thread
+        self.pending: dict[Key, Operation] = {}
+        # For the watchdog.
+        self.users: set[int] = set()  # the threads that have made requests
+        self.is_moving = False
+        self.shadowed = 0
+        self.explain_loss: Callable[[], str | None] = lambda: None
+        self._planner = Planner(len(ranks))
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._has_work = threading.Condition(self._lock)
+        self._news: collections.deque[Operation] = collections.deque()
+        self._blocked_on: Key | None = None  # not yet told to the other ranks
+        self._uncollected: dict[Key, Operation] = {}  # done, but their names are still taken
+        self._numbers: collections.Counter[str] = collections.Counter()
+        self._side_streams = SideStreams()
+        self._driver: int | None = None
+        self._listening = False
+        self._closed = False
+        self._progress: threading.Thread | None = None
+        self.communicator = connect(self._keep_waiting)
+        self._rounds = self.communicator.rounds
+
+    def run(self, operation: Operation, is_traced: bool = False) -> Any:
+        """Submit and wait. With nothing else in flight, that is one exchange on the calling thread."""
+        self.users.add(thread := get_ident())
+        if (tracing.recorder or is_profiling()) and not is_traced:
+            with tracing.calling(operation, is_blocking=True, is_training=is_training_thread(thread)):
+                return self.run(operation, is_traced=True)
+        with self._lock:
+            alone = self._driver is None and not self.pending and not self._planner.unmatched
+            self._admit(operation, thread)
+            self.waiters[thread] = operation
+            if alone:
+                self._driver = thread
+            else:
+                self._news.append(operation)
+        try:
+            if alone:
+                self._drive(thread, operation)
+            if not operation.done:
+                self._wait(operation, thread, announced=alone)
+        finally:
+            self._stop_waiting(thread)
+        if self._uncollected:
+            self._uncollected = {}
+        return operation.collect()
+
+    def submit(self, operation: Operation) -> None:
+        self.users.add(get_ident())
+        with self._traced(operation, is_blocking=False), self._lock:
+            self._admit(operation, None)
+            self._news.append(operation)
+            self._start_progress()
+
+    def declare_blocked_elsewhere(self) -> None:
+        """Let the planner withdraw soft waits, as if the training thread were blocked in this process set."""
+        with self._lock:
+            if self.failure is None:
+                self._blocked_on = ELSEWHERE
+                self._start_progress()
+
+    def _start_progress(self) -> None:
+        self._wake_driver()
+        if self._progress is None:
+            self._progress = threading.Thread(target=self._make_progress, name="roundel-progress", daemon=True)
+            self._progress.start()
+        self._has_work.notify()
+
+    def wait(self, operation: Operation) -> Any:
+        if not operation.done:
+            thread = get_ident()
+            self._refuse_reentry(thread)
+            self.waiters[thread] = operation
+            try:
+                with self._traced(operation, is_blocking=True):
+                    self._wait(operation, thread, announced=False)
+            finally:
+                self._stop_waiting(thread)
+        self.poll(operation)
+        return operation.collect()
+
+    def poll(self, operation: Operation) -> bool:
+        if not operation.done:
+            return False
+        with self._lock:
+            if self._uncollected.get(operation.key) is operation:
+                del self._uncollected[operation.key]
+        return True
+
+    def fail(self, cause: BaseException) -> None:
+        """From any thread, make every present and future operation raise."""
+        with self._lock:
+            self.failure = self.failure or cause
+            if self._driver is None:  # otherwise the driver does this when it notices
+                self._abandon()
+
+    def wait_for_gpu(self) -> None:
+        """Return once the GPU has finished this process set's operations so far, or raise why it may not have."""
+        self.communicator.gpu.synchronize(self._keep_waiting)
+        self._keep_waiting()
+
+    def close(self) -> None:
+        self.fail(_SHUT_DOWN)
+        with self._lock:
+            while self._driver not in (None, get_ident()):
+                self._changed.wait(TICK_SECONDS)
+            self._hang_up()
+        if self._progress is not None:
+            self._progress.join()  # a daemon thread that is inside PyTorch at exit aborts the process
+        self.communicator.gpu.close(is_broken=self.failure is not _SHUT_DOWN)  # slow, so not under the lock
+
+    def _traced(self, operation: Operation, is_blocking: bool) -> contextlib.AbstractContextManager[None]:
+        if tracing.recorder or is_profiling():
+            return tracing.calling(operation, is_blocking, is_training_thread(get_ident()))
+        return _UNTRACED
+
+    def _admit(self, operation: Operation, blocking_thread: int | None) -> None:
+        kind, name = operation.kind, operation.name
+        if self.failure is not None:
+            if self._driver is None:
+                self._hang_up()
+            operation.key = (kind, self._numbers[kind] if name is None else name)
+            raise self._error_for(operation)
+        if self._driver is not None:
+            self._refuse_reentry(blocking_thread)
+        if operation.order is not None and operation.order.is_captured:
+            self.communicator.gpu.check_capture()
+        if name is None:
+            name = self._numbers[kind]
+            self._numbers[kind] = name + 1
+        operation.key = key = (kind, name)
+        if key in self.pending or key in self._uncollected:
+            raise ArgumentError(
+                f"{operation.describe()} is a duplicate: that name is still in flight. "
+                "Synchronize its handle first, or use another name."
+            )
+        self.pending[key] = operation
+
+    def _refuse_reentry(self, thread: int | None) -> None:
+        if thread is not None and thread == self._driver:
+            raise ArgumentError(
+                "A blocking collective was called from inside another, as from a signal handler or a compressor. "
+                "Set a flag there, and make the call from the training loop."
+            )
+
+    def _stop_waiting(self, thread: int) -> None:
+        self.waiters.pop(thread, None)
+        if self.pending:
+            with self._lock:
+                self._has_work.notify()
+
+    def _wait(self, operation: Operation, thread: int, announced: bool) -> None:
+        with self._lock:
+            if not announced and not operation.done:
+                if shadows_others(operation.rule) or is_training_thread(thread):
+                    self._blocked_on = operation.key
+                self._wake_driver()
+        while True:
+            with self._lock:
+                while self._driver is not None and not operation.done:
+                    self._changed.wait(TICK_SECONDS)
+                if operation.done:
+                    return
+                self._driver = thread
+            self._drive(thread)
+
+    def _make_progress(self) -> None:
+        thread = get_ident()
+        while True:
+            with self._lock:
+                while not self.failure and (self._driver or self.waiters or not (self.pending or self._blocked_on)):
+                    self._has_work.wait()
+                if self.failure:
+                    return
+                self._driver = thread
+            self._drive(thread)
+
+    def _wake_driver(self) -> None:
+        if self._listening and (self._news or self._blocked_on):
+            self._listening = False
+            self._rounds.wake()
+
+    @uncompiled
+    def _drive(self, thread: int, only: Operation | None = None) -> None:
+        """Run one round, and give up the driver's role."""
+        try:
+            if only is None:
+                self._follow_plan(self._exchange_news())
+            else:
+                self._run_alone(only, thread)
+        except BaseException as error:
+            # This rank is now out of step with its peers.
+            interrupted = not isinstance(error, Exception)
+            is_loss = isinstance(error, HorovodInternalError)
+            cause = self.explain_loss() if is_loss and self.failure is None else None
+            with self._lock:
+                self.failure = self.failure or (HorovodInternalError(cause) if cause else error)
+                self._listening = False
+                # Ctrl-C is on its way to the peers too. They should see that first, and not a lost rank.
+                if not interrupted:
+                    self._hang_up()
+            if interrupted or (thread in self.waiters and not is_loss):
+                raise
+        finally:
+            with self._lock:
+                self._driver, self._listening = None, False
+                if self.failure is not None:
+                    self._abandon()
+                elif self.pending or only is None or len(self.waiters) > 1:
+                    self._changed.notify_all()
+
+    def _run_alone(self, operation: Operation, thread: int) -> None:
+        key, spec, operation.posted = operation.key, operation.spec, True
+        blocked = thread == self.training_thread or shadows_others(operation.rule) or is_training_thread(thread)
+        news: Any = (((key, spec, operation.rule, operation.detail),), key if blocked else None)
+        own = marshal.dumps(news, _MARSHAL_VERSION)
+        table = [news if other == own else marshal.loads(other) for other in self._rounds.exchange(own)]
+        details = {}
+        for rank, (requests, _) in enumerate(table):
+            if len(requests) != 1 or requests[0][0] != key or requests[0][1] != spec:
+                self._follow_plan(table)
+                return
+            details[rank] = requests[0][3]
+        # Unanimous: the planner would say "ready", and remember nothing.
+        self._execute(operation, details)
+        self._retire(operation)
+
+    def _exchange_news(self) -> list[News]:
+        with self._lock:
+            self._listening = quiet = not self._news and not self._blocked_on
+        if quiet:
+            self._rounds.listen()
+        with self._lock:
+            self._listening = False
+            fresh = [self._news.popleft() for _ in range(min(len(self._news), _REQUESTS_PER_ROUND))]
+            blocked_on = None
+            if not self._news:
+                blocked_on, self._blocked_on = self._blocked_on, None
+        for each in fresh:
+            each.posted = True
+        news: Any = (tuple((each.key, each.spec, each.rule, each.detail) for each in fresh), blocked_on)
+        own = marshal.dumps(news, _MARSHAL_VERSION)
+        messages = self._rounds.exchange(own, self._planner.waiting_ranks())
+        return [news if other == own else marshal.loads(other) for other in messages]
+
+    def _follow_plan(self, table: list[News]) -> None:
+        # These operations may belong to other threads, so this one's modes must not rub off on them.
+        with torch.inference_mode(False), torch.no_grad():
+            for action in self._planner.advance(table):
+                operation = self._posted(action.key)
+                if isinstance(action, Ready):
+                    if operation is None:
+                        self._shadow(action)
+                        continue
+                    self._execute(operation, action.details)
+                elif operation is None:
+                    continue
+                elif isinstance(action, Withdrawn):
+                    operation.withdrawn = True
+                else:
+                    operation.error = explain(action, operation, self.ranks)
+                self._retire(operation)
+
+    def _posted(self, key: Key) -> Operation | None:
+        operation = self.pending.get(key)
+        return operation if operation is not None and operation.posted else None
+
+    def _shadow(self, action: Ready) -> None:
+        with self._lock:
+            host = max(self.pending.values(), key=lambda operation: operation.rule)
+        self.shadowed += 1
+        substitute = host.shadow(action.key, action.spec)
+        substitute.key, substitute.order = action.key, substitute.order or host.order
+        self._execute(substitute, action.details)
+        host.error = host.error or substitute.error
+
+    def _execute(self, operation: Operation, details: dict[int, Any]) -> None:
+        self.is_moving = True
+        try:
+            order, recorder = operation.order, tracing.recorder
+            if order is None and recorder is None:
+                operation.result = operation.execute(self.communicator, details)
+            else:
+                with (
+                    recorder.executing(operation, self.communicator.path) if recorder else _UNTRACED,
+                    order.running(self._side_streams) if order else _UNTRACED,
+                ):
+                    self.communicator.gpu.what = operation.describe()
+                    try:
+                        operation.result = operation.execute(self.communicator, details)
+                    finally:
+                        self.communicator.gpu.end_operation()
+        except MismatchError as error:
+            operation.error = error
+        self.is_moving = False
+
+    def _retire(self, operation: Operation) -> None:
+        key = operation.key
+        with self._lock:
+            del self.pending[key]
+            if self._blocked_on == key:
+                self._blocked_on = None
+            if operation.rule == JOIN:
+                self._numbers.clear()
+                self.joins += 1
+            elif isinstance(operation.name, str) and operation not in self.waiters.values():
+                self._uncollected[key] = operation
+            operation.done = True
+
+    def _keep_waiting(self) -> None:
+        if self.failure is not None:
+            raise HorovodInternalError(str(self.failure))
+
+    def _abandon(self) -> None:
+        for operation in self.pending.values():
+            operation.error, operation.done = self._error_for(operation), True
+        self.pending.clear()
+        self._news.clear()
+        self._changed.notify_all()
+        self._has_work.notify()
+
+    def _hang_up(self) -> None:
+        """Let peers know that this rank will not answer again."""
+        if not self._closed:
+            self._closed = True
+            self.communicator.disconnect()
+
+    def _error_for(self, operation: Operation) -> BaseException:
+        failure = self.failure
+        if isinstance(failure, HorovodInternalError | DeadlockError):
+            return type(failure)(f"{operation.describe()} failed: {failure}")
+        error = RuntimeError(
+            f"{operation.describe()} cannot run, because an earlier collective was cut short by {failure!r}. "
+            "Call shutdown() and init() on every rank to go on."
+        )
+        error.__cause__ = failure
+        return error

@@ -1,0 +1,154 @@
+"""Timing operations for the timeline, the report and torch.profiler. None of it runs unless one of them is on."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from horovod._control import priority_of, shadows_others
+from horovod._control.health import Usage
+
+if TYPE_CHECKING:
+    from horovod._core.engine.operation import Operation
+
+
+class Steps:
+    """Each framework's optimizer counts here."""
+
+    taken = 0
+
+
+class Span(NamedTuple):
+    name: str
+    category: str
+    thread: str  # empty for a span that may overlap others in any way
+    start: float
+    end: float
+    facts: dict[str, Any] | None = None
+
+
+class _ThreadState(threading.local):
+    copying_since = 0.0
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.spans: collections.deque[Span] | None = None  # while a timeline takes them
+        self.could_use_powersgd = False
+        self._here = _ThreadState()
+        self._moving_since: dict[int, float] = {}  # by thread
+        self._moved_seconds = 0.0
+        self._usage, self._since, self._first_step = Usage(), perf_counter(), Steps.taken
+        self._is_warm = False
+
+    def usage(self) -> Usage:
+        return self._usage._replace(could_use_powersgd=self.could_use_powersgd)
+
+    def note(self, name: str, category: str, start: float, end: float, facts: dict[str, Any] | None = None) -> None:
+        if (spans := self.spans) is not None:
+            spans.append(Span(name, category, threading.current_thread().name, start, end, facts))
+
+    @contextlib.contextmanager
+    def blocked_in(self, operation: Operation, is_training: bool) -> Iterator[None]:
+        start = perf_counter()
+        if not self._is_warm and Steps.taken > self._first_step:  # the start and the first step are not typical
+            self._since = self._since + self._usage.seconds if self._usage.seconds else start
+            self._usage, self._first_step, self._is_warm = Usage(), Steps.taken, True
+        moved = self._moved_by(start)
+        try:
+            yield
+        finally:
+            end, usage = perf_counter(), self._usage
+            self.note(f"blocked in {_label(operation)}", "BLOCKED", start, end)
+            if is_training or priority_of(operation.rule):
+                transfer = min(end - start, self._moved_by(end) - moved)
+                self._usage = usage._replace(
+                    steps=max(1, Steps.taken - self._first_step + bool(priority_of(operation.rule))) * self._is_warm,
+                    seconds=end - self._since,
+                    transfer=usage.transfer + transfer,
+                    waiting=usage.waiting + end - start - transfer,
+                    calls=usage.calls + (not priority_of(operation.rule)),
+                )
+
+    @contextlib.contextmanager
+    def executing(self, operation: Operation, path: str) -> Iterator[None]:
+        start = self._here.copying_since = self._moving_since[threading.get_ident()] = perf_counter()
+        label, kind = _label(operation), operation.kind.upper().replace(" ", "_")
+        if operation.requested_at and (spans := self.spans) is not None:
+            spans.append(Span(f"{label}: waiting for peers", f"NEGOTIATE_{kind}", "", operation.requested_at, start))
+        try:
+            yield
+        finally:
+            end = perf_counter()
+            self._moved_seconds += end - self._moving_since.pop(threading.get_ident())
+            is_on_gpu = operation.order is not None
+            self._usage = self._usage._replace(path=path, has_gpu_work=self._usage.has_gpu_work or is_on_gpu)
+            if self._here.copying_since > start:
+                self._end_copying(end)
+            self.note(f"{label} (host time)" if is_on_gpu else label, kind, start, end)
+
+    @contextlib.contextmanager
+    def bucket(self, names: Sequence[str]) -> Iterator[None]:
+        start = self._here.copying_since = perf_counter()
+        try:
+            yield
+        finally:
+            self._end_copying(end := perf_counter())
+            self._here.copying_since = 0.0
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            self.note(f"bucket: {names[0]}{more}", "BUCKET", start, end, {"tensors": list(names)})
+
+    def transfer(self, collective: Callable[..., None], data: Any, *arguments: Any) -> None:
+        tensors = data if isinstance(data, list) else [data]
+        self._end_copying(start := perf_counter())
+        try:
+            collective(data, *arguments)
+        finally:
+            end = self._here.copying_since = perf_counter()
+            self.note("transfer", "TRANSFER", start, end, {"bytes": sum(each.nbytes for each in tensors)})
+
+    def _end_copying(self, now: float) -> None:
+        if self._here.copying_since:
+            self.note("copying", "COPY", self._here.copying_since, now)
+
+    def _moved_by(self, now: float) -> float:
+        return self._moved_seconds + sum(now - since for since in list(self._moving_since.values()))
+
+
+recorder: Recorder | None = None
+
+
+class _TimedTransport:
+    """Stands in for a transport while a recorder is on."""
+
+    def __init__(self, transport: Any, recorder: Recorder) -> None:
+        self._transport, self._recorder = transport, recorder
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._transport, name)
+        return (lambda *arguments: self._recorder.transfer(found, *arguments)) if callable(found) else found
+
+
+def instrument(transport: Any) -> Any:
+    return transport if recorder is None else _TimedTransport(transport, recorder)
+
+
+@contextlib.contextmanager
+def calling(operation: Operation, is_blocking: bool, is_training: bool = False) -> Iterator[None]:
+    operation.requested_at = operation.requested_at or perf_counter()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.profiler.record_function(f"horovod::{_label(operation)}"))
+        if recorder is not None and is_blocking:
+            stack.enter_context(recorder.blocked_in(operation, is_training))
+        yield
+
+
+def _label(operation: Operation) -> str:
+    is_named = isinstance(operation.name, str) or (priority_of(operation.rule) and not shadows_others(operation.rule))
+    return f"{operation.kind}.{operation.name}" if is_named else operation.kind

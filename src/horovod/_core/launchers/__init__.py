@@ -1,1 +1,0 @@
-"""Joining a job, whichever launcher started it."""

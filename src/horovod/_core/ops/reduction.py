@@ -1,0 +1,160 @@
+"""Horovod's reductions in terms of a transport's: averages, scale factors and awkward dtypes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from horovod._core.ops.adasum import adasum
+from horovod._core.transport import Communicator, Mover, ReduceOp, Transport, move_one
+from horovod._errors import ArgumentError, TensorTypeError
+
+_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_NUMBERS = _FLOATS | {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_COMPLEX = {torch.complex64, torch.complex128}
+_DTYPES_OF = {
+    ReduceOp.Average: _NUMBERS | _COMPLEX,
+    ReduceOp.Sum: _NUMBERS | _COMPLEX,
+    ReduceOp.Adasum: _FLOATS,
+    ReduceOp.Min: _NUMBERS | {torch.bool},
+    ReduceOp.Max: _NUMBERS | {torch.bool},
+    ReduceOp.Product: _NUMBERS,
+}
+
+# source, target, op, divisor, and the real numbers in each of the caller's elements
+Collective = Callable[[torch.Tensor, torch.Tensor, ReduceOp, float, int], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduction:
+    op: ReduceOp
+    prescale: float = 1.0
+    postscale: float = 1.0
+
+    @functools.cached_property
+    def spec(self) -> tuple[int, float, float]:
+        return int(self.op), self.prescale, self.postscale
+
+    @functools.cached_property
+    def fold(self) -> ReduceOp:
+        return ReduceOp.Sum if self.op == ReduceOp.Average else self.op
+
+    @functools.cached_property
+    def direct_dtypes(self) -> set[torch.dtype]:
+        """Those for which the whole reduction is a fold and a division."""
+        if self.prescale != 1 or self.postscale != 1 or self.op == ReduceOp.Adasum:
+            return set()
+        return _FLOATS if self.op == ReduceOp.Average else _DTYPES_OF[self.op] - _COMPLEX
+
+    def divisor(self, size: int) -> int:
+        return size if self.op == ReduceOp.Average else 1
+
+    def check(self, tensors: Sequence[torch.Tensor], what: str) -> None:
+        for tensor in tensors:
+            if tensor.dtype not in _DTYPES_OF[self.op]:
+                raise TensorTypeError(
+                    f"{what} cannot take the {self.op.name} of a {tensor.dtype} tensor. "
+                    "Convert the tensor, as with .float(), or choose another op."
+                )
+
+    def neutral(self, dtype: torch.dtype) -> float:
+        """The value that leaves a result as it is."""
+        if self.op not in (ReduceOp.Min, ReduceOp.Max):
+            return int(self.op == ReduceOp.Product)
+        if dtype == torch.bool:
+            return self.op == ReduceOp.Min
+        if dtype.is_floating_point:
+            return math.inf if self.op == ReduceOp.Min else -math.inf
+        return torch.iinfo(dtype).max if self.op == ReduceOp.Min else torch.iinfo(dtype).min
+
+    def allreduce(
+        self, communicator: Communicator, sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]
+    ) -> None:
+        transport = communicator.transport(sources[0].device)
+        move = functools.partial(self._allreduce_flat, transport)
+        if self.op == ReduceOp.Adasum:  # its weights are per tensor, so tensors cannot be fused
+            for source, target in zip(sources, targets, strict=True):
+                move_one(move, source, target)
+        elif sources[0].is_cpu or not all(source.dtype in self.direct_dtypes for source in sources):
+            communicator.fuser.move_all(transport, move, sources, targets)
+        else:
+            fold, divisor = self.fold, self.divisor(transport.size)
+            communicator.fuser.move_all(
+                transport, move, sources, targets, lambda flats: transport.allreduce_each(flats, fold, divisor)
+            )
+
+    def _allreduce_flat(self, transport: Transport, source: torch.Tensor, target: torch.Tensor) -> None:
+        def collective(source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float, _: int) -> None:
+            if op == ReduceOp.Adasum:
+                adasum(transport, source, target)
+            else:
+                transport.allreduce(source, target, op, divisor)
+
+        if source.numel():
+            self._apply(collective, transport.size, source, target)
+
+    def reducescatter(
+        self, transport: Mover, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]
+    ) -> None:
+        def collective(source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float, width: int) -> None:
+            transport.reducescatter(source, target, [count * width for count in counts], op, divisor)
+
+        if source.numel():
+            self._apply(collective, transport.size, source, target)
+
+    def _apply(self, collective: Collective, size: int, source: torch.Tensor, target: torch.Tensor) -> None:
+        divisor = self.divisor(size)
+        if source.dtype in self.direct_dtypes:
+            collective(source, target, self.fold, divisor, 1)
+        elif source.is_floating_point() or source.is_complex():
+            width = 1 + source.is_complex()
+            if width == 2:
+                source, target = (torch.view_as_real(each).view(-1) for each in (source, target))
+            if self.prescale != 1:
+                source = torch.mul(source, self.prescale, out=target if target.shape == source.shape else None)
+            collective(source, target, self.fold, divisor, width)
+            if self.postscale != 1:
+                target.mul_(self.postscale)
+        else:
+            # Integers are scaled in double precision and rounded toward zero. A mean must not wrap around.
+            wide = (source if self.prescale == 1 else source.double() * self.prescale).long()
+            total = torch.empty_like(target, dtype=torch.int64)
+            collective(wide, total, self.fold, 1, 1)
+            if self.postscale == 1:
+                target.copy_(total.div_(divisor, rounding_mode="trunc"))
+            else:
+                target.copy_((total.double() * self.postscale / divisor).long())
+
+
+@functools.lru_cache(maxsize=256)
+def _reduction(op: int, prescale: float, postscale: float) -> Reduction:
+    if not (math.isfinite(prescale) and math.isfinite(postscale)):
+        raise ValueError
+    return Reduction(ReduceOp(op), float(prescale), float(postscale))
+
+
+def reduction_of(op: Any, prescale: Any = 1.0, postscale: Any = 1.0) -> Reduction:
+    try:
+        return _reduction(op, float(prescale), float(postscale))
+    except (TypeError, ValueError):
+        raise ArgumentError(
+            f"op must be one of {', '.join(f'hvd.{each.name}' for each in ReduceOp)}, and the scale factors must be "
+            f"finite numbers. Got op={op!r}, prescale_factor={prescale!r}, postscale_factor={postscale!r}."
+        ) from None
+
+
+def choose_op(op: Any, average: bool | None) -> Any:
+    """Settle between `op` and the older `average` keyword."""
+    if average is None:
+        return ReduceOp.Average if op is None else op
+    if op is not None:
+        raise ArgumentError("Both op= and the older average= were given. Pass op=hvd.Average or op=hvd.Sum alone.")
+    return ReduceOp.Average if average else ReduceOp.Sum
+
+
+SUM, AVERAGE = Reduction(ReduceOp.Sum), Reduction(ReduceOp.Average)

@@ -1,0 +1,55 @@
+"""Summing sparse tensors, by gathering their entries."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from horovod._control import STRICT
+from horovod._core.ops.collectives import TensorOperation, gather_rows
+from horovod._core.ops.reduction import Reduction
+from horovod._core.ops.tensors import form_facts, form_of
+from horovod._core.transport import Communicator, ReduceOp, refuse_capture
+from horovod._errors import ArgumentError, TensorTypeError
+
+
+def _refuse_capture(tensor: torch.Tensor) -> None:
+    if tensor.is_cuda:
+        refuse_capture("A sparse reduction, whose size depends on the data,", "Use dense tensors and gradients.")
+
+
+def sum_sparse(communicator: Communicator, tensor: torch.Tensor, divisor: float) -> torch.Tensor:
+    _refuse_capture(tensor)
+    tensor = tensor.detach().coalesce()
+    rows = communicator.share(len(tensor.values()))
+    transport = communicator.transport(tensor.device)
+    indices, values = gather_rows(transport, tensor.indices().T, rows), gather_rows(transport, tensor.values(), rows)
+    total = torch.sparse_coo_tensor(indices.T, values, tensor.shape, check_invariants=False).coalesce()
+    if divisor != 1:
+        total.values().div_(
+            divisor, rounding_mode=None if values.is_floating_point() or values.is_complex() else "trunc"
+        )
+    return total
+
+
+class SparseAllreduce(TensorOperation):
+    kind = "sparse_allreduce"
+    rule = STRICT
+
+    def __init__(self, tensor: Any, name: str | None, reduction: Reduction) -> None:
+        if not isinstance(tensor, torch.Tensor) or not tensor.is_sparse:
+            raise TensorTypeError(f"sparse_allreduce {name!r} needs a sparse COO tensor. Call to_sparse() on it.")
+        _refuse_capture(tensor)
+        self._tensor, self._reduction = tensor.detach().coalesce(), reduction
+        what = self._take([self._tensor.values()], name)
+        if reduction.op not in (ReduceOp.Average, ReduceOp.Sum):
+            raise ArgumentError(f"{what} supports op=Average and op=Sum, not {reduction.op.name}.")
+        self.spec = int(reduction.op), form_of(tensor), tensor.sparse_dim()
+
+    def execute(self, communicator: Communicator, details: dict[int, Any]) -> list[torch.Tensor]:
+        return [sum_sparse(communicator, self._tensor, self._reduction.divisor(communicator.size))]
+
+    @classmethod
+    def facts(cls, spec: Any) -> dict[str, str]:
+        return form_facts([spec[1]]) | {"the op": ReduceOp(spec[0]).name, "sparse_dim": str(spec[2])}

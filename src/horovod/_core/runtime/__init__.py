@@ -1,0 +1,33 @@
+"""The state between init() and shutdown(): process sets, and the generations of an elastic job."""
+
+from horovod._core.runtime import basics, elastic, objects, session
+from horovod._core.runtime.basics import (
+    ccl_built,
+    cross_rank,
+    cross_size,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    is_homogeneous,
+    local_rank,
+    local_size,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    rank,
+    rocm_built,
+    size,
+)
+from horovod._core.runtime.objects import allgather_object
+from horovod._core.runtime.process_sets import ProcessSet, engine_of, global_process_set, registered, root_in
+from horovod._core.runtime.session import (
+    add_process_set,
+    init,
+    is_initialized,
+    remove_process_set,
+    shutdown,
+    start_timeline,
+    stop_timeline,
+)

@@ -1,0 +1,115 @@
+"""Registering the process sets of one generation, and connecting their members."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+from horovod._core.bootstrap import Membership, finish_step, mpi
+from horovod._core.diagnostics import Watchdog
+from horovod._core.engine import Engine, tracing
+from horovod._core.ops import AnnounceProcessSet
+from horovod._core.runtime.objects import broadcast_object
+from horovod._core.runtime.process_sets import ProcessSet, engine_of, global_process_set, registered
+from horovod._core.transport import Communicator, Rendezvous
+from horovod._errors import ArgumentError
+from horovod._settings import Settings
+
+
+class Registrar:
+    def __init__(self, settings: Settings, membership: Membership, watchdog: Watchdog | None) -> None:
+        self._settings, self._membership, self._watchdog = settings, membership, watchdog
+        self._placement = membership.placement
+        self._serials = itertools.count()
+
+    def add(self, process_set: ProcessSet) -> None:
+        """Register a set. Every rank does so in the same order, and the set's members connect."""
+        ranks, size = process_set.ranks or [], self._placement.size
+        is_too_large = bool(ranks) and ranks[-1] >= size and not self._membership.is_provisional
+        if not ranks or len(set(ranks)) != len(ranks) or ranks[0] < 0 or is_too_large:
+            raise ArgumentError(f"A process set needs one or more distinct ranks below {size}, and got {ranks}.")
+        if self.has_set(ranks):
+            raise ArgumentError(f"A process set of ranks {ranks} is a duplicate. Use the one that exists.")
+        number = next(number for number in itertools.count() if number not in registered)
+        if not self._membership.is_provisional:
+            self.connect(process_set)
+        process_set.process_set_id, registered[number] = number, process_set
+
+    def has_set(self, ranks: list[int] | None) -> bool:
+        """A newcomer repeats the sets of the job's start, when the global one may have had another size."""
+        sets = [each for number, each in registered.items() if number or not self._membership.is_provisional]
+        return any(each.ranks == ranks for each in sets)
+
+    def connect(self, process_set: ProcessSet) -> None:
+        key, ranks = f"{self._membership.key}/{next(self._serials)}", process_set.ranks or []
+
+        def open_communicator(check_engine: Callable[[], None]) -> Communicator:
+            def keep_waiting() -> None:
+                check_engine()
+                if self._watchdog and process_set._engine is None:
+                    self._watchdog.check(ranks)
+
+            client, workers = self._membership.client, [self._membership.workers[rank] for rank in ranks]
+            rendezvous = Rendezvous(client, key, workers, ranks, keep_waiting) if client else None
+            communicator = Communicator(
+                rendezvous, self._settings.transport, self._membership.is_elastic, tracing.instrument
+            )
+            communicator.gpu.takes_turns = process_set is not global_process_set
+            return communicator
+
+        if process_set is not global_process_set:
+            engine_of(global_process_set).run(AnnounceProcessSet())
+        if self._placement.rank in ranks:
+            process_set._engine = Engine(tuple(ranks), open_communicator)
+            if self._watchdog:
+                self._watchdog.watch(process_set._engine)
+        if self._membership.client:
+            finish_step(self._membership.client, key, self._membership.workers)
+
+    def add_communicator(self, process_set: ProcessSet) -> None:
+        """Register the set of each rank's communicator. After a Split() they differ, and some may be COMM_NULL."""
+        client, workers = self._membership.client, list(self._membership.workers)
+        members = mpi.world_ranks(process_set.mpi_comm, self._membership.launched)
+        groups = [members]
+        if client:
+            key, ranks = f"{self._membership.key}/{next(self._serials)}", range(len(workers))
+            groups = Rendezvous(client, key, workers, ranks, lambda: None).gather("communicators", members)
+        if not any(groups) or not {worker for group in groups for worker in group} <= set(workers):
+            raise ArgumentError(
+                "A process set's communicator needs members, all from the communicator given to init()."
+            )
+        own = members or next(filter(None, groups))
+        for group in sorted({tuple(sorted(group)) for group in groups if group}):
+            each = process_set if set(group) == set(own) else ProcessSet([])
+            each.ranks = sorted(map(workers.index, group))
+            if twin := next((other for other in registered.values() if other.ranks == each.ranks), None):
+                each.process_set_id, each._engine = twin.process_set_id, twin._engine
+            else:
+                self.add(each)
+
+    def carry_over(self) -> None:
+        """Connect the last generation's sets. They keep their ranks, and go if the job has too few."""
+        global_process_set.ranks = list(range(size := self._placement.size))
+        self.connect(global_process_set)
+        # A newcomer has not seen the sets that were added or removed since the start.
+        own = {number: each.ranks for number, each in registered.items() if number}
+        agreed = dict(broadcast_object(own, 0, "process sets", global_process_set))
+        for number, ranks in own.items():
+            if agreed.get(number) != ranks or (ranks or [0])[-1] >= size:
+                self.remove(number)
+        for number, ranks in sorted(agreed.items()):
+            if ranks[-1] < size:
+                registered.setdefault(number, ProcessSet(ranks)).process_set_id = number
+                self.connect(registered[number])
+
+    def remove(self, number: int) -> None:
+        process_set = registered.pop(number)
+        if process_set is not global_process_set:
+            process_set.process_set_id = None
+        disconnect(process_set)
+
+
+def disconnect(process_set: ProcessSet) -> None:
+    engine, process_set._engine = process_set._engine, None
+    if engine is not None:
+        engine.close()

@@ -1,0 +1,212 @@
+"""The state between init() and shutdown()."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from horovod._control.health import StallLimits, error_report
+from horovod._core.bootstrap import Membership, meet, meet_next_generation, mpi, own_host
+from horovod._core.diagnostics import Timeline, watchdog_of
+from horovod._core.ops import Agreement, saves
+from horovod._core.runtime import process_sets
+from horovod._core.runtime.process_sets import NOT_INITIALIZED, ProcessSet, engine_of, global_process_set, registered
+from horovod._core.runtime.registry import Registrar, disconnect
+from horovod._core.transport import nccl_settings
+from horovod._errors import ArgumentError, HorovodInternalError
+from horovod._settings import Settings
+
+
+class Session:
+    def __init__(self, settings: Settings, membership: Membership, timeline: Timeline | None = None) -> None:
+        self.settings, self.membership, self.placement = settings, membership, membership.placement
+        client, title = membership.client, f"rank {self.placement.rank} on {own_host()}"
+        self.timeline = timeline or Timeline(client, client.worker if client else 0, title, settings.is_reported)
+        self.watchdog = watchdog_of(membership.client) if membership.client else None
+        address = client.address if client else None
+        nccl_settings.prepare(address, self.placement.rank, self.placement.local_size, settings.transport == "nccl")
+        self.sets = Registrar(settings, membership, self.watchdog)
+        if self.watchdog and not membership.is_provisional:
+            limits = StallLimits(not settings.is_stall_check_off, settings.stall_warning, settings.stall_limit)
+            self.watchdog.enter(membership.key, membership.workers, own_host(), limits, membership.is_elastic)
+
+
+_session: Session | None = None
+_lifecycle = threading.RLock()
+is_founder = False  # this worker has been in an elastic job's first generation
+
+
+def current() -> Session:
+    if _session is None:
+        raise ValueError(NOT_INITIALIZED)
+    return _session
+
+
+def is_initialized() -> bool:
+    """Whether init() has been called, and shutdown() has not."""
+    return _session is not None
+
+
+def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
+    """Meet the job's other ranks. A script started with plain `python` is a job of size 1.
+
+    `comm` limits the job to a list of ranks, or to an mpi4py communicator. `process_sets` are registered at once;
+    "dynamic" is accepted, though add_process_set() always works. A second call does nothing until shutdown().
+    """
+    with _lifecycle:
+        if _session is not None:
+            return
+        if isinstance(process_sets, str):
+            if process_sets.lower() != "dynamic":
+                raise ArgumentError(
+                    f'process_sets must be a list of hvd.ProcessSet or "dynamic", not {process_sets!r}.'
+                )
+            process_sets = None
+        settings = Settings.from_environment()
+        _begin(Session(settings, meet(comm, settings)))
+        try:
+            if settings.timeline not in (None, "DYNAMIC"):  # Horovod's word for "only on start_timeline()"
+                start_timeline(str(settings.timeline), settings.marks_cycles)
+            global_process_set.ranks = list(range(current().placement.size))
+            global_process_set.mpi_comm = comm if mpi.is_communicator(comm) else None
+            _add_global_set()
+            for process_set in process_sets or ():
+                # Horovod leaves a repeated set unregistered, and goes on.
+                if process_set.mpi_comm is not None or not current().sets.has_set(process_set.ranks):
+                    add_process_set(process_set)
+        except BaseException:
+            shutdown()
+            raise
+
+
+def _add_global_set() -> None:
+    try:
+        current().sets.add(global_process_set)
+    except HorovodInternalError:
+        if not current().membership.is_elastic:
+            raise
+        registered[0] = global_process_set
+        renew(has_state=True)
+
+
+def _begin(session: Session | None) -> None:
+    global _session, is_founder
+    _session = session
+    is_founder |= session is not None and session.membership.generation == 0
+    process_sets.own_rank = session.placement.rank if session else None
+    is_provisional = session is not None and session.membership.is_provisional
+    process_sets.join_job = functools.partial(renew, has_state=False) if is_provisional else None
+
+
+def renew(has_state: bool) -> None:
+    """Move to the next generation of an elastic job that loses no worker while it connects."""
+    while True:
+        with contextlib.suppress(HorovodInternalError):
+            return _try_next_generation(has_state)
+
+
+def _try_next_generation(has_state: bool) -> None:
+    with _lifecycle:
+        settings, watchdog = current().settings, current().watchdog
+        if watchdog:
+            watchdog.abort_if_broken()
+        for process_set in registered.values():
+            disconnect(process_set)
+        membership = meet_next_generation(settings, has_state, saves.missed)
+        _begin(Session(settings, membership, current().timeline))
+        current().sets.carry_over()
+
+
+def shutdown() -> None:
+    """Leave the job. Operations in flight fail, here and on the ranks that wait for this one."""
+    _leave("called hvd.shutdown()")
+
+
+def _leave(how: str) -> None:
+    with _lifecycle:
+        if _session is not None:
+            if not process_sets.is_fork:
+                _finish_gpu_work()
+                _session.timeline.stop(for_followers_too=False)
+                if _session.watchdog:
+                    _session.watchdog.leave(how)
+            for number in list(registered):
+                _session.sets.remove(number)
+            _begin(None)
+
+
+def _finish_gpu_work() -> None:
+    """Wait for the kernels while the watchdog can still name a rank that holds them up. Abort all if one fails."""
+    engines = process_sets.connected_engines()
+    try:
+        for engine in engines:
+            if engine.communicator.gpu.is_asynchronous:
+                engine.wait_for_gpu()
+    except RuntimeError:
+        for engine in engines:
+            engine.communicator.gpu.abort()
+
+
+def _exit() -> None:
+    error_report.report_if_crashed()
+    _leave("exited")
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Record every rank's operations in one Chrome trace. One rank's call is enough."""
+    if not isinstance(file_path, str | os.PathLike):
+        raise ArgumentError(f"start_timeline needs the name of a file, not {file_path!r}.")
+    current().timeline.start(os.fspath(file_path), bool(mark_cycles))
+
+
+def stop_timeline() -> None:
+    """Stop recording. This rank's part is in the file when this returns."""
+    current().timeline.stop()
+
+
+def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
+    """Register a set and return it. Every rank of the job must make the same call."""
+    if not isinstance(process_set, ProcessSet):
+        process_set = ProcessSet(process_set)
+    is_listed = process_set.mpi_comm is None
+    described = str(process_set.ranks) if is_listed else "a communicator"
+    _agree("add_process_set", described)
+    if is_listed:
+        current().sets.add(process_set)
+    else:
+        current().sets.add_communicator(process_set)
+    return process_set
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Unregister a set, and say whether that was possible. Every rank of the job must make the same call."""
+    if not (number := process_set.process_set_id):
+        return False
+    _agree("remove_process_set", str(process_set.ranks))
+    if process_set._engine is not None and process_set._engine.communicator.gpu.is_asynchronous:
+        process_set._engine.wait_for_gpu()
+    current().sets.remove(number)
+    return True
+
+
+def _agree(kind: str, described: str) -> None:
+    if not current().membership.is_provisional:  # a newcomer repeats what the others did when they started
+        engine_of(global_process_set).run(Agreement(kind, {"the set": described}))
+
+
+def _disown_after_fork() -> None:
+    """A forked child may ask for its rank, and must leave its parent's transports alone."""
+    global _lifecycle
+    _lifecycle = threading.RLock()
+    process_sets.is_fork = _session is not None
+    for process_set in registered.values():
+        process_set._engine = None
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)
+atexit.register(_exit)

@@ -1,0 +1,107 @@
+"""CPU tensors on several hosts: shared memory inside each, and Gloo between their first ranks."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from horovod._core.transport.arithmetic import ReduceOp, divide
+from horovod._core.transport.base import Transport
+from horovod._core.transport.gloo import Gloo
+from horovod._core.transport.rendezvous import Rendezvous
+from horovod._core.transport.torch_group import NO_ARITHMETIC, allreduce_as_int32, split_divisor
+
+_CHUNK_BYTES = 2**18  # for each host, since a ring cuts a chunk into that many pieces
+_CHUNKS_IN_FLIGHT = 8  # with fewer, the link idles while Gloo's ends confirm that they are ready
+_BROADCAST_BYTES = 2**22
+
+
+class Hierarchical(Transport):
+    """Each byte crosses a link once for each host, and not once for each rank. Hosts may differ in size."""
+
+    fuse_below = Gloo.fuse_below
+    fuse_bytes = Gloo.fuse_bytes
+
+    def __init__(self, rendezvous: Rendezvous, hosts: list[list[int]], local: Transport) -> None:
+        self.rank, self.size = rendezvous.index, rendezvous.size
+        self._rendezvous, self._hosts, self._local = rendezvous, hosts, local
+        self._host = next(number for number, ranks in enumerate(hosts) if self.rank in ranks)
+        self._by_host = [rank for ranks in hosts for rank in ranks]
+        self._is_in_host_order = self._by_host == sorted(self._by_host)
+        self._cross = None if local.rank else Gloo(rendezvous.among([ranks[0] for ranks in hosts], "first"))
+        self._direct: Gloo | None = None
+
+    def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
+        if source.dtype in NO_ARITHMETIC:
+            allreduce_as_int32(self, source, target, op)
+            return
+        early, late = split_divisor(source.dtype, divisor)
+        length = _CHUNK_BYTES * len(self._hosts) // source.itemsize
+        # While some chunks are on the link, the next is summed on the host, and the last is handed round.
+        flying: collections.deque[tuple[torch.Tensor, Any]] = collections.deque()
+        for part, chunk in zip(source.split(length), target.split(length), strict=True):
+            self._local.allreduce(part, chunk, op, early)
+            flying.append((chunk, self._cross and self._cross.start_allreduce(chunk, op)))
+            if len(flying) == _CHUNKS_IN_FLIGHT:
+                self._land(*flying.popleft(), late)
+        for chunk, work in flying:
+            self._land(chunk, work, late)
+
+    def _land(self, chunk: torch.Tensor, work: Any, divisor: float) -> None:
+        if self._cross:
+            self._cross.wait(work)
+            divide(chunk, divisor)
+        self._local.broadcast(chunk, 0)
+
+    def broadcast(self, data: torch.Tensor, root: int) -> None:
+        host = next(number for number, ranks in enumerate(self._hosts) if root in ranks)
+        for chunk in data.split(_BROADCAST_BYTES // data.itemsize):
+            if host == self._host:
+                self._local.broadcast(chunk, self._hosts[host].index(root))
+            if self._cross:
+                self._cross.broadcast(chunk, host)
+            if host != self._host:
+                self._local.broadcast(chunk, 0)
+
+    def allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> None:
+        here, totals = self._share_out(counts)
+        gathered = target if self._is_in_host_order else torch.empty_like(target)
+        own = gathered.split(totals)[self._host]
+        self._local.allgather(source, own, here)
+        if self._cross:
+            self._cross.allgather(own, gathered, totals)
+        self._local.broadcast(gathered, 0)
+        if gathered is not target:
+            parts = dict(zip(self._by_host, gathered.split([counts[rank] for rank in self._by_host]), strict=True))
+            torch.cat([parts[rank] for rank in range(self.size)], out=target)
+
+    def reducescatter(
+        self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int], op: ReduceOp, divisor: float = 1
+    ) -> None:
+        here, totals = self._share_out(counts)
+        early, late = split_divisor(source.dtype, divisor)
+        parts = source.split(list(counts))
+        summed, own = torch.cat([parts[rank] for rank in self._by_host]), source.new_empty(sum(here))
+        self._local.allreduce(summed, summed, op, early)
+        if self._cross:
+            self._cross.reducescatter(summed, own, totals, op, late)
+        self._local.broadcast(own, 0)
+        target.copy_(own.split(here)[self._local.rank])
+
+    def _share_out(self, counts: Sequence[int]) -> tuple[list[int], list[int]]:
+        """The counts of this host's ranks, and each host's total."""
+        by_host = [[counts[rank] for rank in ranks] for ranks in self._hosts]
+        return by_host[self._host], [sum(each) for each in by_host]
+
+    def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
+        # Every byte has one receiver, so going through the first ranks would only add copies.
+        self._direct = self._direct or Gloo(self._rendezvous.among(range(self.size), "all"))
+        self._direct.alltoall(source, target, counts)
+
+    def close(self) -> None:
+        for part in (self._cross, self._direct):
+            if part is not None:
+                part.close()

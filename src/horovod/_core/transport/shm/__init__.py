@@ -1,0 +1,1 @@
+"""The transport between the ranks of one host, through shared memory."""

@@ -1,0 +1,135 @@
+"""Finding the ranks that share memory with this one, and mapping a segment with them."""
+
+from __future__ import annotations
+
+import _multiprocessing
+import contextlib
+import dataclasses
+import fcntl
+import mmap
+import os
+import secrets
+import socket
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from horovod._control import SHARED_MEMORY_FOLDER, name_ranks, shared_memory_prefix
+from horovod._core.transport.rendezvous import Rendezvous
+
+_COUNTING = 1  # SemLock's kind for a plain semaphore
+_SemLock: Any = _multiprocessing.SemLock  # unlike multiprocessing's wrappers, it starts no resource tracker
+_warned = False
+
+
+@dataclasses.dataclass
+class Segment:
+    rendezvous: Rendezvous  # of the ranks that map it
+    memory: mmap.mmap
+    descriptor: int  # each rank locks the byte at its index for as long as it takes part
+    semaphores: list[Any]  # one for each rank
+
+    def is_present(self, index: int) -> bool:
+        # kill(pid, 0) would call a zombie alive. A lock ends with its process, and a fork does not inherit it.
+        try:
+            fcntl.lockf(self.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, index)
+        except OSError:
+            return True
+        return False
+
+    def leave(self) -> None:
+        os.close(self.descriptor)
+
+
+def share_memory(rendezvous: Rendezvous, length_for: Callable[[int], int]) -> tuple[list[list[int]], Segment | None]:
+    """Split the meeting into groups that share memory. Return them, and this rank's segment if it has company."""
+    name = shared_memory_prefix(rendezvous.client.credentials.job) + secrets.token_hex(8)
+    segment, problem = None, ""
+    with contextlib.ExitStack() as cleanup:  # no name outlives this function, so a kill leaves nothing behind
+        try:
+            semaphore = _SemLock(_COUNTING, 0, _SemLock.SEM_VALUE_MAX, f"/{name}", False)
+            cleanup.callback(_unlink, f"sem.{name}")
+        except OSError as error:
+            semaphore, problem = None, str(error)
+        names, hosts = zip(*rendezvous.gather("token", [name, socket.gethostname()]), strict=True)
+
+        # Host names and boot ids lie. Seeing a rank's randomly named semaphore does not.
+        visible = (index for index, other in enumerate(names) if os.path.exists(_path(f"sem.{other}")))
+        leaders = rendezvous.gather("leader", rendezvous.index if problem else next(visible, rendezvous.index))
+        leader = leaders[rendezvous.index]
+        group = [index for index, other in enumerate(leaders) if other == leader]
+        if len(group) > 1:
+            company = rendezvous.among(group, f"host{leader}")
+            cleanup.callback(_unlink, name)
+            try:
+                segment = _attach(company, [names[index] for index in group], semaphore, length_for(len(group)))
+            except OSError as error:
+                problem = str(error)
+        problems = rendezvous.gather("attached", problem)
+
+    failed = {leaders[index] for index, text in enumerate(problems) if text}
+    if segment and leader in failed:
+        segment.leave()
+        segment = None
+    _warn_once(
+        rendezvous, [index for index, text in enumerate(problems) if text and hosts.count(hosts[index]) > 1], problem
+    )
+    groups: dict[int, list[int]] = {}
+    for index, first in enumerate(leaders):
+        groups.setdefault(index if first in failed else first, []).append(index)
+    return list(groups.values()), segment
+
+
+def _attach(company: Rendezvous, names: list[str], own_semaphore: Any, length: int) -> Segment:
+    problem = ""
+    if company.index == 0:
+        try:
+            _reserve(_path(names[0]), length)
+        except OSError as error:
+            problem = str(error)
+    if problem := company.gather("reserved", problem)[0]:
+        raise OSError(problem)
+    descriptor = os.open(_path(names[0]), os.O_RDWR)
+    try:
+        memory = mmap.mmap(descriptor, length)
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, company.index)
+        semaphores = [
+            own_semaphore
+            if index == company.index
+            else _SemLock._rebuild(0, _COUNTING, _SemLock.SEM_VALUE_MAX, f"/{name}")
+            for index, name in enumerate(names)
+        ]
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return Segment(company, memory, descriptor, semaphores)
+
+
+def _reserve(path: str, length: int) -> None:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        os.posix_fallocate(descriptor, 0, length)  # a page that is not reserved is a SIGBUS when the folder fills
+    finally:
+        os.close(descriptor)
+
+
+def _warn_once(rendezvous: Rendezvous, affected: list[int], problem: str) -> None:
+    global _warned
+    is_news, _warned = affected and not _warned, _warned or bool(affected)
+    if is_news and affected[0] == rendezvous.index:
+        warnings.warn(
+            f"{name_ranks(rendezvous.ranks[index] for index in affected)} cannot use {SHARED_MEMORY_FOLDER} ({problem}), "
+            f"so Roundel falls back to Gloo, which is slower. Give {SHARED_MEMORY_FOLDER} more room "
+            "(in Docker, --shm-size), or set ROUNDEL_TRANSPORT=gloo to silence this.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def _path(name: str) -> str:
+    return os.path.join(SHARED_MEMORY_FOLDER, name)
+
+
+def _unlink(name: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(_path(name))

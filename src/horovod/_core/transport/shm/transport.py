@@ -1,0 +1,235 @@
+"""Rounds and collectives between the ranks of one host, streamed through a small ring of shared buffers."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import struct
+from collections.abc import Collection, Sequence
+from ctypes import c_char, memmove
+
+import torch
+
+from horovod._core.transport.arithmetic import ReduceOp, combine
+from horovod._core.transport.base import Rounds, Transport, offsets
+from horovod._core.transport.shm.fence import Fence
+from horovod._core.transport.shm.segment import Segment
+
+_LENGTH = struct.Struct("I")
+_CACHE_LINE = 64
+_PAIR_SLOT_BYTES = 2**19
+_KEPT_WINDOW_BYTES = 2**21
+_Slot = c_char * _PAIR_SLOT_BYTES
+
+
+def _sum_everywhere_bytes(size: int) -> int:
+    """Up to this, a second fence costs more than every rank adding everything."""
+    return 2**17 if size == 2 else 2**15
+
+
+def _slot_bytes(size: int) -> int:
+    """Small enough to stay in a core's cache, and for the segment to stay under Docker's 64 MB."""
+    if size == 2:
+        return _PAIR_SLOT_BYTES
+    return max(2**18 if size <= 32 else 2**16, _round_up(size * _CACHE_LINE, mmap.PAGESIZE))
+
+
+def _round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+def _window(address: int, length: int, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor that does not own its memory. It is quicker to make than a slice."""
+    with torch.inference_mode(False):
+        return torch.frombuffer(_Slot.from_address(address), dtype=dtype, count=length // dtype.itemsize)
+
+
+_kept_window = functools.lru_cache(maxsize=64)(_window)
+
+
+def segment_bytes(size: int) -> int:
+    """Each of the two sides has a slot for every rank, and one for results."""
+    return _round_up(Fence.header_bytes(size), mmap.PAGESIZE) + 2 * (size + 1) * _slot_bytes(size)
+
+
+class SharedMemory(Rounds, Transport):
+    payload_bytes = 2**12
+
+    def __init__(self, segment: Segment) -> None:
+        self.rank, self.size = segment.rendezvous.index, segment.rendezvous.size
+        self._memory = segment.memory
+        self._fence = Fence(segment)
+        self._slot = slot = _slot_bytes(self.size)
+        first = _round_up(Fence.header_bytes(self.size), mmap.PAGESIZE)
+        self._starts = [
+            [first + (side * (self.size + 1) + at) * slot for at in range(self.size + 1)] for side in (0, 1)
+        ]
+        with torch.inference_mode(False):
+            self._bytes = torch.frombuffer(segment.memory, dtype=torch.uint8)
+        self._addresses = [[self._bytes.data_ptr() + start for start in side] for side in self._starts]
+        self._peers = [peer for peer in range(self.size) if peer != self.rank]
+        self._typed: dict[tuple[torch.dtype, int, int, int], list[torch.Tensor]] = {}
+
+    def exchange(self, message: bytes, listeners: Collection[int] = ()) -> list[bytes]:
+        memory, room = self._memory, self._slot - _LENGTH.size
+        starts = self._starts[self._fence.side]
+        start = starts[self.rank]
+        framed = _LENGTH.pack(len(message)) + message[:room]
+        memory[start : start + len(framed)] = framed
+        self._fence.cross()
+        messages = [message] * self.size
+        for peer in self._peers:
+            start = starts[peer]
+            (length,) = _LENGTH.unpack_from(memory, start)
+            if length > room:
+                return self._exchange_long(message, starts)
+            messages[peer] = memory[start + 4 : start + 4 + length]
+        return messages if len(message) <= room else self._exchange_long(message, starts)
+
+    def _exchange_long(self, message: bytes, starts: list[int]) -> list[bytes]:
+        lengths = [_LENGTH.unpack_from(self._memory, start)[0] for start in starts[: self.size]]
+        joined = bytearray(sum(lengths))
+        source, target = (torch.frombuffer(data, dtype=torch.uint8) for data in (bytearray(message), joined))
+        self.allgather(source, target, lengths)
+        return [bytes(joined[start : start + length]) for start, length in zip(offsets(lengths), lengths, strict=False)]
+
+    def listen(self) -> None:
+        self._fence.listen()
+
+    def wake(self) -> None:
+        self._fence.wake()
+
+    def close(self) -> None:
+        self._fence.close()
+        del self._fence, self._typed, self._bytes, self._memory  # the last reference unmaps the segment
+
+    def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
+        if source.nbytes > _sum_everywhere_bytes(self.size):
+            (self._allreduce_by_halves if self.size == 2 else self._allreduce_by_slices)(source, target, op, divisor)
+            return
+        side, length = self._fence.side, source.nbytes
+        if length:
+            memmove(self._addresses[side][self.rank], source.data_ptr(), length)
+            self._fence.cross()
+            combine(self._views(source.dtype, side, 0, length)[:-1], target, op, divisor)
+
+    def _allreduce_by_halves(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float) -> None:
+        """Each of two ranks lends the other half of a chunk, in a slot that comes back with that half's result.
+
+        A rank writes only where it has just read, so a cache line never has to be taken from the other core twice.
+        """
+        cross, me, dtype, total = self._fence.cross, self.rank, source.dtype, source.nbytes
+        lent, borrowed = self._addresses[me][-1], self._addresses[1 - me][-1]
+        reading, writing = source.data_ptr(), target.data_ptr()
+        # Addresses recur. But many kept windows would scatter small blocks over the heap, and raise its peak.
+        window = _kept_window if total <= _KEPT_WINDOW_BYTES else _window
+        for first in range(0, total, self._slot):
+            chunk = min(self._slot, total - first)
+            lower = chunk // (2 * _CACHE_LINE) * _CACHE_LINE
+            here, away, length = (first + lower, first, chunk - lower) if me else (first, first + lower, lower)
+            memmove(lent, reading + away, chunk - length)
+            cross()
+            if length:
+                own, other = window(reading + here, length, dtype), _kept_window(borrowed, length, dtype)
+                result = own if writing == reading else window(writing + here, length, dtype)
+                combine((other, own) if me else (own, other), result, op, divisor)
+                memmove(borrowed, writing + here, length)
+            cross()
+            memmove(writing + away, lent, chunk - length)
+
+    def _allreduce_by_slices(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float) -> None:
+        """Each rank reduces its slice of a chunk. One fence hands in the next chunk and hands out the last result."""
+        fence, total, reading, writing = self._fence, source.nbytes, source.data_ptr(), target.data_ptr()
+        finished = 0  # bytes of result that wait behind the next fence
+        for done in range(0, total + self._slot, self._slot):
+            side, length = fence.side, max(0, min(self._slot, total - done))
+            memmove(self._addresses[side][self.rank], reading + done, length)
+            fence.cross()
+            memmove(writing, self._addresses[side][-1], finished)
+            writing += finished
+            finished = length
+            width = _round_up(-(-length // self.size), _CACHE_LINE)
+            start, stop = self.rank * width, min(length, (self.rank + 1) * width)
+            if start < stop:
+                result = self._views(source.dtype, side ^ 1, start, stop)[-1]
+                combine(self._views(source.dtype, side, start, stop)[:-1], result, op, divisor)
+
+    def broadcast(self, data: torch.Tensor, root: int) -> None:
+        fence, address, total = self._fence, data.data_ptr(), data.nbytes
+        for done in range(0, total, self._slot):
+            slot, length = self._addresses[fence.side][root], min(self._slot, total - done)
+            if self.rank == root:
+                memmove(slot, address + done, length)
+            fence.cross()
+            if self.rank != root:
+                memmove(address + done, slot, length)
+
+    def allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> None:
+        lengths = [count * source.itemsize for count in counts]
+        starts, reading, writing = offsets(lengths), source.data_ptr(), target.data_ptr()
+        for done in range(0, max(lengths), self._slot):
+            slots = self._addresses[self._fence.side]
+            memmove(slots[self.rank], reading + done, max(0, min(self._slot, lengths[self.rank] - done)))
+            self._fence.cross()
+            for rank, length in enumerate(lengths):
+                if done < length:
+                    memmove(writing + starts[rank] + done, slots[rank], min(self._slot, length - done))
+
+    def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
+        me, item, lane = self.rank, source.itemsize, self._lane()
+        outgoing, incoming = [count * item for count in counts[me]], [row[me] * item for row in counts]
+        reading = [source.data_ptr() + start for start in offsets(outgoing)]
+        writing = [target.data_ptr() + start for start in offsets(incoming)]
+        memmove(writing[me], reading[me], outgoing[me])
+        for done in range(0, max(map(max, counts)) * item, lane):
+            slots = self._addresses[self._hand_out(reading, outgoing, done)]
+            for peer in self._peers:
+                if done < incoming[peer]:
+                    memmove(writing[peer] + done, slots[peer] + me * lane, min(lane, incoming[peer] - done))
+
+    def reducescatter(
+        self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int], op: ReduceOp, divisor: float = 1
+    ) -> None:
+        me, lane = self.rank, self._lane()
+        outgoing = [count * source.itemsize for count in counts]
+        reading = [source.data_ptr() + start for start in offsets(outgoing)]
+        own = source.narrow(0, offsets(counts)[me], counts[me])
+        pieces = zip(self._pieces(own, lane), self._pieces(target, lane), strict=True)
+        for done in range(0, max(outgoing), lane):
+            side = self._hand_out(reading, outgoing, done)
+            if done < outgoing[me]:
+                mine, piece = next(pieces)
+                parts = self._views(source.dtype, side, me * lane, me * lane + piece.nbytes)[:-1]
+                parts[me] = mine
+                combine(parts, piece, op, divisor)
+
+    def _lane(self) -> int:
+        return self._slot // self.size // _CACHE_LINE * _CACHE_LINE
+
+    def _hand_out(self, addresses: list[int], lengths: list[int], done: int) -> int:
+        """Put each peer's next bytes into its lane of this rank's slot, cross the fence, and return the side used."""
+        side, lane = self._fence.side, self._lane()
+        slot = self._addresses[side][self.rank]
+        for peer in self._peers:
+            if done < lengths[peer]:
+                memmove(slot + peer * lane, addresses[peer] + done, min(lane, lengths[peer] - done))
+        self._fence.cross()
+        return side
+
+    @staticmethod
+    def _pieces(flat: torch.Tensor, length: int) -> Sequence[torch.Tensor]:
+        if flat.nbytes > length:
+            return flat.split(length // flat.itemsize)
+        return (flat,) if flat.nbytes else ()
+
+    def _views(self, dtype: torch.dtype, side: int, start: int, stop: int) -> list[torch.Tensor]:
+        """The same bytes of every slot on one side, the results' slot last."""
+        key = (dtype, side, start, stop)
+        if (views := self._typed.get(key)) is None:
+            if len(self._typed) > 1024:
+                self._typed.clear()
+            with torch.inference_mode(False):
+                views = self._typed[key] = [
+                    self._bytes[at + start : at + stop].view(dtype) for at in self._starts[side]
+                ]
+        return views
