@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,10 @@ uncoalesced_values: Callable[[torch.Tensor], torch.Tensor] = operator.methodcall
 map_leaves: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
 # GradScaler's kernel: (tensors, flag, factor). It sets the flag if a value was not finite, and multiplies in place.
 check_and_multiply: Callable[..., None] = torch._amp_foreach_non_finite_check_and_unscale_
+# True in backward(). False in torch.autograd.grad() and in backward(inputs=...).
+is_accumulating_everywhere: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+# A context in which a tensor subclass, such as a lazy parameter, behaves as a plain tensor.
+without_subclass_overrides: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
 # The method with which a BatchNorm's forward() checks its input.
@@ -53,6 +58,15 @@ def flat_reducescatter(group: Any) -> Callable[..., Any]:
 def abort_of(group: Any) -> Callable[[], None]:
     """ProcessGroupNCCL's abort(), which was called _shutdown() before PyTorch 2.6."""
     return getattr(group, "abort", None) or group._shutdown
+
+
+def is_in_compiled_autograd() -> bool:
+    return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False)
+
+
+def forget_hooks(tensor: torch.Tensor) -> None:
+    """After swap_tensors(), a tensor still lists its old hooks. They never run, and neither do any added to them."""
+    tensor._post_accumulate_grad_hooks = tensor._backward_hooks = None  # type: ignore[assignment]
 
 
 def after_backward(callback: Callable[[], None]) -> None:

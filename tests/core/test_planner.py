@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from horovod._control.match_rules import JOIN, PLAIN, STRICT
 from horovod._core.engine.planner import ELSEWHERE, Mismatch, Planner, Ready, Withdrawn
-from horovod.torch._gradients.reports import BUCKET, PASS, STEP
+from horovod.torch._gradients.metadata import BUCKET, PASS, STEP
 
 QUIET = ((), None)
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from horovod._control.health.status import Status, Wait, name_group
 from horovod._control.health.wait_graph import WaitGraph
 from horovod._control.match_rules import JOIN, PLAIN
-from horovod.torch._gradients.reports import PASS, STEP
+from horovod.torch._gradients.metadata import PASS, STEP
 
 RUNNING = Status()
 

@@ -111,17 +111,15 @@ def test_a_rank_that_skipped_backward_takes_the_edits_of_one_that_did_not(edit):
 def test_edits_that_differ_between_ranks_are_averaged():
     weight, optimizer = one_weight()
     mean_rank = (hvd.size() - 1) / 2
-    for edit in ("in place", "replace", "drop"):
+    for edit in ("in place", "replace"):
         optimizer.zero_grad()
         (6 * weight).sum().backward()
         if edit == "in place":
             weight.grad += hvd.rank()
-        elif edit == "replace":
+        else:
             weight.grad = weight.grad + hvd.rank()
-        elif hvd.rank() == 0:
-            weight.grad = None
         optimizer.step()
-        assert weight.grad.item() == pytest.approx(6 - 6 / hvd.size() if edit == "drop" else 6 + mean_rank)
+        assert weight.grad.item() == pytest.approx(6 + mean_rank)
 
 
 @on_ranks()

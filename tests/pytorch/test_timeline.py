@@ -16,7 +16,7 @@ from horovod._control.health.usage_report import describe_usage
 from horovod._control.health.worker_state import WorkerState
 from horovod._core.engine import tracing
 from horovod._settings import Settings
-from horovod.torch._gradients.tuner import Tuner
+from horovod.torch._gradients.autotune import Autotuner
 from ranks import GLOO2, SHM2, on_ranks, run_script
 
 
@@ -138,7 +138,7 @@ def test_the_advice_follows_the_largest_cost(usage, advice):
 
 @pytest.mark.parametrize(("fixed", "best"), [(None, (2**24, "always")), (2**21, (2**21, "always"))])
 def test_the_tuner_keeps_the_quickest_and_what_the_user_set(fixed, best):
-    tuner = Tuner(Settings(autotune=True, bucket_bytes=fixed), keeps_log=False)
+    tuner = Autotuner(Settings(autotune=True, bucket_bytes=fixed), keeps_log=False)
     while tuner.is_running:
         assert fixed in (None, tuner.choice.bucket_bytes)
         tuner.observe(1.0 if tuner.choice == best else 2.0)

@@ -1,5 +1,6 @@
 """Collectives between ranks, for any framework. Code outside this package uses only the names below."""
 
+from horovod._core.diagnostics import user_line
 from horovod._core.engine import Engine, Key, Operation, Steps, differences, tracing, uncompiled
 from horovod._core.ops import (
     AVERAGE,
@@ -51,3 +52,5 @@ from horovod._core.transport import (
     order_for,
     refuse_capture,
 )
+
+FUSE_BELOW = Mover.fuse_below

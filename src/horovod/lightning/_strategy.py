@@ -14,7 +14,7 @@ import horovod.torch as hvd
 from horovod._errors import ArgumentError
 from horovod.lightning import _packages
 from horovod.lightning._environment import JobEnvironment
-from horovod.torch._optimizer_options import parameters_of
+from horovod.torch._optimizer import parameters_of
 from horovod.torch.optimizer import _DistributedOptimizer
 
 if TYPE_CHECKING:

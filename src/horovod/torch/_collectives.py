@@ -26,7 +26,7 @@ from horovod._core import (
     root_in,
 )
 from horovod.torch import _derivatives
-from horovod.torch._gradients.reducer import reducer_of
+from horovod.torch._gradients import tracker_of
 from horovod.torch._handles import FIRST, Handle, start
 from horovod.torch.compression import Compression, _while_compressed
 
@@ -190,4 +190,4 @@ def join(device: int = -1) -> int:
     ranks. `device` is the GPU on which to do that, by default the current one.
     """
     engine = engine_of(global_process_set)
-    return int(engine.run(Join(engine.communicator, device, reducer_of(global_process_set).shadow_while_joined)))
+    return int(engine.run(Join(engine.communicator, device, tracker_of(global_process_set).shadow_while_joined)))

@@ -1,4 +1,4 @@
-"""Ways to shrink a tensor for its trip."""
+"""Ways to shrink a tensor before it is sent."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from horovod._errors import ArgumentError
-from horovod.torch._gradients.powersgd import PowerSGD
+from horovod.torch._powersgd import PowerSGD
 
 __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor", "PowerSGD"]
 

@@ -22,9 +22,7 @@ from horovod._core import (
     usable,
 )
 from horovod._errors import ArgumentError
-from horovod.torch._optimizer_options import parameters_of
-from horovod.torch._optimizer_state import load_exactly
-from horovod.torch._placeholders import add_placeholders
+from horovod.torch._optimizer import add_placeholders, load_exactly, parameters_of
 
 __all__ = ["allgather_object", "broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"]
 

@@ -19,16 +19,16 @@ from horovod._core import Engine, ProcessSet, ReduceOp, Steps, engine_of, global
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 from horovod._torch_private import SCALER_PROBE, STEP_IS_HOOKED
-from horovod.torch import _optimizer_options as options
 from horovod.torch import compression as compressions
 from horovod.torch._allreduce import allreduce_async_
-from horovod.torch._gradients.slots import Guards, Policy
+from horovod.torch._gradients import ReduceOptions
 from horovod.torch._handles import Handle
-from horovod.torch._local_stepping import AdasumStepper, LocalSgdStepper
-from horovod.torch._stepping import GradientStepper, Stepper, precision_of
+from horovod.torch._optimizer import AdasumStepper, GradientStepper, LocalSgdStepper, Stepper, arguments, precision_of
 from horovod.torch.compression import Compression
 
 __all__ = ["DistributedOptimizer"]
+
+_PICKLE_FORMAT = 2
 
 
 def DistributedOptimizer(
@@ -52,7 +52,7 @@ def DistributedOptimizer(
 
     Args:
         named_parameters: names for error messages, usually `model.named_parameters()`.
-        compression: how to shrink gradients for the trip.
+        compression: how to shrink gradients before they are sent.
         backward_passes_per_step: gradients stay local until this many passes have added to them. After fewer,
             step() reduces them; call synchronize() first to edit them.
         op: Average, Sum or Adasum.
@@ -76,28 +76,29 @@ def DistributedOptimizer(
         engine_of(process_set)  # raises, with the reason
     if not isinstance(compression, compressions.PowerSGD) or op == ReduceOp.Adasum:
         compressions._check(compression)
-    names = options.name_parameters(optimizer, named_parameters)
-    policy = Policy(
-        options.checked_op(op, gradient_predivide_factor),
+    arguments.refuse_dtensors(arguments.parameters_of(optimizer))
+    names = arguments.name_parameters(optimizer, named_parameters)
+    options = ReduceOptions(
+        arguments.checked_op(op, gradient_predivide_factor),
         compression,
         float(gradient_predivide_factor),
         bool(sparse_as_dense),
         whole_count(backward_passes_per_step, "backward_passes_per_step"),
         bool(wait_in_backward),
-        *options.read_groups(num_groups if groups is None else groups),
+        *arguments.read_groups(num_groups if groups is None else groups),
     )
     if average_weights_every is not None:
-        policy.averaging_period = whole_count(average_weights_every, "average_weights_every")
-        if policy.op != ReduceOp.Average or compression is not Compression.none:
+        options.averaging_period = whole_count(average_weights_every, "average_weights_every")
+        if options.op != ReduceOp.Average or compression is not Compression.none:
             raise ArgumentError("average_weights_every sends weights and no gradients. Leave op and compression out.")
     Engine.training_thread = threading.get_ident()
-    distributed = _distribute(optimizer, names, policy, process_set)
+    distributed = _distribute(optimizer, names, options, process_set)
     distributed._stepper.adopt(distributed)
     return distributed
 
 
 def _distribute(
-    optimizer: Any, names: dict[Any, str], policy: Policy, process_set: ProcessSet
+    optimizer: Any, names: dict[Any, str], options: ReduceOptions, process_set: ProcessSet
 ) -> _DistributedOptimizer:
     if not isinstance(optimizer, _DistributedOptimizer):
         base: type = type(optimizer)
@@ -105,9 +106,9 @@ def _distribute(
         if (patched := vars(optimizer).get("step")) is not None:  # a scheduler's or amp's, which calls the old class's
             step = functools.wraps(patched)(lambda owner, *args, **kwargs: owner._step_with(patched, args, kwargs))
             optimizer.step = types.MethodType(step, weakref.proxy(optimizer))  # a later scheduler needs a method
-    stepper: type[Stepper] = LocalSgdStepper if policy.averaging_period else GradientStepper
-    stepper = AdasumStepper if policy.op == ReduceOp.Adasum else stepper
-    optimizer._stepper = stepper(policy, process_set, names)
+    stepper: type[Stepper] = LocalSgdStepper if options.averaging_period else GradientStepper
+    stepper = AdasumStepper if options.op == ReduceOp.Adasum else stepper
+    optimizer._stepper = stepper(options, process_set, names)
     return optimizer
 
 
@@ -165,6 +166,14 @@ class _DistributedOptimizer(torch.optim.Optimizer):
         finally:
             self._is_skipping = was_skipping
 
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """A context whose backward passes do not communicate, as under DDP. One rank alone may use it.
+
+        Their gradients stay local. They are reduced with the next pass outside it, or by step(), unless they are
+        cleared first.
+        """
+        return self._stepper.no_sync(self)
+
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._stepper.clear(self)
         super().zero_grad(*args, **kwargs)
@@ -178,33 +187,45 @@ class _DistributedOptimizer(torch.optim.Optimizer):
 
         Roundel never calls it. Other libraries, such as Ignite's tests, know Horovod's optimizer by it.
         """
-        policy, name = self._stepper.policy, self._stepper.names[parameter]
-        compressions._check(policy.compression)
-        packed, context = policy.compression.compress(parameter.grad)
-        scales = 1 / policy.predivide, policy.predivide
-        return allreduce_async_(packed, None, name, policy.op, *scales, self.process_set), context
+        options, name = self._stepper.options, self._stepper.names[parameter]
+        compressions._check(options.compression)
+        packed, context = options.compression.compress(parameter.grad)
+        scales = 1 / options.predivide, options.predivide
+        return allreduce_async_(packed, None, name, options.op, *scales, self.process_set), context
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        self._stepper.policy.passes_per_step = whole_count(passes, "backward_passes_per_step")
+        self._stepper.options.passes_per_step = whole_count(passes, "backward_passes_per_step")
 
-    backward_passes_per_step = property(lambda self: self._stepper.policy.passes_per_step, set_backward_passes_per_step)
-    op = property(lambda self: self._stepper.policy.op)
-    gradient_predivide_factor = property(lambda self: self._stepper.policy.predivide)
-    sparse_as_dense = property(lambda self: self._stepper.policy.sparse_as_dense)
+    backward_passes_per_step = property(
+        lambda self: self._stepper.options.passes_per_step, set_backward_passes_per_step
+    )
+    op = property(lambda self: self._stepper.options.op)
+    gradient_predivide_factor = property(lambda self: self._stepper.options.predivide)
+    sparse_as_dense = property(lambda self: self._stepper.options.sparse_as_dense)
     process_set = property(lambda self: self._stepper.process_set)
     _parameter_names = property(lambda self: self._stepper.names)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        policy = dataclasses.replace(self._stepper.policy, guards=Guards, group_of={}, passes=0, cleared_at=0)
+        stepper = self._stepper
+        options = vars(stepper.options) | {"op": int(stepper.options.op), "group_of": {}}
         state = {key: value for key, value in self.__getstate__().items() if key not in ("_stepper", "step")}
-        return _restore, (self._undistributed, state, self._stepper.names, policy, self.process_set)
+        return _restore, (self._undistributed, state, stepper.names, options, self.process_set, _PICKLE_FORMAT)
 
 
-def _restore(base: Any, state: dict[str, Any], *wrapping: Any) -> _DistributedOptimizer:
-    # A copy takes its parameters on at its first use, since one rank alone may have made it.
+def _restore(
+    base: Any, state: dict[str, Any], names: dict[Any, str], saved: Any, process_set: ProcessSet, version: int = 1
+) -> _DistributedOptimizer:
+    """Pickles name this function. In format 1, `saved` is an object with the options among its attributes."""
+    if version > _PICKLE_FORMAT:
+        raise ArgumentError(f"This optimizer was pickled in format {version}, by a later Roundel. Upgrade to load it.")
+    saved = vars(saved) if version == 1 else saved
+    known = {field.name: saved[field.name] for field in dataclasses.fields(ReduceOptions) if field.name in saved}
+    known["op"] = ReduceOp(known["op"])
     optimizer = base.__new__(base)
     optimizer.__setstate__(state)
-    return _distribute(optimizer, *wrapping)
+    distributed = _distribute(optimizer, names, ReduceOptions(**known), process_set)
+    distributed._stepper.adopt(distributed, is_copy=True)
+    return distributed
 
 
 def _answer_scaler(optimizer: _DistributedOptimizer) -> Any:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import collections
-import gc
-import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 from horovod._control import STRICT, shadows_others
 from horovod._control.health import OWN_GPU, Status, Usage, Wait
-from horovod._core.diagnostics.stacks import is_delegating, is_native, locate
+from horovod._core.diagnostics.stacks import current_frames, is_delegating, is_native, locate
 from horovod._core.engine import Engine, Operation, Steps, tracing
 from horovod._core.transport import Launch
 
@@ -30,17 +28,6 @@ def unfinished_gpu_work(engine: Engine) -> tuple[Launch, bool] | None:
         return None
 
 
-def _current_frames() -> dict[int, Any]:
-    """Before Python 3.12, a collection inside this call can deadlock with a thread that starts or ends."""
-    if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames()
-    gc.disable()
-    try:
-        return sys._current_frames()
-    finally:
-        gc.enable()
-
-
 class Observer:
     def __init__(self) -> None:
         self._samples: collections.deque[bool] = collections.deque(maxlen=_WINDOW_SAMPLES)
@@ -55,7 +42,7 @@ class Observer:
             self._step_ends.append((now, Steps.taken))
 
     def status(self, engines: dict[str, Engine], now: float) -> Status:
-        frames = _current_frames()
+        frames = current_frames()
         del frames[threading.get_ident()]  # or a cycle would keep every thread's locals, gradients among them
         training = frames.get(Engine.training_thread or 0)
         waits, first_seen, waiting_threads = [], {}, set[int]()

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
+import sys
 import sysconfig
 from types import FrameType
+from typing import Any
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from horovod._core.engine import Engine
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _USER, _LIBRARY, _OURS = range(3)
 _JOINING = {"_wait_for_tstate_lock", "join", "_shutdown"}
@@ -56,3 +61,21 @@ def is_native(frame: FrameType) -> bool:
     while frame.f_back is not None:
         frame = frame.f_back
     return frame.f_code.co_name not in ("_bootstrap", "<module>", "_run_module_as_main")
+
+
+def user_line() -> str:
+    """The script's `file:line` that led to this call. On a GPU, autograd's thread acts for the training thread."""
+    if is_native(frame := sys._getframe(1)):
+        return locate(frame, current_frames().get(Engine.training_thread or 0))
+    return locate(frame)
+
+
+def current_frames() -> dict[int, Any]:
+    """Before Python 3.12, a collection inside this call can deadlock with a thread that starts or ends."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()

@@ -2,6 +2,7 @@
 
 from horovod.torch.amp._api import initialize, load_state_dict, master_params, scale_loss, state_dict
 from horovod.torch.amp._casts import (
+    _forward,  # noqa: F401
     disable_casts,
     float_function,
     half_function,

@@ -11,8 +11,7 @@ import torch
 
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
-from horovod.torch._optimizer_options import parameters_of
-from horovod.torch._stepping import precision_of
+from horovod.torch._optimizer import parameters_of, precision_of
 from horovod.torch.amp._casts import cast_model
 from horovod.torch.amp._levels import choose_level, float_type, positive_scale
 from horovod.torch.amp._precision import Precision

@@ -46,6 +46,9 @@ def _forward(
         return _cast(forward(*args, **kwargs), outputs)
 
 
+_forward.__module__ = "horovod.torch.amp"  # pickled models name it, so its public path is the one to store
+
+
 def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from horovod._errors import ArgumentError
 from horovod._torch_private import foreach_clone, foreach_copy, version_of
-from horovod.torch._optimizer_options import parameters_of
+from horovod.torch._optimizer import parameters_of
 from horovod.torch.amp._scaling import Flags, multiply
 
 STATE_KEY = "amp_master_weights"

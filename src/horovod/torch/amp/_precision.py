@@ -20,8 +20,7 @@ from horovod._core import ProcessSet, ReduceOp, refuse_capture
 from horovod._errors import ArgumentError
 from horovod._torch_private import foreach_clone, grouped_for_foreach
 from horovod.torch._allreduce import allreduce_, grouped_allreduce_
-from horovod.torch._optimizer_options import parameters_of
-from horovod.torch._placeholders import drop_placeholders
+from horovod.torch._optimizer import drop_placeholders, parameters_of
 from horovod.torch.amp._masters import (
     Masters,
     copy_gradients_from_model,
@@ -105,7 +104,7 @@ class Precision:
         self._must_skip = True
 
     @contextlib.contextmanager
-    def scaled_for_the_trip(self, optimizer: Any) -> Iterator[None]:
+    def scaled_for_reduction(self, optimizer: Any) -> Iterator[None]:
         """Keep the gradients scaled during a reduction.
 
         Another rank may still be in a backward pass, where its gradients are scaled. Compression would also round
@@ -205,7 +204,7 @@ def _gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 def _wait_for_reductions(optimizer: Any) -> None:
     if isinstance(optimizer, _DistributedOptimizer):
-        optimizer._stepper.land()
+        optimizer._stepper.wait_for_buckets()
 
 
 def _ranks_of(optimizer: Any) -> ProcessSet | None:

@@ -8,10 +8,7 @@ from typing import Any
 import torch
 
 from horovod._core import rank
-from horovod.torch import _optimizer_state
-from horovod.torch._optimizer_options import parameters_of
-from horovod.torch._placeholders import drop_placeholders
-from horovod.torch._stepping import precision_of
+from horovod.torch._optimizer import drop_placeholders, load_exactly, parameters_of, precision_of
 from horovod.torch.elastic._snapshots import snapshot
 from horovod.torch.functions import broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from horovod.torch.optimizer import _DistributedOptimizer
@@ -129,7 +126,7 @@ class OptimizerStateHandler(StateDictHandler):
         return self.value.state_dict(), self._scales()
 
     def _load(self, state: Any) -> None:
-        _optimizer_state.load_exactly(self.value, state[0])
+        load_exactly(self.value, state[0])
         self._load_scales(state[1])
 
     def _scalers(self) -> list[Any]:

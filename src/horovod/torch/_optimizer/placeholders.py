@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from horovod.torch._optimizer_options import parameters_of
+from horovod.torch._optimizer.arguments import parameters_of
 
 _removers: weakref.WeakKeyDictionary[Any, list[Callable[..., None]]] = weakref.WeakKeyDictionary()
 

@@ -17,6 +17,14 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def refuse_dtensors(parameters: Iterable[torch.Tensor]) -> None:
+    if any(hasattr(parameter, "device_mesh") and hasattr(parameter, "placements") for parameter in parameters):
+        raise ArgumentError(
+            "DistributedOptimizer cannot take DTensor parameters, such as FSDP2's, whose gradients PyTorch reduces "
+            "itself. Use the plain optimizer with them, or leave fully_shard() out."
+        )
+
+
 def name_parameters(optimizer: torch.optim.Optimizer, named_parameters: Iterable[Any] | None) -> dict[Any, str]:
     places = {
         parameter: f"param_groups[{group_number}][{number}]"

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from horovod.torch._optimizer_options import parameters_of
+from horovod.torch._optimizer.arguments import parameters_of
 
 
 def load_exactly(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:

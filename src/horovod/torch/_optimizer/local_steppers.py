@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 import abc
-import dataclasses
 import math
-import sys
 from typing import Any
 
 import torch
 
 from horovod._core import AVERAGE, Allreduce, Engine, ReduceOp, Reduction, refuse_capture
 from horovod._torch_private import foreach_add, foreach_clone, foreach_copy, foreach_multiply, foreach_non_finite
-from horovod.torch._gradients.reducer import reducer_of
-from horovod.torch._optimizer_options import parameters_of
-from horovod.torch._stepping import Closure, Step, Stepper
+from horovod.torch._gradients import stop_tracking
+from horovod.torch._optimizer.arguments import parameters_of
+from horovod.torch._optimizer.stepper import Closure, Step, Stepper
 from horovod.torch.compression import _while_compressed
 
 
 class _LocalStepper(Stepper):
     _must_skip = False
 
-    def adopt(self, optimizer: Any) -> None:
-        """Disable any gradient hooks that an earlier DistributedOptimizer has put on these parameters."""
-        reducer = reducer_of(self.process_set)
-        never_due = dataclasses.replace(self.policy, wait_in_backward=False, passes_per_step=sys.maxsize)
-        for parameter in parameters_of(optimizer):
-            if slot := reducer.by_id.get(id(parameter)):
-                reducer.adopt(parameter, slot.name, never_due)
+    def adopt(self, optimizer: Any, is_copy: bool = False) -> None:
+        """Remove any gradient hooks that an earlier DistributedOptimizer has put on these parameters."""
+        stop_tracking(parameters_of(optimizer))
 
     def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any:
         must_skip, self._must_skip = self._must_skip, False
@@ -60,7 +54,7 @@ class _LocalStepper(Stepper):
     def clear(self, optimizer: Any) -> None:
         self._must_skip = False
 
-    def land(self) -> None:
+    def wait_for_buckets(self) -> None:
         """Do nothing, because no gradient is ever being reduced in the background."""
 
     abandon = clear
@@ -70,7 +64,7 @@ class _LocalStepper(Stepper):
         return False
 
     def _engine(self) -> Engine | None:
-        self._refuse_if_disbanded()
+        self._refuse_without_process_set()
         engine = self.process_set._engine
         return engine if engine is not None and len(engine.ranks) > 1 else None
 
@@ -95,7 +89,7 @@ class AdasumStepper(_LocalStepper):
         def collective(packed: Any) -> Any:
             return engine.run(Allreduce(engine.communicator, packed, name, Reduction(ReduceOp.Adasum), in_place=True))
 
-        return _while_compressed(self.policy.compression, tensors, collective)
+        return _while_compressed(self.options.compression, tensors, collective)
 
 
 class LocalSgdStepper(_LocalStepper):
@@ -111,7 +105,7 @@ class LocalSgdStepper(_LocalStepper):
         if self._counted_since != (engine, engine.joins):
             self._counted_since, self._steps = (engine, engine.joins), 0
         self._steps += 1
-        if self._steps >= (self.policy.averaging_period or 1):
+        if self._steps >= (self.options.averaging_period or 1):
             self.average_weights(optimizer)
         return result
 

@@ -18,7 +18,7 @@ class Bucketing(NamedTuple):
     overlap: str
 
 
-class Tuner:
+class Autotuner:
     """Every rank feeds it the same times, and so makes the same choices. What the user has set stays as it is."""
 
     def __init__(self, settings: Settings, keeps_log: bool) -> None:

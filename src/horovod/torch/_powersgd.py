@@ -5,16 +5,21 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from horovod._core import Communicator, Reduction, is_plain_memory, refuse_capture
 from horovod._counts import whole_count
-from horovod.torch._gradients.slots import Slot
 
 _LEAST_SAVING = 2  # a matrix whose factors are not this much smaller travels whole
 _BLOCK_BYTES = 2**18  # for each thread
+
+
+class _Parameter(Protocol):
+    """Any object that stands for a parameter as long as that lives."""
+
+    name: str
 
 
 @dataclasses.dataclass
@@ -32,7 +37,7 @@ class PowerSGD:
         """`rank` is the width of the factors. The first `start_step` reductions are exact."""
         self._rank, self._start_step = whole_count(rank, "rank"), whole_count(start_step, "start_step", least=0)
         self._steps = 0
-        self._memories: weakref.WeakKeyDictionary[Slot, _Memory] = weakref.WeakKeyDictionary()
+        self._memories: weakref.WeakKeyDictionary[_Parameter, _Memory] = weakref.WeakKeyDictionary()
         self._loaded: dict[str, _Memory] = {}
         self._communicator: weakref.ref[Communicator] | None = None
 
@@ -44,7 +49,7 @@ class PowerSGD:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's unsent errors and warm starts, by parameter name. A job resumes well enough without them."""
-        memories = self._loaded | {slot.name: memory for slot, memory in self._memories.items()}
+        memories = self._loaded | {parameter.name: memory for parameter, memory in self._memories.items()}
         return {"steps": self._steps, "memories": {name: dict(vars(memory)) for name, memory in memories.items()}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -59,7 +64,7 @@ class PowerSGD:
         self,
         communicator: Communicator,
         reduction: Reduction,
-        slots: Sequence[Slot],
+        parameters: Sequence[_Parameter],
         gradients: Sequence[torch.Tensor],
         is_joined: bool,
     ) -> None:
@@ -68,7 +73,7 @@ class PowerSGD:
             self._forget_errors()  # they may hold steps that an elastic reset has undone
             self._communicator = weakref.ref(communicator)
         is_due = self._is_due(communicator)
-        pairs = [pair for pair in zip(slots, gradients, strict=True) if is_due and self._pays_for(pair[1])]
+        pairs = [pair for pair in zip(parameters, gradients, strict=True) if is_due and self._pays_for(pair[1])]
         whole = [gradient for gradient in gradients if not (is_due and self._pays_for(gradient))]
         matrices, memories = [each for _, each in pairs], [self._memory_of(*pair) for pair in pairs]
 
@@ -107,16 +112,16 @@ class PowerSGD:
             return False
         return _LEAST_SAVING * self._rank * (len(gradient) + gradient.numel() // len(gradient)) <= gradient.numel()
 
-    def _memory_of(self, slot: Slot, gradient: torch.Tensor) -> _Memory:
+    def _memory_of(self, parameter: _Parameter, gradient: torch.Tensor) -> _Memory:
         rows, columns = len(gradient), gradient.numel() // len(gradient)
         like: Any = {"dtype": torch.promote_types(gradient.dtype, torch.float32), "device": gradient.device}
-        memory = self._memories.get(slot) or self._loaded.pop(slot.name, None)
+        memory = self._memories.get(parameter) or self._loaded.pop(parameter.name, None)
         if memory is None or memory.error.shape != (rows, columns) or len(memory.right) != self._rank:
             # A generator of its own leaves the user's random numbers as they are.
             generator = torch.Generator().manual_seed(rows * columns)
             right = torch.randn(self._rank, columns, generator=generator, dtype=torch.float32, device="cpu")
             memory = _Memory(torch.zeros(rows, columns, **like), right)
-        self._memories[slot] = memory = _Memory(memory.error.to(**like), memory.right.to(**like))
+        self._memories[parameter] = memory = _Memory(memory.error.to(**like), memory.right.to(**like))
         return memory
 
     def _forget_errors(self) -> None:

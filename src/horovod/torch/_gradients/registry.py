@@ -1,0 +1,147 @@
+"""Which optimizer holds each parameter, under which number, and for how long the parameter is hooked."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+
+from horovod._torch_private import forget_hooks
+from horovod.torch._gradients import hooks
+from horovod.torch._gradients.state import ParameterState, ReduceOptions, TrackedOptimizer
+
+_registries: weakref.WeakSet[ParameterRegistry] = weakref.WeakSet()
+
+
+class ParameterRegistry:
+    """Has each parameter of a process set once, however many optimizers hold it, and keeps none of them alive.
+
+    Parameters are numbered in the order of their first wrap, since names collide between models. A parameter keeps
+    its number while it lives, so that the moment at which a rank frees an optimizer makes no difference.
+    """
+
+    def __init__(
+        self, hook: Callable[[ParameterState, torch.Tensor], None], guard: Callable[[ParameterState], None]
+    ) -> None:
+        """`hook` runs after autograd adds to a gradient. `guard` puts back a hook that runs before it does."""
+        self._hook, self._guard = hook, guard
+        self.by_id: dict[int, ParameterState] = {}
+        self.by_number: dict[int, ParameterState] = {}
+        self._numbers = itertools.count()
+        self.owners: list[TrackedOptimizer] = []  # the live ones, oldest first
+        self.handovers = 0  # counts the parameters that an optimizer has lost to another
+        self.has_new_layout = False  # a parameter has changed hands since the ranks last reduced together
+        self.history_starts_at = 0  # the ranks may have seen different reductions before this time
+        _registries.add(self)
+        hooks.wrap_swap_tensors(_while_swapping)
+
+    def add_optimizer(self, options: ReduceOptions, lifetime: object) -> TrackedOptimizer:
+        """Its hooks go when `lifetime` is freed."""
+        self.owners.append(owner := TrackedOptimizer(options, cleared_at=self.history_starts_at))
+        weakref.finalize(lifetime, self._remove_optimizer, owner).atexit = False
+        return owner
+
+    def _remove_optimizer(self, owner: TrackedOptimizer) -> None:
+        self.owners.remove(owner)
+        self._release(owner, owner.states)
+
+    def _release(self, owner: TrackedOptimizer, states: Iterable[ParameterState]) -> None:
+        """Hand parameters to the newest other optimizer that holds them, or else remove their hooks."""
+        heirs = {state: other for other in self.owners.copy() if other is not owner for state in other.states}
+        for state in [state for state in states if state.owner is owner and state.hooks]:
+            if state in heirs:
+                state.owner, self.has_new_layout = heirs[state], True
+            else:
+                _remove_hooks(state)
+
+    def adopt(self, owner: TrackedOptimizer, named: Sequence[tuple[str, torch.Tensor]], is_copy: bool = False) -> None:
+        """Make these the optimizer's parameters. It never communicates.
+
+        A copy's parameters are numbered only when it is first used, since one rank alone may have made it.
+        """
+        stop_tracking([parameter for _, parameter in named], but_for=self)
+        states = {self._state_of(parameter, name, owner): None for name, parameter in named}
+        self._release(owner, [state for state in owner.states if state not in states])
+        owner.states = list(states)
+        for state in states:
+            if state.owner is not owner:
+                state.owner, self.has_new_layout = owner, True
+                self.handovers += 1
+            self._add_hook(state)
+        owner.is_numbered = False
+        if not is_copy:
+            self.number(owner)
+
+    def number(self, owner: TrackedOptimizer) -> None:
+        for state in owner.states:
+            if state.number < 0:
+                state.number = next(self._numbers)
+                self.by_number[state.number] = state
+        owner.states.sort(key=lambda state: state.number)
+        owner.is_numbered = True
+
+    def _state_of(self, parameter: torch.Tensor, name: str, owner: TrackedOptimizer) -> ParameterState:
+        if id(parameter) not in self.by_id:
+            self.by_id[id(parameter)] = ParameterState(name, owner)
+            self._refer_to(parameter)
+        return self.by_id[id(parameter)]
+
+    def _refer_to(self, parameter: torch.Tensor) -> None:
+        key = id(parameter)
+        self.by_id[key].parameter = weakref.ref(
+            parameter, lambda _: self.by_number.pop(self.by_id.pop(key).number, None)
+        )
+
+    def _add_hook(self, state: ParameterState) -> None:
+        parameter = state.parameter()
+        if "after" not in state.hooks and (parameter.dtype.is_floating_point or parameter.dtype.is_complex):
+            state.hooks["after"] = hooks.after_accumulating(parameter, types.MethodType(self._hook, state))
+            if state.share != 1:
+                self._guard(state)
+
+    @contextlib.contextmanager
+    def letting_go_of(self, tensor: torch.Tensor) -> Iterator[None]:
+        """Hold no reference to a parameter or a gradient while its contents are swapped, and hook it again after."""
+        state = self.by_id.get(id(tensor))
+        holders = [] if state else [each for each in list(self.by_id.values()) if each.reduced() is tensor]
+        was_hooked = state is not None and bool(state.hooks)
+        if state is not None:
+            _remove_hooks(state)
+            state.parameter = lambda: None
+        for holder in holders:
+            holder.follow(None)
+        try:
+            yield
+        finally:
+            for holder in holders:
+                holder.follow(tensor)
+            if state is not None:
+                self._refer_to(tensor)
+            if state is not None and was_hooked:
+                forget_hooks(tensor)
+                self._add_hook(state)
+
+
+def _remove_hooks(state: ParameterState) -> None:
+    while state.hooks:
+        state.hooks.popitem()[1].remove()
+
+
+def stop_tracking(parameters: Sequence[torch.Tensor], but_for: ParameterRegistry | None = None) -> None:
+    """Remove the hooks of earlier wraps, whose optimizers put them back if they are used again."""
+    for registry in [each for each in _registries if each is not but_for]:
+        for state in filter(None, map(registry.by_id.get, map(id, parameters))):
+            registry.handovers += bool(state.hooks)
+            _remove_hooks(state)
+
+
+@contextlib.contextmanager
+def _while_swapping(tensor: torch.Tensor) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for registry in list(_registries) if weakref.getweakrefcount(tensor) else ():
+            stack.enter_context(registry.letting_go_of(tensor))
+        yield

@@ -1,0 +1,203 @@
+"""The interface of the ways to step, and the usual way: with reduced gradients."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from horovod._core import Allreduce, Engine, ProcessSet, Reduction, Steps, engine_of, is_initialized, uncompiled
+from horovod.torch._gradients import ReduceOptions, StepExtras, tracker_of
+from horovod.torch._optimizer.arguments import parameters_of, refuse_dtensors
+from horovod.torch._optimizer.placeholders import drop_placeholders
+
+Closure = Callable[[], Any]
+Step = Callable[[Closure | None], Any]
+
+
+def precision_of(optimizer: Any) -> Any:
+    """What amp.initialize() has attached to an optimizer, or None."""
+    return vars(optimizer).get("_precision")
+
+
+class Stepper(abc.ABC):
+    """Belongs to one optimizer. That is passed to each method, so that the two form no reference cycle."""
+
+    def __init__(self, options: ReduceOptions, process_set: ProcessSet, names: dict[Any, str]) -> None:
+        self.options, self.process_set, self.names = options, process_set, names
+
+    def _refuse_without_process_set(self) -> None:
+        """After shutdown(), or the removal of the process set, a step would silently be local."""
+        if not is_initialized() or self.process_set.process_set_id is None:
+            engine_of(self.process_set)  # raises, with the reason
+
+    @abc.abstractmethod
+    def adopt(self, optimizer: Any, is_copy: bool = False) -> None:
+        """Catch up with the optimizer's present parameters."""
+
+    @abc.abstractmethod
+    def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any: ...
+
+    @abc.abstractmethod
+    def synchronize(self, optimizer: Any, asker: str) -> None:
+        """Complete the gradients now. `asker` is "user" or "scaler"."""
+
+    @abc.abstractmethod
+    def synchronized_by(self) -> str | None:
+        """Who has asked for the present gradients to be completed."""
+
+    @abc.abstractmethod
+    def clear(self, optimizer: Any) -> None:
+        """The gradients are about to be zeroed."""
+
+    @abc.abstractmethod
+    def wait_for_buckets(self) -> None:
+        """Wait until no gradient is being reduced in the background."""
+
+    @abc.abstractmethod
+    def abandon(self, optimizer: Any) -> None:
+        """The gradients are about to be dropped, wherever an error has left them."""
+
+    @abc.abstractmethod
+    def is_accumulating(self) -> bool:
+        """Whether gradients are known to be waiting for a step."""
+
+    def no_sync(self, optimizer: Any) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def average_weights(self, optimizer: Any) -> None:  # noqa: B027
+        """Make the replicas alike. Only local SGD lets them differ."""
+
+
+class GradientStepper(Stepper):
+    """Steps with reduced gradients."""
+
+    def __init__(self, options: ReduceOptions, process_set: ProcessSet, names: dict[Any, str]) -> None:
+        super().__init__(options, process_set, names)
+        self._tracker = tracker_of(process_set)
+        self._tracked = self._tracker.registry.add_optimizer(options, lifetime=self)
+        self._parameter_ids: list[int] = []
+        self._handovers = -1
+        self._steps = 0
+        self._counted_since: tuple[Engine, int] | None = None
+        self._synchronized: tuple[str, int] | None = None
+
+    def adopt(self, optimizer: Any, is_copy: bool = False) -> None:
+        parameters = parameters_of(optimizer)
+        ids = list(map(id, parameters))
+        if (
+            ids == self._parameter_ids
+            and self._handovers == self._tracker.registry.handovers
+            and self._tracked.is_numbered
+        ):
+            return
+        refuse_dtensors(parameters)
+        removed = set(self._parameter_ids).difference(ids)
+        self.names = {parameter: name for parameter, name in self.names.items() if id(parameter) not in removed}
+        for position, parameter in enumerate(parameters):
+            self.names.setdefault(parameter, f"parameter {position}")
+        # They are sorted by name, since a script may list them in another order on each rank, as from a set.
+        named = sorted(((self.names[parameter], parameter) for parameter in parameters), key=lambda pair: pair[0])
+        self._tracker.registry.adopt(self._tracked, named, is_copy)
+        self._parameter_ids, self._handovers = ids, self._tracker.registry.handovers
+
+    def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any:
+        def reduced_closure() -> Any:
+            assert closure is not None
+            return self._reduce(optimizer, closure())
+
+        if not self.synchronized_by() and (closure is None or self._may_read_local_gradients()):
+            self._reduce(optimizer)
+        result = step(closure and reduced_closure)
+        self._end_step()
+        return result
+
+    def _may_read_local_gradients(self) -> bool:
+        """An optimizer may read the gradients before it calls its closure. All ranks must give the same answer."""
+        return self.options.passes_per_step > 1 or not self.options.wait_in_backward
+
+    @uncompiled
+    def _end_step(self) -> None:
+        self._steps, self._synchronized = self._steps + 1, None
+        self._tracker.stepped(self._tracked)
+
+    def synchronize(self, optimizer: Any, asker: str) -> None:
+        self._reduce(optimizer, is_exact=asker == "user")
+        self._synchronized = asker, self._tracker.passes
+
+    def synchronized_by(self) -> str | None:
+        asker, passes = self._synchronized or (None, -1)
+        return asker if passes == self._tracker.passes else None
+
+    @uncompiled
+    def clear(self, optimizer: Any) -> None:
+        self.adopt(optimizer)
+        self._tracker.clear(self._tracked)
+        self._synchronized = None
+
+    def wait_for_buckets(self) -> None:
+        self._tracker.wait_for_buckets()
+
+    def abandon(self, optimizer: Any) -> None:
+        self.adopt(optimizer)
+        self._tracker.abandon(self._tracked)
+        self._synchronized = None
+
+    def is_accumulating(self) -> bool:
+        # If another optimizer has stepped since the last pass, as in a GAN, that pass was made for the other one.
+        is_unused = self._tracked.passes > 0 and self._tracker.steps_at_last_pass == Steps.taken
+        return is_unused and any(state.gradient() is not None for state in self._tracked.states)
+
+    @contextlib.contextmanager
+    def no_sync(self, optimizer: Any) -> Iterator[None]:
+        self.adopt(optimizer, is_copy=not self._tracked.is_numbered)
+        was_syncing, self._tracked.is_syncing = self._tracked.is_syncing, False
+        try:
+            yield
+        finally:
+            self._tracked.is_syncing = was_syncing
+
+    @uncompiled
+    def _reduce(self, optimizer: Any, loss: Any = None, is_exact: bool = False) -> Any:
+        """Complete the gradients, and return the reduction of a closure's `loss`."""
+        self._refuse_without_process_set()
+        drop_placeholders(optimizer)
+        self.adopt(optimizer)
+        if (engine := self._tracker.engine()) is None:
+            self._tracked.passes = 0
+            return loss
+        if self._counted_since != (engine, engine.joins):
+            self._counted_since, self._steps = (engine, engine.joins), 0
+        precision = precision_of(optimizer)
+        with contextlib.nullcontext() if precision is None else precision.scaled_for_reduction(optimizer):
+            extras = self._tracker.synchronize(engine, self._tracked, self._steps, is_exact, _describe_loss(loss))
+        self._tracked.passes = 0
+        return _reduce_loss(engine, Reduction(self.options.op), loss, extras)
+
+
+def _is_scalar(loss: Any) -> bool:
+    return isinstance(loss, torch.Tensor) and loss.numel() == 1
+
+
+def _describe_loss(loss: Any) -> StepExtras:
+    if _is_scalar(loss):
+        return StepExtras(float(loss.item())) if loss.is_cpu else StepExtras(has_loss_on_gpu=True)
+    return StepExtras(float(loss) if isinstance(loss, int | float) else None)
+
+
+def _reduce_loss(engine: Engine, reduction: Reduction, loss: Any, extras: list[StepExtras]) -> Any:
+    """A line search must take the same turns on every rank. A loss on a GPU is reduced there, without a wait."""
+    is_number = _is_scalar(loss) or isinstance(loss, int | float)
+    total: Any
+    if any(each.has_loss_on_gpu for each in extras):
+        device = loss.device if all(each.has_loss_on_gpu for each in extras) else "cpu"
+        own = torch.as_tensor(loss if is_number else 0.0, dtype=torch.float64, device=device).detach().reshape(())
+        (total,) = engine.run(Allreduce(engine.communicator, [own], "optimizer.loss", reduction, in_place=False))
+    elif is_number:
+        total = sum(each.loss or 0.0 for each in extras) / reduction.divisor(len(engine.ranks))
+    if not is_number:
+        return loss
+    return torch.empty_like(loss).fill_(total) if _is_scalar(loss) else float(total)
