@@ -47,6 +47,60 @@ def test_the_cuda_build_has_the_names_for_streams_and_nccl():
         assert private.current_stream_handle(0) == torch.cuda.current_stream(0).cuda_stream
 
 
+def test_a_view_counts_as_a_use():
+    tensor = torch.ones(2)
+    counts = [private.use_count_of(tensor), (view := tensor[:1]) is not None and private.use_count_of(tensor)]
+    assert counts == [1, 2] and view.item() == 1
+
+
+def test_only_a_plain_backward_accumulates_everywhere():
+    weight, seen = torch.ones(1, requires_grad=True), []
+    (hidden := weight * 2).register_hook(lambda _: seen.append(private.is_accumulating_everywhere()))
+    hidden.backward(retain_graph=True)
+    torch.autograd.grad(hidden, weight)
+    assert seen == [True, False]
+
+
+def test_a_lazy_parameter_takes_a_hook_without_its_overrides():
+    layer, seen = torch.nn.LazyLinear(1), []
+    with private.without_subclass_overrides():
+        layer.weight.register_post_accumulate_grad_hook(seen.append)
+    layer(torch.ones(2)).backward()
+    assert len(seen) == 1
+
+
+def test_a_swapped_tensor_takes_new_hooks_once_it_has_forgotten_the_old():
+    weight, seen = torch.ones(1, requires_grad=True), []
+    weight.register_post_accumulate_grad_hook(lambda _: seen.append("old"))
+    torch.utils.swap_tensors(weight, torch.ones(1, requires_grad=True))
+    private.forget_hooks(weight)
+    weight.register_post_accumulate_grad_hook(lambda _: seen.append("new"))
+    weight.sum().backward()
+    assert seen == ["new"]
+
+
+def test_compiled_autograd_is_recognized():
+    weight, seen = torch.ones(1, requires_grad=True), []
+    weight.register_post_accumulate_grad_hook(
+        torch.compiler.disable(lambda _: seen.append(private.is_in_compiled_autograd()))
+    )
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: (weight * 2).sum().backward(), backend="eager")()
+    weight.sum().backward()
+    assert seen == [True, False]
+
+
+def test_distributed_checkpoint_is_recognized_as_a_caller():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    optimizer, found = torch.optim.Adam((model := torch.nn.Linear(1, 1)).parameters()), []
+    optimizer.register_state_dict_pre_hook(lambda _: found.append(private.checkpoint_state_initializer()))
+    optimizer.state_dict()
+    get_optimizer_state_dict(model, optimizer)
+    found[1](fresh := torch.optim.Adam(model.parameters()))
+    assert found[0] is None and fresh.state
+
+
 def test_version_counts_edits():
     tensor = torch.ones(1)
     before = private.version_of(tensor)

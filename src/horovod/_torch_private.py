@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ current_graph_task: Callable[[], int] = torch._C._current_graph_task_id
 current_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+use_count_of: Callable[[torch.Tensor], int] = operator.methodcaller("_use_count")
 uncoalesced_values: Callable[[torch.Tensor], torch.Tensor] = operator.methodcaller("_values")
 map_leaves: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
 # GradScaler's kernel: (tensors, flag, factor). It sets the flag if a value was not finite, and multiplies in place.
@@ -62,6 +64,14 @@ def abort_of(group: Any) -> Callable[[], None]:
 
 def is_in_compiled_autograd() -> bool:
     return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False)
+
+
+def checkpoint_state_initializer() -> Callable[[torch.optim.Optimizer], None] | None:
+    """If torch.distributed.checkpoint is a caller of this function, its way to give a fresh optimizer its state."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict":
+            return frame.f_globals["_init_optim_state"]
+    return None
 
 
 def forget_hooks(tensor: torch.Tensor) -> None:

@@ -1,5 +1,7 @@
 """Any loop that is valid in plain PyTorch gives the same weights: seeded loops, made of random features."""
 
+import contextlib
+import copy
 import dataclasses
 import gc
 import io
@@ -49,6 +51,14 @@ FEATURES = [
     "zero_after_step",
     "skip_step",
     "recipe",
+    "class_map",
+    "search",
+    "no_sync",
+    "pickled",
+    "replaced",
+    "resized",
+    "swapped",
+    "create_graph",
 ]
 
 
@@ -111,6 +121,23 @@ class Training:
         }
         self.optimizers = [wrap(optimizer, self.model, **options) for optimizer in plain]
 
+    def no_sync(self):
+        stack = contextlib.ExitStack()
+        for optimizer in self.optimizers:
+            stack.enter_context(getattr(optimizer, "no_sync", contextlib.nullcontext)())
+        return stack
+
+    def change_parameters(self):
+        plan, table = self.plan, self.model.table
+        if plan.swapped:
+            torch.__future__.set_swap_module_params_on_conversion(True)
+            self.model.head.load_state_dict(self.model.head.state_dict())
+            torch.__future__.set_swap_module_params_on_conversion(False)
+        if plan.resized:
+            table.weight.grad, table.weight.data = None, table.weight.data.repeat(2, 1)
+        if plan.replaced:
+            table.weight = self.optimizers[-1].param_groups[0]["params"][0] = nn.Parameter(table.weight.detach() / 2)
+
     def loss(self, step, turn):
         rows = self.batch(10 * step + turn).requires_grad_(self.plan.penalty)
         losses = self.model(rows, step).square().sum(1)
@@ -124,7 +151,11 @@ class Training:
 
     def make_gradients(self, step):
         plan = self.plan
-        if not plan.zero_after_step:
+        if plan.search:  # passes that are not for training, more of them on some ranks than on others
+            with self.no_sync():
+                for _ in range(hvd.rank()):
+                    self.model.head(self.batch(step)).sum().backward()
+        if not plan.zero_after_step or plan.search:
             self.zero()
         self.model.twin.requires_grad_(not plan.frozen or step % 4 > 1)
         if plan.by_hand and step % 2:
@@ -135,8 +166,10 @@ class Training:
                 each.grad = gradient
             return
         passes = 2 if plan.accumulate and step % 3 == 2 else self.passes  # a leftover group
+        has_graph = plan.create_graph and not (plan.reentrant or plan.sparse or plan.keep_zeros) and step == 1
         for turn in range(passes):
-            self.loss(step, turn).backward()
+            with self.no_sync() if plan.no_sync and turn < passes - 1 else contextlib.nullcontext():
+                self.loss(step, turn).backward(create_graph=has_graph)
         edits = plan.clip_norm or plan.clip_value or plan.rescale
         if plan.recipe or (edits and (plan.late or (plan.declared and passes < self.passes))):
             for optimizer in self.optimizers:
@@ -160,6 +193,10 @@ class Training:
             stepped.step()
         if self.plan.zero_after_step:
             self.zero()
+        elif self.plan.class_map and step == 0 and hvd.rank() == 0 and not (self.plan.late or self.plan.declared):
+            self.model.head(self.batch(step)).sum().backward()
+        if step == 4:
+            self.change_parameters()
 
     def parts(self):
         return [self.model, *self.optimizers, *self.schedulers]
@@ -176,6 +213,8 @@ def test_generated_loops():
             training = Training(plan, wrap, batch)
             for step in range(7):
                 training.step(step)
+                if plan.pickled and step == 2 and not (plan.hooks or plan.scheduler or plan.keep_zeros):
+                    training = copy.deepcopy(training)
                 if plan.resume and step == 3:
                     torch.save([part.state_dict() for part in training.parts()], file := io.BytesIO())
                     training = Training(plan, wrap, batch)

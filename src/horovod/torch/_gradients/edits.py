@@ -55,11 +55,12 @@ class StepComparison:
         communicator: Communicator,
         ranks: Sequence[int],
         states: dict[int, ParameterState],
+        leaders: dict[int, int],
         everyone: Sequence[SyncMetadata],
         local: Collection[int],
     ) -> None:
         self._communicator, self._ranks, self._states = communicator, ranks, states
-        self._everyone, self._local = everyone, local
+        self._leaders, self._everyone, self._local = leaders, everyone, local
         self._active = {at: each for at, each in enumerate(everyone) if each.rule != JOIN}
         self.diverged = diverged(list(self._active.values()))
 
@@ -92,13 +93,15 @@ class StepComparison:
     def _refuse_unless_harmless(self, number: int, discarders: set[int], owner: TrackedOptimizer | None) -> None:
         keepers = [at for at in self._active if at not in discarders]
         # Ranks that made no pass, and received the gradient inside step(), take the leader's final one in any case.
-        follow_a_discarder = self._states[number].leader in discarders and number not in self._local
+        follow_a_discarder = self._leaders.get(number) in discarders and number not in self._local
         if keepers and not (follow_a_discarder and not any(self._active[at].has_made_a_pass for at in keepers)):
             self._refuse(number, discarders, keepers, owner)
 
     def _refuse(
         self, number: int, discarders: set[int], keepers: list[int], owner: TrackedOptimizer | None
     ) -> NoReturn:
+        if owner is not None:  # a script that goes on starts afresh
+            owner.cleared_at = owner.reduced_at
         made_at, found_at = self._communicator.share(owner and owner.discard_lines)[min(discarders)]
         raise MismatchError(
             f"{name_ranks(self._ranks[at] for at in discarders)} cleared or changed the gradient of "
@@ -114,8 +117,7 @@ class StepComparison:
         repairs, own = Repairs(), self._communicator.rank
         held = [set(each.kept) for each in self._everyone]
         for number in dict.fromkeys(n for each in self._everyone for n in each.kept if n not in self._local):
-            state = self._states[number]
-            leader, state.leader = state.leader, None
+            state, leader = self._states[number], self._leaders.pop(number, None)
             if leader is not None and number in held[leader]:
                 repairs.weights[number] = float(leader == own)
             elif leader is not None and leader in self._active:

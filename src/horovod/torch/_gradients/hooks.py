@@ -42,7 +42,7 @@ def before_accumulating(parameter: torch.Tensor, is_needed: Callable[[], bool], 
     So the first kind attaches the second, for one call.
     """
 
-    @uncompiled
+    @torch.compiler.disable
     def attach(_: torch.Tensor) -> None:
         if not is_needed():
             return
@@ -98,7 +98,8 @@ class PassWatcher:
                 callback = self._task_ended  # a new object each time
                 # Compiled autograd does not run a task's callbacks either. It drops them as backward() returns.
                 is_compiled = _torch_private.is_in_compiled_autograd()
-                self.queued = weakref.ref(callback, self._task_ended if is_compiled else self.forget)
+                on_drop = torch.compiler.disable(self._task_ended) if is_compiled else self.forget
+                self.queued = weakref.ref(callback, on_drop)
                 after_backward(callback)
 
     def forget(self, _: object = None) -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import time
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
-from horovod._torch_private import forget_hooks
+from horovod._torch_private import forget_hooks, use_count_of
 from horovod.torch._gradients import hooks
 from horovod.torch._gradients.state import ParameterState, ReduceOptions, TrackedOptimizer
 
@@ -24,10 +25,8 @@ class ParameterRegistry:
     its number while it lives, so that the moment at which a rank frees an optimizer makes no difference.
     """
 
-    def __init__(
-        self, hook: Callable[[ParameterState, torch.Tensor], None], guard: Callable[[ParameterState], None]
-    ) -> None:
-        """`hook` runs after autograd adds to a gradient. `guard` puts back a hook that runs before it does."""
+    def __init__(self, hook: Callable[[], Callable[..., None]], guard: Callable[[ParameterState], None]) -> None:
+        """`hook` gives the function to run after autograd adds to a gradient. `guard` adds the one to run before."""
         self._hook, self._guard = hook, guard
         self.by_id: dict[int, ParameterState] = {}
         self.by_number: dict[int, ParameterState] = {}
@@ -99,7 +98,7 @@ class ParameterRegistry:
     def _add_hook(self, state: ParameterState) -> None:
         parameter = state.parameter()
         if "after" not in state.hooks and (parameter.dtype.is_floating_point or parameter.dtype.is_complex):
-            state.hooks["after"] = hooks.after_accumulating(parameter, types.MethodType(self._hook, state))
+            state.hooks["after"] = hooks.after_accumulating(parameter, types.MethodType(self._hook(), state))
             if state.share != 1:
                 self._guard(state)
 
@@ -114,6 +113,10 @@ class ParameterRegistry:
             state.parameter = lambda: None
         for holder in holders:
             holder.follow(None)
+        # A thread of Gloo's needs the interpreter's lock to let go of a gradient that it has just reduced.
+        deadline = time.monotonic() + 1
+        while holders and use_count_of(tensor) > 1 and time.monotonic() < deadline:
+            time.sleep(0.001)
         try:
             yield
         finally:

@@ -69,7 +69,7 @@ class ParameterState:
     """The only code that changes a gradient's state. Changes take lists, since a call for each tensor costs time."""
 
     __slots__ = (
-        "__weakref__", "bucket", "dim_order", "hooks", "leader", "name", "number", "owner", "parameter", "reduced",
+        "__weakref__", "bucket", "dim_order", "hooks", "name", "number", "owner", "parameter", "reduced",
         "reduced_at", "share", "status", "version", "work",
     )  # fmt: skip
 
@@ -91,7 +91,6 @@ class ParameterState:
         self.status = LOCAL if self.status is IN_FLIGHT else self.status
         self.reduced_at = -1
         self.work: Operation | None = None  # the bucket that was submitted and has not been waited for
-        self.leader: int | None = None  # the rank whose edits count, if others received the gradient inside step()
 
     def gradient(self) -> torch.Tensor | None:
         parameter = self.parameter()
@@ -111,6 +110,11 @@ class ParameterState:
             return True
         is_same = gradient is not None and gradient is self.reduced()
         return is_same and version_of(gradient) == self.version + accumulations  # type: ignore[arg-type]
+
+    def holds_old_result(self, accumulations: int = 0) -> bool:
+        """Whether the gradient was stepped with and has not been cleared since."""
+        is_same = (gradient := self.reduced()) is not None and gradient is self.gradient()
+        return is_same and not self.is_fresh() and self.holds_result(accumulations)
 
     def note_discard(self) -> None:
         owner = self.owner

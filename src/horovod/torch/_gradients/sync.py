@@ -63,15 +63,16 @@ class GradientSync:
         self.time = 0  # counts the reductions
         self.syncs = 0  # counts the passes and steps that the ranks have completed together
         self.reduced_early: set[ParameterState] = set()  # by buckets, since the last of those
-        self._has_leaders = False
+        self._leaders: dict[int, int] = {}  # by parameter number; see _choose_leader()
 
     def reduce_early(self, bucket: Bucket, gradients: list[torch.Tensor] | None, is_joined: bool, joined: int) -> None:
         """`gradients` are those that this rank submitted, and `joined` is the number of ranks in join()."""
         self._reduce(bucket.states, gradients, is_joined, self._communicator.size - joined)
         self.reduced_early.update(bucket.states)
 
-    def can_follow_plan(self, rule: int) -> bool:
-        return not self._has_leaders and not (rule == STEP and self.reduced_early)
+    def can_follow_plan(self, usual: Usual) -> bool:
+        has_leaders = self._leaders and not self._leaders.keys().isdisjoint(usual.rest.kept)
+        return not has_leaders and not (usual.rest.rule == STEP and self.reduced_early)
 
     def follow_plan(self, usual: Usual) -> None:
         size = self._communicator.size
@@ -83,6 +84,8 @@ class GradientSync:
         else:
             for bucket, gradients in zip(usual.plan.buckets, usual.gradients, strict=True):
                 self._reduce(bucket.states, gradients, False, size)
+        for state in usual.plan.states if self._leaders else ():
+            self._leaders.pop(state.number, None)
         if usual.rest.edited:
             self._check_gpu_edits([usual.rest], size, {}, is_joined=False)
 
@@ -94,21 +97,23 @@ class GradientSync:
         active = [each for each in everyone if each.rule != JOIN]
         if any(each.has_new_layout for each in everyone):
             self.layout.forget()
-        if len({each.is_on_old_results for each in active if each.rule == PASS}) > 1:
+        is_extra = any(each.is_on_old_results for each in active if each.rule == PASS)
+        if is_extra and not all(each.is_on_old_results for each in active):
             return own.is_on_old_results  # see [Note: Discarded passes]
         dense, sparse = union_of_local(active)
         sparse_dims = dict(pair for each in active for pair in each.kept_sparse)
         weights: dict[int, float] = {}
         if all(each.rule == STEP for each in active):
-            comparison = StepComparison(communicator, self._engine.ranks, self._states, everyone, {*dense, *sparse})
+            comparison = StepComparison(
+                communicator, self._engine.ranks, self._states, self._leaders, everyone, {*dense, *sparse}
+            )
             comparison.refuse_discards(owner)
             self._check_gpu_edits(active, len(active), comparison.diverged, is_joined)
-            if comparison.diverged or self._has_leaders:
+            if comparison.diverged or self._leaders:
                 repairs = comparison.repairs()
                 weights = repairs.weights
                 dense += tuple(number for number in repairs.assigned if number not in sparse_dims)
                 sparse |= {number: sparse_dims[number] for number in repairs.assigned if number in sparse_dims}
-                self._has_leaders = any(state.leader is not None for state in list(self._states.values()))
 
         self.layout.verify(communicator, dense, [*sparse, *weights])
         for bucket in self.layout.buckets_for(dense):
@@ -120,7 +125,8 @@ class GradientSync:
         if all(len(each.dense) == len(dense) for each in everyone) and all(n in self._states for n in whole):
             self.layout.verify(communicator, whole, ())
             self.layout.add_plan(whole)
-        self._choose_leader(everyone, [self._states[number] for number in (*dense, *sparse)])
+        self.reduced_early = set()
+        self._choose_leader(everyone, (*whole, *sparse))
         return True
 
     def _reduce(
@@ -196,15 +202,14 @@ class GradientSync:
         for state, share in shares.items():
             state.share = share
 
-    def _choose_leader(self, everyone: list[SyncMetadata], reduced: Iterable[ParameterState]) -> None:
+    def _choose_leader(self, everyone: list[SyncMetadata], reduced: Iterable[int]) -> None:
         """A rank that receives a gradient inside step() misses what the others then do to theirs, so it follows one."""
         rules = [each.rule for each in everyone]
-        leader = rules.index(PASS) if PASS in rules and STEP in rules else None
-        early, self.reduced_early = self.reduced_early, set()
-        if leader is not None or self._has_leaders:
-            for state in (*early, *reduced):
-                state.leader = leader
-            self._has_leaders = any(state.leader is not None for state in list(self._states.values()))
+        if PASS in rules and STEP in rules:
+            self._leaders.update(dict.fromkeys(reduced, rules.index(PASS)))
+        else:
+            for number in reduced if self._leaders else ():
+                self._leaders.pop(number, None)
 
     def _check_gpu_edits(
         self, active: list[SyncMetadata], count: int, diverged: dict[int, bool], is_joined: bool
@@ -218,7 +223,7 @@ class GradientSync:
             self.edit_checks.note_exact_result(were_alike=not any(state.number in diverged for state in on_gpu))
             return
         unchecked = [each for each in on_gpu if marks[each.number] == DEFERRED and each.number not in diverged]
-        gradients = {each.number: each.parameter().grad for each in unchecked if each.leader is None}
+        gradients = {each.number: each.parameter().grad for each in unchecked if each.number not in self._leaders}
         self.edit_checks.start({} if is_joined else gradients, count)
 
     def hear_extras(self, extras: Sequence[StepExtras]) -> None:
@@ -302,8 +307,9 @@ class SyncOperation(Operation):
 
     def execute(self, communicator: Communicator, details: dict[int, Any]) -> Any:
         sync, usual, summary = self._sync, self._usual, self._summary
-        is_current = usual is not None and summary and summary[0] == sync.syncs and sync.can_follow_plan(self.rule)
+        is_current = usual is not None and summary and summary[0] == sync.syncs and sync.can_follow_plan(usual)
         sync.syncs += 1
+        self._usual = None  # the watchdog may hold this operation for a while, and must not hold the gradients
         if usual and is_current and [each[0] for each in details.values()].count(summary) == communicator.size:
             sync.follow_plan(usual)
             return True

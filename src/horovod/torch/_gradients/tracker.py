@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import os
 import threading
 import time
@@ -22,7 +23,6 @@ from horovod._core import (
     WriterStreams,
     order_for,
     session,
-    uncompiled,
     user_line,
 )
 from horovod.torch._gradients import hooks, sync
@@ -45,7 +45,7 @@ class GradientTracker:
         self._watcher = hooks.PassWatcher(self.engine, self._pass_ended)
         self._touched: list[ParameterState] = []  # by the hooks of this pass, once for each accumulation
         self._full: list[Bucket] = []  # complete, and not yet submitted
-        self.registry = ParameterRegistry(self._make_hook(), self._guard)
+        self.registry = ParameterRegistry(functools.cache(self._make_hook), self._guard)
         self._noted = 0  # how many of the touched states have been marked local
         self._note_lock = threading.Lock()
         self._unreduced: dict[ParameterState, None] = {}  # touched since the ranks last reduced together
@@ -96,15 +96,17 @@ class GradientTracker:
     def _make_hook(self) -> Callable[..., None]:
         """One function serves all parameters, since a closure for each would cost cache misses in every pass."""
         watcher, touched, full = self._watcher, self._touched, self._full
+        # Compiled autograd traces hooks, and compiles whatever they call.
         is_compiling = torch.compiler.is_dynamo_compiling
+        watch, submit_buckets = map(torch.compiler.disable, (watcher.watch, self._submit_buckets))
 
         def accumulated(state: ParameterState, parameter: torch.Tensor) -> None:
-            if is_compiling():  # compiled autograd traces hooks
-                return uncompiled(accumulated)(state, parameter)
+            if is_compiling():
+                return untraced(state, parameter)
             if watcher.queued is None:
-                watcher.watch()
+                watch()
             if full:  # a bucket is submitted one hook late, so that the script's own hooks on it have run
-                self._submit_buckets(state, parameter.device)
+                submit_buckets(state, parameter.device)
             touched.append(state)
             if (bucket := state.bucket) is not None:
                 if bucket.streams is not None:
@@ -114,6 +116,7 @@ class GradientTracker:
                     full.append(bucket)
             return None
 
+        untraced = torch.compiler.disable(accumulated)
         return accumulated
 
     def _guard(self, state: ParameterState) -> None:
@@ -139,9 +142,7 @@ class GradientTracker:
             if not (new := self._touched[self._noted :]):
                 return
             if not self._noted:
-                first = new[0]
-                is_old = not first.is_fresh() and first.reduced() is first.gradient()
-                self._is_on_old_results = is_old and first.holds_result(new.count(first))
+                self._is_on_old_results = new[0].holds_old_result(new.count(new[0]))
             self._noted += len(new)
             if self._engine is not None and self._sync.reduced_early:
                 self._has_added_to_early_results |= not self._sync.reduced_early.copy().isdisjoint(new)
@@ -307,6 +308,8 @@ class GradientTracker:
             SyncMetadata(STEP, self.registry.has_new_layout),
             (gradient_sync.time, gradient_sync.syncs + 1),
         )
+        if self._is_on_old_results if owner.passes else any(state.holds_old_result() for state in owner.states):
+            waiting = waiting._replace(is_on_old_results=True)
         # While buckets are in flight, their states are still changing.
         first_look = None if self._in_flight else describe_step(owner, gradient_sync.edit_checks, is_exact)
 

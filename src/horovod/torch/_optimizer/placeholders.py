@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from horovod._torch_private import checkpoint_state_initializer
 from horovod.torch._optimizer.arguments import parameters_of
 
 _removers: weakref.WeakKeyDictionary[Any, list[Callable[..., None]]] = weakref.WeakKeyDictionary()
@@ -21,7 +22,15 @@ def add_placeholders(optimizer: torch.optim.Optimizer) -> None:
     bare = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad and parameter.grad is None]
     if optimizer not in _removers and isinstance(optimizer, torch.optim.Optimizer):
         optimizer.register_step_pre_hook(lambda stepped, *_: drop_placeholders(stepped))
+        optimizer.register_state_dict_pre_hook(_make_state_for_checkpoint)
     _removers.setdefault(optimizer, []).extend(map(_add_placeholder, bare))
+
+
+def _make_state_for_checkpoint(optimizer: torch.optim.Optimizer) -> None:
+    """torch.distributed.checkpoint loads only into state that exists. It makes some first, unless it sees gradients."""
+    if _removers.get(optimizer) and not optimizer.state and (make_state := checkpoint_state_initializer()):
+        drop_placeholders(optimizer)
+        make_state(optimizer)
 
 
 def _add_placeholder(parameter: torch.Tensor) -> Callable[..., None]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from horovod._core import rank
+from horovod.torch._in_place import write_in_place
 from horovod.torch._optimizer import drop_placeholders, load_exactly, parameters_of, precision_of
 from horovod.torch.elastic._snapshots import snapshot
 from horovod.torch.functions import broadcast_object, broadcast_optimizer_state, broadcast_parameters
@@ -52,13 +53,13 @@ class StateDictHandler(StateHandler):
 
     def sync(self) -> None:
         # Rank 0 loads as well, so that any side effect is the same everywhere.
-        self._load(snapshot(broadcast_object(self._read())))
+        self._load(broadcast_object(snapshot(self._read()) if rank() == 0 else None))
 
     def _read(self) -> Any:
         return self.value.state_dict()
 
     def _load(self, state: Any) -> None:
-        self.value.load_state_dict(state)
+        self.value.load_state_dict(write_in_place(self._read(), state))
 
 
 class SamplerStateHandler(StateDictHandler):

@@ -11,10 +11,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from horovod._torch_private import copy_each
+from horovod.torch._in_place import LiveOptimizer, optimizers_inside
 
 
 def snapshot(value: Any, previous: Any = None) -> Any:
-    """Copy a state_dict(). The tensors of `previous`, an earlier snapshot, are overwritten and reused."""
+    """Copy a state_dict(). The tensors of `previous`, an earlier snapshot, are overwritten and reused.
+
+    An optimizer inside it is not copied, since whatever holds it must go on driving the real one.
+    """
     targets: list[torch.Tensor] = []
     sources: list[torch.Tensor] = []
 
@@ -33,7 +37,7 @@ def snapshot(value: Any, previous: Any = None) -> Any:
         if type(new) in (list, tuple):
             is_alike = type(old) is type(new) and len(old) == len(new)
             return type(new)(map(visit, new, old if is_alike else [None] * len(new)))
-        return copy.deepcopy(new)
+        return copy.deepcopy(new, {id(optimizer): LiveOptimizer() for optimizer in optimizers_inside(new)})
 
     # A commit during validation must not leave tensors that a later one cannot write to.
     with torch.inference_mode(False), torch.no_grad():
