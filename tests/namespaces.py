@@ -10,9 +10,10 @@ import secrets
 import shutil
 import signal
 import subprocess
-import time
 
 import pytest
+
+from waiting import wait_until
 
 NEAR, FAR, BRIDGE, SSH_PORT = "10.81.0.1", "10.81.0.2", "10.82.0.1", "2222"
 SSHD = "/usr/sbin/sshd"
@@ -21,13 +22,6 @@ hostname "$1"; mount -t tmpfs -o size=64m none /dev/shm; mount -t tmpfs none /ru
 [ "$1" = near ] || mount -t tmpfs none "$2"
 echo up; exec cat
 """
-
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "waited too long"
-        time.sleep(0.02)
 
 
 class Machine:

@@ -13,7 +13,7 @@ def require(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if error.name is None or not f"{module}.".startswith(f"{error.name}."):
-            raise  # it is there, and lacks something of its own
+            raise  # The module is installed, but one of its own imports is missing.
         raise ModuleNotFoundError(
             f"This part of Roundel needs {error.name}, which is not installed. In a clone of Roundel, run:\n"
             f'    {sys.executable} -m pip install ".[{extra}]"',

@@ -4,6 +4,11 @@ import functools
 import os
 import sys
 
+# The Horovod API level, which other tools parse. Roundel's own version is roundel_version().
+HOROVOD_VERSION = "0.29.0"
+# The folder from which this copy of the package was imported.
+PACKAGE_PARENT = os.path.dirname(os.path.dirname(__file__))
+
 _METADATA_SUFFIXES = (".dist-info", ".egg-info", ".egg-link", ".egg")
 
 
@@ -23,7 +28,7 @@ def refuse_original_horovod() -> None:
 
 
 def _find_original_horovod() -> str | None:
-    # Every process of a job pays for this, and importlib.metadata is slow to import.
+    # Every process of a job runs this, so it avoids importlib.metadata, which is slow to import.
     for folder in sys.path:
         try:
             names = os.listdir(folder or os.curdir)
@@ -37,8 +42,8 @@ def _find_original_horovod() -> str | None:
 
 @functools.cache
 def roundel_version() -> str:
-    """Every host of a job must have the same."""
-    import importlib.metadata  # slow, and most processes never ask
+    """Return the installed version of Roundel, which must be the same on every host of a job."""
+    import importlib.metadata  # This import is slow, and most processes never need it.
 
     try:
         return importlib.metadata.version("roundel")

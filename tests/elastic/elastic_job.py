@@ -14,8 +14,8 @@ import torch
 import trainee
 
 import warm_python
-from namespaces import wait_until
 from ranks import HOROVODRUN
+from waiting import wait_until
 
 HOSTS = [f"127.0.0.{number}" for number in range(1, 7)]
 

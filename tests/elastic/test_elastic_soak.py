@@ -8,6 +8,8 @@ import time
 import pytest
 from elastic_job import HOSTS, ElasticJob
 
+from waiting import wait_until
+
 KILLS, SEED = int(os.environ.get("SOAK_KILLS", 5)), int(os.environ.get("SOAK_SEED", 0))
 WORKERS = 4
 
@@ -19,11 +21,12 @@ def living(job, event):
 
 
 def wait_for_holders(job, count, killed):
-    deadline = time.monotonic() + 120
-    while len(holders := [each for each in living(job, "synced") if each not in killed]) < count:
-        assert job.launcher.poll() is None and time.monotonic() < deadline, "the job has ended, or hangs"
-        time.sleep(0.2)
-    return holders
+    def enough_holders():
+        assert job.launcher.poll() is None, "the job has ended"
+        holders = [each for each in living(job, "synced") if each not in killed]
+        return holders if len(holders) >= count else None
+
+    return wait_until(enough_holders, 120)
 
 
 def kill_at_random(job, chance):

@@ -12,7 +12,7 @@ import pytest
 from sealed import EXAMPLES, inside, job_processes, sealed, shared_memory  # noqa: F401
 
 from horovod.common.exceptions import HorovodInternalError
-from namespaces import wait_until
+from waiting import wait_until
 
 ray = pytest.importorskip("ray")
 

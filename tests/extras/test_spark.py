@@ -16,7 +16,7 @@ import pytest
 from sealed import EXAMPLES, inside, job_processes, sealed, shared_memory  # noqa: F401
 
 import horovod.spark
-from namespaces import wait_until
+from waiting import wait_until
 
 pyspark = pytest.importorskip("pyspark")
 pytestmark = pytest.mark.skipif(not (shutil.which("java") or "JAVA_HOME" in os.environ), reason="Spark needs Java")

@@ -1,6 +1,8 @@
 """The control plane that launchers and workers share. It imports no framework."""
 
+from horovod._control.event_loop import EventLoop, Timer
 from horovod._control.formatting import name_ranks, tabulate
+from horovod._control.framing import FrameDecoder, FrameError, encode_frame
 from horovod._control.match_rules import (
     JOIN,
     PLAIN,

@@ -1,4 +1,4 @@
-"""Where a worker stands in its job, and the variables through which a launcher tells it."""
+"""A worker's ranks and credentials, and the environment variables through which a launcher passes them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 SHARED_MEMORY_FOLDER = "/dev/shm"
-ELASTIC_WORKER = "ROUNDEL_ELASTIC_WORKER"  # a worker's number, which outlasts its rank; set in elastic jobs only
+# A worker's number, which stays the same when its rank changes. It is set in elastic jobs only.
+ELASTIC_WORKER = "ROUNDEL_ELASTIC_WORKER"
 
 
 class Placement(NamedTuple):
@@ -24,7 +25,7 @@ class Placement(NamedTuple):
         return {f"HOROVOD_{field.upper()}": str(value) for field, value in self._asdict().items()}
 
     def to_torchrun_environment(self) -> dict[str, str]:
-        """Libraries such as Lightning read these, some of them at import."""
+        """Return torchrun's variables. Libraries such as Lightning read them, some at import time."""
         return {
             "RANK": str(self.rank),
             "WORLD_SIZE": str(self.size),
@@ -39,18 +40,18 @@ class Placement(NamedTuple):
 
 def place(hosts: Sequence[Hashable], local_ranks: Sequence[int] = ()) -> list[Placement]:
     """Place every rank, given the host of each. A cross rank counts the hosts that have the same local rank."""
-    local_ranks = local_ranks or _count_off(hosts)
+    local_ranks = local_ranks or _number_within_label(hosts)
     local_sizes, cross_sizes = Counter(hosts), Counter(local_ranks)
     return [
         Placement(rank, len(hosts), local_rank, local_sizes[host], cross_rank, cross_sizes[local_rank])
         for rank, (host, local_rank, cross_rank) in enumerate(
-            zip(hosts, local_ranks, _count_off(local_ranks), strict=True)
+            zip(hosts, local_ranks, _number_within_label(local_ranks), strict=True)
         )
     ]
 
 
-def _count_off(labels: Sequence[Hashable]) -> list[int]:
-    """Number the items that have the same label."""
+def _number_within_label(labels: Sequence[Hashable]) -> list[int]:
+    """Number the items from 0, separately for each label."""
     counters: defaultdict[Hashable, Iterator[int]] = defaultdict(itertools.count)
     return [next(counters[label]) for label in labels]
 
@@ -87,5 +88,5 @@ def new_job_id() -> str:
 
 
 def shared_memory_prefix(job: str) -> str:
-    """The start of every name that a job makes in /dev/shm. Semaphores appear there behind "sem."."""
+    """Return the prefix of every name that a job creates in /dev/shm. Semaphores appear there with "sem." before it."""
     return f"roundel-{job}-"

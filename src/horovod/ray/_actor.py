@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 
 import ray
 
-from horovod.runner._failures import describe_failure
-from horovod.runner._hired import as_variables
-from horovod.runner._resources import free_port
+from horovod.runner._integration import Start, as_variables, describe_failure, free_port, worker_environment
 
 
-class Whereabouts(NamedTuple):
+class ActorLocation(NamedTuple):
     node: str
     name: str
     address: str
@@ -23,16 +21,23 @@ class Whereabouts(NamedTuple):
 
 
 class BaseHorovodWorker:
-    """Keeps its process, and its `executable`, from one call to the next."""
+    """The actor for one rank. Its process and its `executable` last from one call to the next."""
 
     executable: Any = None
 
-    def whereabouts(self) -> Whereabouts:
+    def locate(self) -> ActorLocation:
         node, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
-        return Whereabouts(node, socket.gethostname(), address, free_port(), ray.get_gpu_ids())
+        return ActorLocation(node, socket.gethostname(), address, free_port(), ray.get_gpu_ids())
 
-    def update_env_vars(self, env_vars: Mapping[str, Any], defaults: Mapping[str, str] | None = None) -> None:
-        os.environ.update({**(defaults or {}), **os.environ, **as_variables(env_vars)})
+    def update_env_vars(self, env_vars: Mapping[str, Any]) -> None:
+        os.environ.update(as_variables(env_vars))
+
+    def enter_job(self, request: Start) -> None:
+        """Take on the environment with which an agent would have started this rank."""
+        environment = worker_environment(request)
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
 
     def execute(self, func: Callable[[Any], Any]) -> Any:
         try:
@@ -42,7 +47,7 @@ class BaseHorovodWorker:
             raise
 
     def attempt(self, func: Callable[[Any], Any], keep: bool = False) -> Any:
-        """Return a Failure in place of raising. With `keep`, the result stays here as the executable."""
+        """Call `func`, and return a Failure if it raises. With `keep`, store the result as the executable."""
         try:
             if not keep:
                 return func(self.executable)

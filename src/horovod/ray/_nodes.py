@@ -10,68 +10,57 @@ from typing import Any
 
 import ray
 
-from horovod.ray._placement import Needs, describe_shortage
-from horovod.runner._hired import job_here
-from horovod.runner._host import Line, Seat, start_local_agent
-from horovod.runner._joining import localize
-from horovod.runner._protocol import Decoder, encode
+from horovod.ray._resources import Resources, describe_shortage
+from horovod.runner._integration import AgentStream, HostedAgent, HostInfo
 
 _POLL_SECONDS = 0.2
 
 
 class Nodes:
-    def __init__(self, discovery: Any, needs: Needs, most: int | None, patience: float, secret: str) -> None:
-        self._discovery, self._needs, self._most, self._patience = discovery, needs, most, patience
+    def __init__(self, discovery: Any, resources: Resources, most: int | None, timeout: float, secret: str) -> None:
+        self._discovery, self._resources, self._most, self._timeout = discovery, resources, most, timeout
         self._secret = secret
-        self._slots: dict[str, int] = {}  # of every node that was ever listed
+        self._slots: dict[str, int] = {}  # the slots of every node that was ever listed
 
     def find(self) -> dict[str, int]:
         found = {name: int(slots) for name, slots in self._discovery.find_available_hosts_and_slots().items() if slots}
         self._slots |= found
         return found
 
-    def reach(self, name: str, order: int, slots: int | None, is_remote: bool, job_id: str) -> tuple[Seat, Line]:
-        share = self._needs.times(min(self._slots[name], self._most or self._slots[name]))
-        threads = {"OMP_NUM_THREADS": str(max(1, int(self._needs.cpus)))}  # Ray's is for the whole share
-        seat = Seat(name, order, slots, False, threads, [ray.util.get_node_ip_address()], has_secret=True)
-        return seat, ActorLine(name, share, self._patience, job_id, self._secret)
+    def connect(
+        self, name: str, order: int, slots: int | None, is_remote: bool, job_id: str
+    ) -> tuple[HostInfo, AgentStream]:
+        share = self._resources.times(min(self._slots[name], self._most or self._slots[name]))
+        # Ray sets this variable for the actor's whole share of the node, and not for one worker.
+        threads = {"OMP_NUM_THREADS": str(max(1, int(self._resources.cpus)))}
+        info = HostInfo(name, order, slots, False, threads, [ray.util.get_node_ip_address()], has_secret=True)
+        return info, ActorStream(name, share, self._timeout, job_id, self._secret)
 
 
-class AgentHolder:
-    """An actor. When it dies, its agent ends the node's workers."""
+class AgentActor(HostedAgent):
+    """The actor that reserves a node's slots, and runs the node's agent."""
 
     def __init__(self, job_id: str, secret: str) -> None:
-        self._job, self._secret = job_here(gpus=ray.get_gpu_ids()), secret
-        self._agent, self._decoder = start_local_agent(job_id, site=True), Decoder()
-
-    def read(self, timeout: float | None) -> bytes | OSError:
-        try:
-            return self._agent.read(timeout)
-        except OSError as error:
-            return error
-
-    def write(self, data: bytes) -> None:
-        for order in self._decoder.feed(data):
-            self._agent.write(encode(localize(order, self._job, self._secret)))
+        super().__init__(job_id, secret, ray.get_gpu_ids())
 
 
-class ActorLine:
-    def __init__(self, node: str, share: Needs, patience: float, job_id: str, secret: str) -> None:
-        self._share, self._patience = share, patience
+class ActorStream:
+    def __init__(self, node: str, share: Resources, timeout: float, job_id: str, secret: str) -> None:
+        self._share, self._timeout = share, timeout
         self._group = ray.util.placement_group([{**share.bundle(), f"node:{node}": 0.001}])
-        self._actor = share.start_actor(AgentHolder, self._group, 0, job_id, secret, max_concurrency=2)
-        self._deadline: float | None = time.monotonic() + patience  # for the first answer
-        self._is_cut = threading.Event()
+        self._actor = share.start_actor(AgentActor, self._group, 0, job_id, secret, max_concurrency=2)
+        self._deadline: float | None = time.monotonic() + timeout  # This applies to the first answer only.
+        self._is_interrupted = threading.Event()
 
     def read(self, timeout: float | None) -> bytes:
-        # The actor applies the timeout too, unless its node is lost.
+        # The actor applies the timeout too, but cannot answer if its node is lost.
         deadline = self._deadline if timeout is None else time.monotonic() + timeout
         try:
             answer = self._get(self._actor.read.remote(timeout), deadline)
         except TimeoutError:
             if timeout is not None:
                 raise
-            raise ConnectionError(describe_shortage(f"{self._share.bundle()} there", self._patience)) from None
+            raise ConnectionError(describe_shortage(f"{self._share.bundle()} there", self._timeout)) from None
         self._deadline = None
         if isinstance(answer, OSError):
             raise answer
@@ -80,19 +69,19 @@ class ActorLine:
     def write(self, data: bytes) -> None:
         self._get(self._actor.write.remote(data), None)
 
-    def cut(self) -> None:
-        self._is_cut.set()
-        with contextlib.suppress(ConnectionError), _as_lost_line():
+    def interrupt(self) -> None:
+        self._is_interrupted.set()
+        with contextlib.suppress(ConnectionError), _as_connection_error():
             ray.kill(self._actor)
             ray.util.remove_placement_group(self._group)
 
     def close(self) -> None:
-        """`cut` has always come first."""
+        """Do nothing, because interrupt() is always called first and releases everything."""
 
     def _get(self, call: Any, deadline: float | None) -> Any:
-        with _as_lost_line():
+        with _as_connection_error():
             while not ray.wait([call], timeout=_POLL_SECONDS)[0]:
-                if self._is_cut.is_set():
+                if self._is_interrupted.is_set():
                     raise ConnectionError("its actor was ended")
                 if deadline is not None and time.monotonic() > deadline:
                     raise TimeoutError
@@ -100,7 +89,7 @@ class ActorLine:
 
 
 @contextlib.contextmanager
-def _as_lost_line() -> Iterator[None]:
+def _as_connection_error() -> Iterator[None]:
     try:
         yield
     except ray.exceptions.RayError as error:

@@ -1,4 +1,4 @@
-"""What create_settings returns."""
+"""The settings object that the executors' create_settings() methods return."""
 
 from __future__ import annotations
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,14 +12,11 @@ from horovod._control import new_secret
 from horovod._control.coordinator import Coordinator
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
-from horovod.ray import _inbox
+from horovod.ray import _log_receiver
 from horovod.ray._nodes import Nodes
-from horovod.ray._placement import Needs, check_connection
+from horovod.ray._resources import Resources, check_connection
 from horovod.ray._settings import Settings
-from horovod.runner._elastic.driver import ElasticSupervisor
-from horovod.runner._elastic.terms import Terms
-from horovod.runner._function_job import call_under, describe_function_job, open_console, pack
-from horovod.runner._hired import as_interfaces, as_variables
+from horovod.runner._integration import FunctionJob, as_interfaces, run_elastic
 
 __all__ = ["ElasticRayExecutor", "RayHostDiscovery"]
 
@@ -31,13 +27,13 @@ class RayHostDiscovery:
     """Lists every living node of the cluster, with as many slots as its resources allow."""
 
     def __init__(self, use_gpu: bool = False, cpus_per_slot: float = 1, gpus_per_slot: float | None = 1) -> None:
-        self._needs = Needs.checked(cpus_per_slot, use_gpu, gpus_per_slot if use_gpu else None, "slot")
+        self._resources = Resources.checked(cpus_per_slot, use_gpu, gpus_per_slot if use_gpu else None, "slot")
 
     def find_available_hosts_and_slots(self) -> dict[str, int]:
         return {
             node["NodeManagerAddress"]: slots
             for node in ray.nodes()
-            if node["Alive"] and (slots := self._needs.slots_in(node["Resources"]))
+            if node["Alive"] and (slots := self._resources.slots_in(node["Resources"]))
         }
 
 
@@ -87,7 +83,7 @@ class ElasticRayExecutor:
         if most is not None and whole_count(most, "max_num_proc") < least:
             raise ArgumentError(f"the most workers, {most}, is below the fewest, {least}")
         self.settings, self.env_vars = settings, env_vars
-        self._needs = Needs.checked(cpus_per_slot, use_gpu, gpus_per_slot, "slot")
+        self._resources = Resources.checked(cpus_per_slot, use_gpu, gpus_per_slot, "slot")
         if override_discovery:
             settings.discovery = RayHostDiscovery(use_gpu, cpus_per_slot, gpus_per_slot)
         elif not hasattr(settings.discovery, "find_available_hosts_and_slots"):
@@ -97,14 +93,14 @@ class ElasticRayExecutor:
         """Check that Ray is there. The workers start in run()."""
         check_connection()
 
-    def run(self, worker_fn: Callable[[], Any], callbacks: _inbox.Callbacks = None) -> list[Any]:
+    def run(self, worker_fn: Callable[[], Any], callbacks: _log_receiver.Callbacks = None) -> list[Any]:
         """Return the last generation's results in rank order, or raise as horovod.run does."""
         check_connection()
-        settings, inbox = self.settings, _inbox.Inbox()
-        job, options = describe_function_job(
+        settings, log_receiver = self.settings, _log_receiver.LogReceiver()
+        call = FunctionJob(
             _NAME,
             worker_fn,
-            sys.executable,
+            env={**(self.env_vars or {}), **_log_receiver.VARIABLES},
             num_proc=settings.min_num_proc,
             min_num_proc=settings.min_num_proc,
             max_num_proc=settings.max_num_proc,
@@ -113,15 +109,8 @@ class ElasticRayExecutor:
             cooldown_range=settings.cooldown_range,
             nics=as_interfaces(settings.nics),
         )
-        job = job._replace(variables=job.variables | as_variables(self.env_vars) | _inbox.VARIABLES)
-        call, secret = pack(_NAME, worker_fn, (), None), new_secret()
-        nodes = Nodes(settings.discovery, self._needs, settings.max_num_proc, settings.timeout_s, secret)
-        terms = Terms.from_options(options, sys.executable, nodes.find)._replace(access=nodes, is_start_timed=False)
-        with (
-            inbox.delivering_to(callbacks),
-            contextlib.closing(open_console()) as console,
-            contextlib.closing(Coordinator(secret)) as coordinator,
-        ):
-            coordinator.welcome("log", inbox.admit)
-            supervisor = ElasticSupervisor(job, console, coordinator, terms)
-            return call_under(contextlib.nullcontext((supervisor, coordinator)), call, [])
+        secret = new_secret()
+        nodes = Nodes(settings.discovery, self._resources, settings.max_num_proc, settings.timeout_s, secret)
+        with log_receiver.delivering_to(callbacks), contextlib.closing(Coordinator(secret)) as coordinator:
+            coordinator.register_handler("log", log_receiver.admit)
+            return run_elastic(call, coordinator, nodes.find, nodes)

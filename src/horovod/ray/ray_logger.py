@@ -10,7 +10,6 @@ from typing import Any
 import cloudpickle
 
 from horovod._control import Credentials, rpc
-from horovod.runner._parcels import receive_parcels, send_parcels
 
 __all__ = ["log"]
 
@@ -22,7 +21,7 @@ def log(info_dict: Any) -> None:
         warnings.warn("ray_logger.log() does nothing outside the workers of a Ray executor.", stacklevel=2)
         return
     with contextlib.closing(rpc.connect(credentials.host, credentials.port, credentials.secret)) as link:
-        link.send({"type": "visit", "purpose": "log"})
-        receive_parcels(link, 1)
-        send_parcels(link, [cloudpickle.dumps(info_dict)])
-        receive_parcels(link, 1)
+        link.send({"type": "handoff", "purpose": "log"})
+        link.receive_blob()
+        link.send_blob(cloudpickle.dumps(info_dict))
+        link.receive_blob()

@@ -1,4 +1,4 @@
-"""RayExecutor."""
+"""RayExecutor, which runs fixed and elastic jobs on Ray."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Any
 
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
-from horovod.ray._inbox import Callbacks
-from horovod.ray._placement import Needs, check_connection
+from horovod.ray._actor_group import ActorGroup, GroupShape
+from horovod.ray._log_receiver import Callbacks
+from horovod.ray._resources import Resources, check_connection
 from horovod.ray._settings import Settings
-from horovod.ray._team import Shape, Team
 from horovod.ray.elastic import ElasticRayExecutor
 
 __all__ = ["RayExecutor"]
@@ -23,8 +23,9 @@ class RayExecutor:
     Give one of `num_workers`, `num_hosts` (with `num_workers_per_host`) and `min_workers`. With the first two, each
     rank is an actor that lasts until shutdown(). With `min_workers`, each call is an elastic job of its own.
 
-    When a rank raises, the call raises a RuntimeError with the rank and its traceback that is also, where possible,
-    of the worker's error's type. If that strands other ranks, the executor shuts down, and start() begins anew.
+    When a rank raises, the call raises a RuntimeError with the rank and its traceback. Where possible, it is also an
+    instance of the worker's error type. If other ranks are left waiting, the executor shuts down, and start() can be
+    called again.
     """
 
     @classmethod
@@ -63,17 +64,17 @@ class RayExecutor:
         if max_workers is not None and min_workers is None:
             raise ArgumentError("max_workers is for an elastic job, and needs min_workers")
         self.settings = settings
-        self._needs = Needs.checked(cpus_per_worker, use_gpu, gpus_per_worker, "worker")
-        self._team: Team | None = None
+        self._resources = Resources.checked(cpus_per_worker, use_gpu, gpus_per_worker, "worker")
+        self._actors: ActorGroup | None = None
         self._elastic: ElasticRayExecutor | None = None
         self._make_executable: Callable[[], Any] | None = None  # None until start()
         if num_workers is not None:
-            self._shape = Shape(whole_count(num_workers, "num_workers"), 1, "PACK", use_current_placement_group)
+            self._shape = GroupShape(whole_count(num_workers, "num_workers"), 1, "PACK", use_current_placement_group)
         elif num_hosts is not None:
             per_host = whole_count(num_workers_per_host, "num_workers_per_host")
-            self._shape = Shape(whole_count(num_hosts, "num_hosts"), per_host, "STRICT_SPREAD", False)
+            self._shape = GroupShape(whole_count(num_hosts, "num_hosts"), per_host, "STRICT_SPREAD", False)
         else:
-            terms = dataclasses.replace(
+            elastic_settings = dataclasses.replace(
                 settings,
                 min_num_proc=whole_count(min_workers, "min_workers"),
                 max_num_proc=max_workers,
@@ -82,7 +83,7 @@ class RayExecutor:
                 elastic_timeout=elastic_timeout,
             )
             self._elastic = ElasticRayExecutor(
-                terms, use_gpu, cpus_per_worker, gpus_per_worker, override_discovery=override_discovery
+                elastic_settings, use_gpu, cpus_per_worker, gpus_per_worker, override_discovery=override_discovery
             )
 
     def start(
@@ -98,14 +99,14 @@ class RayExecutor:
             return executable_cls and executable_cls(*executable_args or (), **executable_kwargs or {})
 
         check_connection()
-        if self._team and self._team.is_open():
+        if self._actors and self._actors.is_open():
             raise ArgumentError("this executor has started already; call shutdown() first")
         if self._elastic:
             self._elastic.env_vars = dict(extra_env_vars or {})
         else:
-            self._team = Team(self.settings, self._shape, self._needs, extra_env_vars or {})
+            self._actors = ActorGroup(self.settings, self._shape, self._resources, extra_env_vars or {})
             try:
-                self._team.call(lambda _: make(), keep=True)
+                self._actors.call(lambda _: make(), keep=True)
             except BaseException:
                 self.shutdown()
                 raise
@@ -119,9 +120,9 @@ class RayExecutor:
         _check_callable(fn)
         if self._elastic and (make := self._make_executable):
             return self._elastic.run(lambda: fn(make()), callbacks)
-        team = self._running_team("execute")
-        with team.inbox.delivering_to(callbacks):
-            return team.call(fn)
+        actors = self._running_actors("execute")
+        with actors.log_receiver.delivering_to(callbacks):
+            return actors.call(fn)
 
     def run(
         self,
@@ -137,27 +138,27 @@ class RayExecutor:
         self, fn: Callable[..., Any], args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None
     ) -> list[Any]:
         """As run(), but returns an ObjectRef for each rank at once."""
-        return self._running_team("run_remote").call_remote(_bind(fn, args, kwargs))
+        return self._running_actors("run_remote").call_remote(_bind(fn, args, kwargs))
 
     def execute_single(self, fn: Callable[[Any], Any]) -> Any:
         """Return `fn(executable)` from rank 0 alone."""
         _check_callable(fn)
-        return self._running_team("execute_single").call(fn, count=1)[0]
+        return self._running_actors("execute_single").call(fn, count=1)[0]
 
     def shutdown(self) -> None:
         """End the workers, and give their resources back."""
-        team, self._team, self._make_executable = self._team, None, None
-        if team:
-            team.close()
+        actors, self._actors, self._make_executable = self._actors, None, None
+        if actors:
+            actors.close()
 
-    def _running_team(self, method: str) -> Team:
+    def _running_actors(self, method: str) -> ActorGroup:
         if self._elastic and self._make_executable:
             raise ArgumentError(
                 f"{method} needs workers that outlast a call; use run(), or num_workers for min_workers"
             )
-        if not self._team or not self._team.is_open():
+        if not self._actors or not self._actors.is_open():
             raise ArgumentError(f"{method} needs running workers; call start() first, and again after a failed job")
-        return self._team
+        return self._actors
 
 
 def _check_callable(fn: Any) -> None:

@@ -1,4 +1,4 @@
-"""Starting and supervising a job's workers. It imports no framework."""
+"""The launcher, which starts and supervises a job's workers. It imports no framework."""
 
 from horovod.runner._api import run
 

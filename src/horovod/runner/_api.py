@@ -1,4 +1,4 @@
-"""horovod.run. Every process of a job imports this, so the launcher itself loads only on a call."""
+"""horovod.run. Every process of a job imports this module, so it imports the launcher only when it is called."""
 
 from __future__ import annotations
 
@@ -42,11 +42,11 @@ def run(
     raises a RuntimeError with the rank and its traceback that is also, where possible, of the worker's error's type.
     With `min_num_proc` or `host_discovery_script` the job is elastic, and the results are its last generation's.
     """
-    from horovod.runner._function_job import run_function
+    from horovod.runner._function import run_function
 
     interfaces = network_interfaces or network_interface
     size, least = num_proc if np is None else np, min_num_proc if min_np is None else min_np
-    if size == 1 and least:  # the default, which must not contradict the minimum
+    if size == 1 and least:  # 1 is the default size, and must not contradict the minimum.
         size = least
     return run_function(
         func,

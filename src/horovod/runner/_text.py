@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
+import math
 import re
 
 from horovod._errors import ArgumentError
 
+# Among all code pages, a short file is too easily taken for an exotic one.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _LOOKALIKES = str.maketrans(
     {"\xa0": " ", "\u202f": " ", "\u3000": " ", "\u200b": None, "\ufeff": None, "\x1a": None}
     | dict.fromkeys("\u2018\u2019", "'")
@@ -17,25 +19,16 @@ _LOOKALIKES = str.maketrans(
 def read_text(path: str, what: str) -> str:
     try:
         with open(path, "rb") as file:
-            return decode(file.read())
+            return decode(file.read(), f"the {what} {path}")
     except OSError as error:
         raise ArgumentError(f"cannot read the {what} {path}: {error.strerror}; check its path") from None
 
 
-def decode(data: bytes) -> str:
-    """Text with plain newlines, spaces and quotes."""
-    try:
-        text = data.decode(_encoding_of(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")
-    return re.sub(r"\r*\n|\r", "\n", text.translate(_LOOKALIKES))
+def decode(data: bytes, source: str) -> str:
+    """Return the text with plain newlines, spaces and quotes."""
+    from charset_normalizer import from_bytes  # A job that reads no file starts faster without this import.
 
-
-def _encoding_of(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if 0 in data[:2]:
-        return "utf-16-le" if data[0] else "utf-16-be"
-    return "utf-8"
+    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False).best()
+    if match is None:
+        raise ArgumentError(f"{source} is not text; save it as UTF-8")
+    return re.sub(r"\r*\n|\r", "\n", str(match).translate(_LOOKALIKES))

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn, TextIO
 
+from horovod._control.rpc import LOOPBACK, every_address
 from horovod._errors import ArgumentError
 from horovod._extras import require
-from horovod.runner._function_job import call_under, describe_function_job, open_console, pack
-from horovod.runner._hired import as_interfaces, as_variables
-from horovod.runner._job import seconds_from_environment
-from horovod.runner._meeting import PATIENCE_SECONDS
-from horovod.spark._stage import supervision
+from horovod._settings import TIME_LIMIT, read_variable
+from horovod.runner._integration import JOIN_TIMEOUT_SECONDS, FunctionJob, as_interfaces, run_on_hosts
+from horovod.spark._stage import Stage
 
 _NAME = "horovod.spark.run"
 
@@ -42,20 +40,31 @@ def run(
     job ends, and this raises as horovod.run does. So it does when Spark has too few slots after `start_timeout`.
     """
     context = _active_context()
-    job, _ = describe_function_job(
+    call = FunctionJob(
         _NAME,
         fn,
-        executable or sys.executable,
+        args,
+        kwargs,
+        executable,
+        env,
         num_proc=context.defaultParallelism if num_proc is None else num_proc,
-        start_timeout=start_timeout or seconds_from_environment("HOROVOD_SPARK_START_TIMEOUT"),
+        start_timeout=start_timeout or read_variable("HOROVOD_SPARK_START_TIMEOUT", TIME_LIMIT),
         nics=as_interfaces(nics),
         verbose=(verbose or 0) > 1,
     )
-    job = job._replace(variables=job.variables | as_variables(env))
-    call = pack(_NAME, fn, args, kwargs)
-    _wait_for_slots(context, job.size, job.start_timeout or PATIENCE_SECONDS)
-    with contextlib.closing(open_console(stdout, stderr, prefix_output_with_timestamp)) as console:
-        return call_under(supervision(context, job, console, executable), call, [])
+    _wait_for_slots(context, call.job.size, call.job.start_timeout or JOIN_TIMEOUT_SECONDS)
+    is_local = context._jsc.sc().isLocal()
+    address = LOOPBACK if is_local else context.getConf().get("spark.driver.host").strip("[]")
+    return run_on_hosts(
+        call,
+        address if is_local else every_address(),
+        lambda coordinator, abort: contextlib.closing(
+            Stage(context, call.job, coordinator, address, executable, abort)
+        ),
+        stdout,
+        stderr,
+        prefix_output_with_timestamp,
+    )
 
 
 def run_elastic(*args: Any, **kwargs: Any) -> NoReturn:
@@ -75,10 +84,10 @@ def _active_context() -> Any:
     return context
 
 
-def _wait_for_slots(context: Any, size: int, patience: float) -> None:
-    """Spark itself would retry in silence for ten minutes."""
+def _wait_for_slots(context: Any, size: int, timeout: float) -> None:
+    """Wait until Spark can run `size` tasks at once, or raise. Spark itself would retry silently for ten minutes."""
     scala = context._jsc.sc()
-    deadline = time.monotonic() + (0 if scala.isLocal() else patience)
+    deadline = time.monotonic() + (0 if scala.isLocal() else timeout)
     while (slots := scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile())) < size:
         if time.monotonic() >= deadline:
             raise RuntimeError(

@@ -1,8 +1,7 @@
-"""A barrier stage as a job's hosts: it has a task for each rank, and each host's first task relays for an agent."""
+"""A Spark barrier stage as a job's hosts. It has a task for each rank, and each host's first task runs the agent."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import socket
@@ -10,37 +9,16 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from horovod._control import Credentials, new_secret, rpc
+from horovod._control import Credentials, rpc
 from horovod._control.coordinator import Coordinator
-from horovod._control.rpc import every_address
-from horovod.runner import _network
-from horovod.runner._console import Console
-from horovod.runner._fixed_job import FixedSupervisor
-from horovod.runner._hired import job_here
-from horovod.runner._host import Line, Seat
-from horovod.runner._job import Job
-from horovod.runner._joining import Relay, knock
-from horovod.runner._meeting import PATIENCE_SECONDS, LinkLine
-from horovod.runner._supervisor import Supervisor
+from horovod._control.rpc import local_end
+from horovod.runner._integration import JOIN_TIMEOUT_SECONDS, AgentStream, HostInfo, Job, LinkStream, join_as_host
 
 _WIND_DOWN_SECONDS = 10.0
 
 
-@contextlib.contextmanager
-def supervision(
-    context: Any, job: Job, console: Console, python: str | None
-) -> Iterator[tuple[Supervisor, Coordinator]]:
-    is_local = context._jsc.sc().isLocal()
-    address = _network.LOOPBACK if is_local else context.getConf().get("spark.driver.host").strip("[]")
-    with contextlib.closing(Coordinator(new_secret(), address if is_local else every_address())) as coordinator:
-        stage = Stage(context, job, coordinator, address, python, lambda message: supervisor.abort(message))
-        supervisor: Supervisor = FixedSupervisor(job, console, coordinator, stage)
-        with contextlib.closing(stage):
-            yield supervisor, coordinator
-
-
 class Stage:
-    patience = PATIENCE_SECONDS
+    timeout = JOIN_TIMEOUT_SECONDS
 
     def __init__(
         self,
@@ -51,34 +29,34 @@ class Stage:
         python: str | None,
         abort: Callable[[str], None],
     ) -> None:
-        self.count = job.size  # until the first host says how many there are
+        self.count = job.size  # This is an upper bound, until the first host says how many hosts there are.
         self._context, self._job, self._coordinator = context, job, coordinator
         self._address, self._python, self._abort = address, python, abort
         self._tag = ""
         self._thread: threading.Thread | None = None
         self._callers = 0
 
-    def open(self, job_id: str, add: Callable[[Seat, Line], object]) -> None:
+    def open(self, job_id: str, add: Callable[[HostInfo, AgentStream], object]) -> None:
         import pyspark
 
         def admit(link: rpc.Link, caller: rpc.Message) -> None:
-            if self._callers >= self.count:  # Spark is trying a failed stage again
+            if self._callers >= self.count:  # Spark is retrying a failed stage.
                 link.close()
                 return
             link.send({})
             self.count, self._callers = caller["hosts"], self._callers + 1
-            routes = [_network.local_end(link.socket)]
-            seat = Seat(caller["name"], caller["order"], caller["slots"], False, routes=routes, has_secret=True)
-            add(seat, LinkLine(link))
+            routes = [local_end(link.socket)]
+            info = HostInfo(caller["name"], caller["order"], caller["slots"], False, routes=routes, has_secret=True)
+            add(info, LinkStream(link))
 
-        self._coordinator.welcome("join", admit)
+        self._coordinator.register_handler("join", admit)
         self._tag = f"roundel-{job_id}"
         credentials = Credentials(self._address, self._coordinator.port, self._coordinator.secret, job_id)
-        # It inherits the caller's scheduler pool and job group.
+        # This kind of thread inherits the caller's scheduler pool and job group.
         thread = self._thread = pyspark.InheritableThread(self._submit, args=(credentials,), daemon=True)
         thread.start()
 
-    def explain_absence(self, present: list[Seat]) -> str:
+    def explain_absence(self, present: list[HostInfo]) -> str:
         return f"Spark did not run all {self._job.size} tasks; check that other jobs leave that many slots free"
 
     def close(self) -> None:
@@ -86,7 +64,8 @@ class Stage:
             return
         if self._callers == self.count:
             self._thread.join(_WIND_DOWN_SECONDS)
-        for _ in range(int(_WIND_DOWN_SECONDS)):  # a cancellation misses a job that is still being submitted
+        # We repeat this, because a cancellation misses a job that is still being submitted.
+        for _ in range(int(_WIND_DOWN_SECONDS)):
             if self._thread.is_alive():
                 self._context.cancelJobsWithTag(self._tag)
                 self._thread.join(1)
@@ -103,7 +82,7 @@ class Stage:
 
 
 def _hold_slot(credentials: Credentials, python: str | None, _rows: Iterator[int]) -> list[None]:
-    """A task's whole life."""
+    """The body of each task. A host's first task runs its workers, and the others only keep their slots reserved."""
     import pyspark
 
     task, name = pyspark.BarrierTaskContext.get(), socket.gethostname()
@@ -113,9 +92,7 @@ def _hold_slot(credentials: Credentials, python: str | None, _rows: Iterator[int
     if here[0][0] == task.partitionId():
         hosts = len({host for _, host, _ in everyone})
         introduction = {"name": name, "order": task.partitionId(), "slots": len(here), "hosts": hosts}
-        link, _, early_orders = knock(credentials.host, credentials.port, credentials.secret, introduction)
-        job = job_here(python, [gpu for _, gpus in here for gpu in gpus])
-        with contextlib.closing(link):  # the driver has the verdict; a task that failed would only be retried
-            Relay(job, credentials.job, credentials.secret, LinkLine(link), "the Spark driver").run(early_orders)
+        # The task succeeds even if the job fails. The driver reports the failure, and Spark would only retry.
+        join_as_host(credentials, introduction, python, [gpu for _, gpus in here for gpu in gpus], "the Spark driver")
     task.barrier()
     return []

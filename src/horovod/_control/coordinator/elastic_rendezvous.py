@@ -1,4 +1,4 @@
-"""Forming the generations of an elastic job from the workers that are left and those that have come."""
+"""The elastic rendezvous, which forms each generation of a job from the surviving workers and the new ones."""
 
 from __future__ import annotations
 
@@ -9,29 +9,36 @@ from typing import Any, NamedTuple
 from horovod._control.health import Dismissed, Event, Formed, Shortage, StateLost
 from horovod._control.rpc import Message, Reply
 
-_BATCH_SECONDS = 10.0  # a newcomer waits this long for those that started with it, to save the others a reset
+# A new worker waits this long for others that started with it, so that they all join in one reset.
+_BATCH_SECONDS = 10.0
 
 
-class _Application(NamedTuple):
+class _JoinRequest(NamedTuple):
     introduction: Any
     has_state: bool
-    missed_commits: int  # the others', while it waited in join()
+    missed_commits: int  # the commits that other workers made while this one waited in join()
     reply: Reply
     since: float
 
 
-class Roster:
-    """Ranks go by seniority, with the holders of the latest state first, since the state is copied from rank 0."""
+class ElasticRendezvous:
+    """Decides who is in each generation, and in which order.
 
-    def __init__(self, least: int, publish: Callable[[Event], None], send: Callable[[int, Message], None]) -> None:
-        self._least, self._publish, self._send = least, publish, send
-        self.members: list[int] = []  # of the latest generation, in rank order
+    Workers that hold the latest state come first, because the state is copied from rank 0. Apart from that, older
+    workers come before newer ones.
+    """
+
+    def __init__(
+        self, min_workers: int, publish: Callable[[Event], None], send: Callable[[int, Message], None]
+    ) -> None:
+        self._min_workers, self._publish, self._send = min_workers, publish, send
+        self.members: list[int] = []  # the latest generation's workers, in rank order
         self.generations = 0
         self._alive: set[int] = set()
         self._retiring: set[int] = set()
-        self._waiting: dict[int, _Application] = {}
+        self._waiting: dict[int, _JoinRequest] = {}
         self._is_finishing = False
-        self._announced: set[str] = set()  # in this generation
+        self._announced: set[str] = set()  # what has been announced in this generation
 
     def expect(self, workers: list[int]) -> None:
         self._alive.update(workers)
@@ -50,11 +57,11 @@ class Roster:
         if worker not in self._alive:
             reply({"error": "the launcher has given this worker up"})
             return
-        self._waiting[worker] = _Application(introduction, has_state, missed_commits, reply, time.monotonic())
+        self._waiting[worker] = _JoinRequest(introduction, has_state, missed_commits, reply, time.monotonic())
         self.review()
 
     def absent(self) -> list[int]:
-        """Those that the next generation waits for."""
+        """Return the workers that the next generation is still waiting for."""
         awaited = self._alive.intersection(self.members) if self.generations else self._alive
         return sorted(awaited - set(self._waiting))
 
@@ -75,7 +82,7 @@ class Roster:
             not is_anyone_starting or time.monotonic() - newcomers[0].since > _BATCH_SECONDS
         )
         has_change = are_newcomers_due or self._retiring & self._alive.intersection(self.members)
-        if self.generations and has_change and not self._is_finishing and self._is_first("change"):
+        if self.generations and has_change and not self._is_finishing and self._announce_once("change"):
             for worker in self.members:
                 self._send(worker, {"type": "change", "generation": self.generations - 1})
 
@@ -83,36 +90,39 @@ class Roster:
         seniority = {worker: rank for rank, worker in enumerate(self.members)}
         holders = self._holders()
         if self.generations and not holders:
-            if not self._is_finishing and self._is_first("lost"):
+            if not self._is_finishing and self._announce_once("lost"):
                 self._publish(StateLost())
             for worker in list(self._waiting) if self._is_finishing else ():
                 self._dismiss(worker)
             return
-        # If every holder is to leave, one stays for a generation to hand the state over.
-        courier = holders[:1] if self._retiring.issuperset(holders) else []
-        for worker in self._retiring.intersection(self._waiting).difference(courier):
+        # If every worker that holds the state is retiring, one stays for a generation to pass the state on.
+        handover = holders[:1] if self._retiring.issuperset(holders) else []
+        for worker in self._retiring.intersection(self._waiting).difference(handover):
             self._dismiss(worker)
-        staying = len(self._waiting) - len(courier)
-        if staying < self._least and not self._is_finishing:
-            if self._is_first(f"short of workers with {staying}"):
+        staying = len(self._waiting) - len(handover)
+        if staying < self._min_workers and not self._is_finishing:
+            if self._announce_once(f"short of workers with {staying}"):
                 self._publish(Shortage(staying))
             return
-        applications, self._waiting = self._waiting, {}
-        self.members = sorted(applications, key=lambda w: (w not in holders, seniority.get(w, len(seniority)), w))
+        requests, self._waiting = self._waiting, {}
+        self.members = sorted(requests, key=lambda w: (w not in holders, seniority.get(w, len(seniority)), w))
         number, self._announced = self.generations, set()
         self.generations += 1
         self._publish(Formed(number, list(self.members)))
-        introductions = [applications[worker].introduction for worker in self.members]
-        for application in applications.values():
-            application.reply({"value": [number, self.members, introductions]})
-        self._announce_changes()  # a courier leaves at the first commit
+        introductions = [requests[worker].introduction for worker in self.members]
+        for request in requests.values():
+            request.reply({"value": [number, self.members, introductions]})
+        self._announce_changes()  # A worker that stayed only to pass the state on leaves at the first commit.
 
     def _holders(self) -> list[int]:
-        """The members with the latest state. A loss inside commit() makes none miss it, and so demotes none."""
+        """Return the members that hold the latest state.
+
+        A failure inside commit() does not count as a missed commit, so it moves no worker down the order.
+        """
         missed = {
-            worker: application.missed_commits
+            worker: request.missed_commits
             for worker in self.members
-            if (application := self._waiting.get(worker)) and application.has_state
+            if (request := self._waiting.get(worker)) and request.has_state
         }
         fewest = min(missed.values(), default=0)
         return [worker for worker, count in missed.items() if count == fewest]
@@ -122,7 +132,7 @@ class Roster:
         self._publish(Dismissed(worker))
         self._waiting.pop(worker).reply({"value": None})
 
-    def _is_first(self, announcement: str) -> bool:
+    def _announce_once(self, announcement: str) -> bool:
         is_first = announcement not in self._announced
         self._announced.add(announcement)
         return is_first

@@ -1,4 +1,4 @@
-"""The coordinator's notice board, through which workers find each other."""
+"""The coordinator's key-value store, through which workers exchange addresses."""
 
 from __future__ import annotations
 
@@ -7,54 +7,57 @@ from typing import Any
 from horovod._control.rpc import Reply
 
 
-class _Gathering:
+class _Gather:
     def __init__(self, workers: list[int]) -> None:
         self.workers = workers
         self.arrived: dict[int, tuple[Any, Reply]] = {}
 
 
-class Board:
-    """A gathering is forgotten when it completes, so its key can be used again. A notice stays."""
+class Store:
+    """Posted values and gathers, by key.
+
+    A value stays. A gather is forgotten once complete, so its key can be reused.
+    """
 
     def __init__(self) -> None:
-        self._gatherings: dict[str, _Gathering] = {}
+        self._gathers: dict[str, _Gather] = {}
         self._gone: dict[int, str] = {}
-        self._notices: dict[str, Any] = {}
+        self._values: dict[str, Any] = {}
         self._readers: dict[str, list[Reply]] = {}
 
     def post(self, key: str, value: Any) -> None:
-        self._notices[key] = value
+        self._values[key] = value
         for reply in self._readers.pop(key, []):
             reply({"value": value})
 
     def read(self, key: str, reply: Reply) -> None:
-        if key in self._notices:
-            reply({"value": self._notices[key]})
+        if key in self._values:
+            reply({"value": self._values[key]})
         else:
             self._readers.setdefault(key, []).append(reply)
 
     def gather(self, key: str, workers: list[int], worker: int, value: Any, reply: Reply) -> None:
-        gathering = self._gatherings.setdefault(key, _Gathering(workers))
-        gathering.arrived[worker] = (value, reply)
-        if len(gathering.arrived) == len(gathering.workers):
-            del self._gatherings[key]
-            values = [gathering.arrived[member][0] for member in gathering.workers]
-            for _, answer in gathering.arrived.values():
+        gather = self._gathers.setdefault(key, _Gather(workers))
+        gather.arrived[worker] = (value, reply)
+        if len(gather.arrived) == len(gather.workers):
+            del self._gathers[key]
+            values = [gather.arrived[member][0] for member in gather.workers]
+            for _, answer in gather.arrived.values():
                 answer({"value": values})
         else:
-            self._fail_if_hopeless(key)
+            self._fail_if_member_gone(key)
 
     def arrived_at(self, key: str) -> list[int]:
-        return list(self._gatherings[key].arrived) if key in self._gatherings else []
+        return list(self._gathers[key].arrived) if key in self._gathers else []
 
     def worker_gone(self, worker: int, cause: str) -> None:
         self._gone[worker] = cause
-        for key in list(self._gatherings):
-            self._fail_if_hopeless(key)
+        for key in list(self._gathers):
+            self._fail_if_member_gone(key)
 
-    def _fail_if_hopeless(self, key: str) -> None:
-        gathering = self._gatherings[key]
-        if causes := [cause for worker, cause in self._gone.items() if worker in gathering.workers]:
-            del self._gatherings[key]
-            for _, answer in gathering.arrived.values():
+    def _fail_if_member_gone(self, key: str) -> None:
+        gather = self._gathers[key]
+        if causes := [cause for worker, cause in self._gone.items() if worker in gather.workers]:
+            del self._gathers[key]
+            for _, answer in gather.arrived.values():
                 answer({"error": causes[0]})

@@ -1,4 +1,4 @@
-"""Putting a stalled or running job into words."""
+"""The messages that describe a deadlocked, stalled or running job."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ _MOST_ROWS = 24
 def explain_deadlock(members: Sequence[WorkerState], stuck: Collection[int], now: float) -> str:
     return (
         f"Deadlock: {name_ranks(stuck)} wait for each other in different operations.\n"
-        f"{_whereabouts(members, now)}\n{_likely_fix(members, stuck)}"
+        f"{_activity_table(members, now)}\n{_likely_fix(members, stuck)}"
     )
 
 
 def explain_stall(
-    members: Sequence[WorkerState], waits: dict[int, Wait], late: Collection[int], now: float, ending: str
+    members: Sequence[WorkerState], waits: dict[int, Wait], late: Collection[int], now: float, outcome: str
 ) -> str:
     waits = {rank: wait for rank, wait in waits.items() if not waits_for_own_gpu(members[rank].status)} or waits
     longest = max(waits.values(), key=lambda wait: wait.seconds)
@@ -30,11 +30,11 @@ def explain_stall(
         headline = f"{who} for {name_ranks(late)} in {longest.what}."
     else:
         headline = f"{who} in {longest.what}. Every rank has arrived, so the transfer is slow or a link is down."
-    return f"{headline} {ending}\n{_whereabouts(members, now)}"
+    return f"{headline} {outcome}\n{_activity_table(members, now)}"
 
 
 def explain_silence(members: Sequence[WorkerState], seconds: float, now: float) -> str:
-    return f"no rank has been heard from for {seconds:.0f} s. The job goes on.\n{_whereabouts(members, now)}"
+    return f"no rank has been heard from for {seconds:.0f} s. The job goes on.\n{_activity_table(members, now)}"
 
 
 def describe_progress(members: Sequence[WorkerState], now: float) -> str:
@@ -64,7 +64,7 @@ def _activity(member: WorkerState, now: float) -> tuple[str, str]:
     return f"waits in {wait.what}{f' of process set [{wait.group}]' if wait.group else ''}", wait.where
 
 
-def _whereabouts(members: Sequence[WorkerState], now: float) -> str:
+def _activity_table(members: Sequence[WorkerState], now: float) -> str:
     alike: dict[tuple[str, str, str], list[int]] = {}
     for rank, member in enumerate(members):
         alike.setdefault((*_activity(member, now), str(member.status.steps)), []).append(rank)

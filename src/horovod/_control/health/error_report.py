@@ -15,12 +15,12 @@ from horovod._errors import HorovodInternalError
 _LONGEST_SUMMARY = 2_000
 _LONGEST_TRACEBACK = 20_000
 
-_listener: tuple[Client, int] | None = None  # with the pid that may use it
+_recipient: tuple[Client, int] | None = None  # the client to report through, and the pid that may use it
 
 
 def address_to(client: Client) -> None:
-    global _listener
-    _listener, earlier_hook = (client, os.getpid()), sys.excepthook
+    global _recipient
+    _recipient, earlier_hook = (client, os.getpid()), sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         try:
@@ -32,12 +32,12 @@ def address_to(client: Client) -> None:
 
 
 def report(error: BaseException) -> None:
-    """The error is about to end this worker. Only the first call counts, and none before hvd.init()."""
-    global _listener
+    """Report an error that is about to end this worker. Only the first call after hvd.init() has any effect."""
+    global _recipient
     is_interactive = sys.flags.inspect or hasattr(sys, "ps1")
-    if _listener is None or _listener[1] != os.getpid() or is_interactive:
+    if _recipient is None or _recipient[1] != os.getpid() or is_interactive:
         return
-    (client, _), _listener = _listener, None
+    (client, _), _recipient = _recipient, None
     whole = record_of(error)
     brief = whole._replace(summary=whole.summary[:_LONGEST_SUMMARY], traceback=whole.traceback[-_LONGEST_TRACEBACK:])
     with contextlib.suppress(OSError):
@@ -45,7 +45,7 @@ def report(error: BaseException) -> None:
 
 
 def report_if_crashed() -> None:
-    """At exit, for a script that has put a hook of its own in place."""
+    """Report an uncaught error at exit, in case the script has replaced our sys.excepthook."""
     if (error := getattr(sys, "last_value", None)) is not None and getattr(
         sys.excepthook, "__module__", ""
     ) != __name__:
@@ -58,7 +58,7 @@ def record_of(error: BaseException) -> Error:
 
 
 def _is_consequence(error: BaseException) -> bool:
-    """Whether another worker's going led to this error, which a framework may have wrapped."""
+    """Return whether the loss of another worker caused this error, which a framework may have wrapped."""
     chain: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and link not in chain:

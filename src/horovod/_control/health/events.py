@@ -43,7 +43,7 @@ class Formed(NamedTuple):
 
 
 class Shortage(NamedTuple):
-    """Every survivor waits, and they are too few. It lasts until the next Formed."""
+    """Every survivor is waiting, but there are too few to form a generation. This lasts until the next Formed."""
 
     present: int
 

@@ -1,7 +1,11 @@
-"""Watching one membership of a job for deadlocks, late ranks and lost ones."""
+"""Watching one generation of a job for deadlocks, late ranks and lost ranks.
+
+A generation is the set of workers from one hvd.init() or elastic reset to the next.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -22,8 +26,8 @@ _CAUSE_SECONDS = 1.0
 
 class StallLimits(NamedTuple):
     is_checked: bool
-    warning: float  # 0 for none
-    shutdown: float  # the same
+    warning: float  # seconds before a warning; 0 or inf for never
+    shutdown: float  # seconds before giving up; 0 or inf for never
 
 
 class Generation:
@@ -32,9 +36,10 @@ class Generation:
     ) -> None:
         self.key, self.members = key, members
         self._limits, self._publish = limits, publish
-        self.entered: set[int] = set()  # a worker's WorkerState speaks of this generation once it is here
+        # The workers that have entered. Until then, a worker's WorkerState describes its previous generation.
+        self.entered: set[int] = set()
         self._departures: list[WorkerState] = []
-        self._questions: list[tuple[float, Reply]] = []
+        self._cause_requests: list[tuple[float, Reply]] = []
         self._warn_at = limits.warning
         self._quiet_until = 0.0
 
@@ -42,27 +47,27 @@ class Generation:
         if member not in self._departures:
             self._departures.append(member)
 
-    def culprit(self) -> WorkerState | None:
-        """The first to go of its own accord."""
-        return next((member for member in self._departures if not member.is_innocent), None)
+    def first_failure(self) -> WorkerState | None:
+        """Return the first worker that left for a reason of its own, and not because of another's failure."""
+        return next((member for member in self._departures if not member.is_secondary_failure), None)
 
     def ask_cause(self, reply: Reply, now: float) -> None:
-        self._questions.append((now + _CAUSE_SECONDS, reply))
-        self.answer_questions(now)
+        self._cause_requests.append((now + _CAUSE_SECONDS, reply))
+        self.answer_cause_requests(now)
 
-    def answer_questions(self, now: float) -> None:
-        culprit = self.culprit() if self._questions else None
-        cause = culprit.fault().describe() if culprit and culprit.is_explained(now) else None
-        while self._questions and (cause or self._questions[0][0] <= now):
-            self._questions.pop(0)[1]({"value": cause})
+    def answer_cause_requests(self, now: float) -> None:
+        first_failure = self.first_failure() if self._cause_requests else None
+        cause = first_failure.fault().describe() if first_failure and first_failure.is_explained(now) else None
+        while self._cause_requests and (cause or self._cause_requests[0][0] <= now):
+            self._cause_requests.pop(0)[1]({"value": cause})
 
     def abort(self, reason: str, text: str, rank: int | None = None) -> None:
-        """Make the ranks raise. With `rank`, only in the process sets that it belongs to."""
+        """Make the ranks raise. If `rank` is given, only the process sets that contain it are aborted."""
         for member in self.members:
             member.send({"type": "abort", "key": self.key, "reason": reason, "text": text, "rank": rank})
 
     def review(self, now: float) -> None:
-        self.answer_questions(now)
+        self.answer_cause_requests(now)
         if not self._limits.is_checked or now < self._quiet_until:
             return
         statuses = {
@@ -76,12 +81,12 @@ class Generation:
         if stuck := graph.deadlocked(_DEADLOCK_SECONDS):
             self._give_up(DEADLOCK, diagnosis.explain_deadlock(self.members, stuck, now), [], now)
         elif stuck := graph.deadlocked(_RELEASE_SECONDS):
-            self._release_soft_waits(stuck, statuses)
+            self._release_withdrawable_waits(stuck, statuses)
         else:
             self._check_lateness(graph, statuses, now)
 
-    def _release_soft_waits(self, stuck: set[int], statuses: dict[int, Status]) -> None:
-        """A planner sees its own process set only, and must be told of a member that is blocked in another."""
+    def _release_withdrawable_waits(self, stuck: set[int], statuses: dict[int, Status]) -> None:
+        """Tell planners about members that are blocked in another process set, which they cannot see by themselves."""
         groups = {wait.group for rank in stuck for wait in statuses[rank].waits if is_withdrawable(wait.rule)}
         for rank in stuck if groups else ():
             for group in groups - {wait.group for wait in statuses[rank].waits}:
@@ -89,7 +94,7 @@ class Generation:
 
     def _check_lateness(self, graph: WaitGraph, statuses: dict[int, Status], now: float) -> None:
         limits = self._limits
-        least = min(filter(None, (limits.warning, limits.shutdown)), default=float("inf"))
+        least = min(filter(None, (limits.warning, limits.shutdown)), default=math.inf)
         longest = {rank: max(s.waits, key=lambda wait: wait.seconds) for rank, s in statuses.items() if s.waits}
         seconds = max((wait.seconds for wait in longest.values()), default=0.0)
         if not statuses:
@@ -102,24 +107,26 @@ class Generation:
         late = graph.late(waits.values())
         if any(wait.key == NEXT_GENERATION for wait in waits.values()):
             late = {rank for rank in late if not self.members[rank].is_gone}
-            if not late:  # the survivors are too few, which is for the launcher to report
+            if not late:  # There are too few survivors, and the launcher reports that.
                 return
         if 0 < limits.shutdown <= seconds:
-            ending = f"That is past the stall limit of {limits.shutdown:g} s."
-            self._give_up(STALL, diagnosis.explain_stall(self.members, waits, late, now, ending), sorted(late), now)
+            outcome = f"That is past the stall limit of {limits.shutdown:g} s."
+            self._give_up(STALL, diagnosis.explain_stall(self.members, waits, late, now, outcome), sorted(late), now)
         elif 0 < self._warn_at <= seconds:
             self._warn_at = 2 * seconds
-            ending = f"The job gives up at {limits.shutdown:g} s." if limits.shutdown else "The job goes on."
-            self._publish(Notice(diagnosis.explain_stall(self.members, waits, late, now, ending)))
+            outcome = (
+                f"The job gives up at {limits.shutdown:g} s." if 0 < limits.shutdown < math.inf else "The job goes on."
+            )
+            self._publish(Notice(diagnosis.explain_stall(self.members, waits, late, now, outcome)))
 
     def _check_silence(self, now: float) -> None:
-        """When no rank is heard from, none can say that it waits."""
+        """Warn if every rank is silent, since none of them can then report that it is waiting."""
         seconds = now - max(member.heard_at for member in self.members)
         if 0 < self._warn_at <= seconds:
             self._warn_at = 2 * seconds
             self._publish(Notice(diagnosis.explain_silence(self.members, seconds, now)))
 
     def _give_up(self, reason: str, text: str, late: list[int], now: float) -> None:
-        self._quiet_until = now + _DEADLOCK_SECONDS  # until the heartbeats no longer show these waits
+        self._quiet_until = now + _DEADLOCK_SECONDS  # Skip the checks until the heartbeats no longer show these waits.
         self._publish(Stuck(text, reason == DEADLOCK, [self.members[rank].worker for rank in late]))
         self.abort(reason, text)

@@ -1,4 +1,4 @@
-"""The coordinator's watch over a job: who is there, who went first, and who must be told."""
+"""The health monitor, which tracks the live workers, finds the first failure, and tells the other workers about it."""
 
 from __future__ import annotations
 
@@ -19,32 +19,32 @@ _SILENCE_REPEAT_SECONDS = 1.0
 
 class Monitor:
     def __init__(self, publish: Callable[[Event], None], on_loss: Callable[[int], None]) -> None:
-        """`on_loss` hears of each worker that will take no further part."""
+        """`on_loss` is called for each worker that will take no further part."""
         self._publish, self._on_loss = publish, on_loss
         self.is_elastic = False
         self._workers: dict[int, WorkerState] = {}
-        self._generations: dict[int, Generation] = {}  # each worker's latest
+        self._generations: dict[int, Generation] = {}  # each worker's latest generation
         self._latest: Generation | None = None
         self._unexplained: set[WorkerState] = set()
         self._lost: set[int] = set()
         self._reviewed_at = self._listened_at = time.monotonic()
 
-    def attendance(self, worker: int) -> WorkerState:
+    def state_of(self, worker: int) -> WorkerState:
         if worker not in self._workers:
             self._workers[worker] = WorkerState(worker)
         return self._workers[worker]
 
-    def greet(self, worker: int, pid: int, send: Callable[[Message], None]) -> None:
-        """A worker's command may run several programs in turn."""
-        member = self.attendance(worker)
+    def register(self, worker: int, pid: int, send: Callable[[Message], None]) -> None:
+        """Record a worker's new connection. It may have several in turn, if its command runs several programs."""
+        member = self.state_of(worker)
         member.pid, member.send, member.heard_at = pid, send, time.monotonic()
         if member.exit is None:
-            member.dropped_at = member.error = member.parting = None
+            member.dropped_at = member.error = member.leave_reason = None
             self._unexplained.discard(member)
             self._lost.discard(worker)
 
-    def hear(self, worker: int, message: Message, reply: Reply) -> None:
-        kind, member, now = message["type"], self.attendance(worker), time.monotonic()
+    def handle_message(self, worker: int, message: Message, reply: Reply) -> None:
+        kind, member, now = message["type"], self.state_of(worker), time.monotonic()
         member.heard_at = now
         if "status" in message:
             member.status = Status.from_json(message["status"])
@@ -53,11 +53,11 @@ class Monitor:
         elif kind == "enter":
             self._enter(member, message)
         elif kind == "leave":
-            member.parting = message["how"]
+            member.leave_reason = message["how"]
             self._note_departure(member)
         elif kind == "raised":
             member.error = Error(*message["error"])
-            self._lose(member, is_news=True)
+            self._lose(member, is_unreported=True)
         elif kind == "broken" and self._generations[worker].key == message["key"]:
             self._generations[worker].abort(LOST, message["text"])
         elif kind == "cause":
@@ -65,25 +65,25 @@ class Monitor:
             self._generations[worker].ask_cause(reply, now)
 
     def link_dropped(self, worker: int) -> None:
-        member = self.attendance(worker)
+        member = self.state_of(worker)
         was_expected, member.dropped_at = member.is_gone, time.monotonic()
         self._note_departure(member)
         if not was_expected:
             self._unexplained.add(member)
 
     def exited(self, worker: int, how: str, succeeded: bool) -> None:
-        member = self.attendance(worker)
+        member = self.state_of(worker)
         member.exit = member.exit or how
         self._unexplained.discard(member)
         if succeeded:
             self._note_departure(member)
         else:
-            self._lose(member, is_news=False)
+            self._lose(member, is_unreported=False)
 
     def blame(self, worker: int) -> Fault:
-        member, generation = self.attendance(worker), self._generations.get(worker)
-        culprit = generation.culprit() if generation and member.is_innocent else None
-        return (culprit or member).fault()
+        member, generation = self.state_of(worker), self._generations.get(worker)
+        first_failure = generation.first_failure() if generation and member.is_secondary_failure else None
+        return (first_failure or member).fault()
 
     def describe_progress(self) -> str:
         tables = [diagnosis.describe_progress(each.members, time.monotonic()) for each in self._live_generations()]
@@ -93,17 +93,17 @@ class Monitor:
         return describe_usage(self._latest.members if self._latest else [])
 
     def review(self) -> bool:
-        """Return whether a review was due."""
+        """Check for lost, silent and stalled workers, unless that was done recently. Return whether it was done now."""
         now = time.monotonic()
         if (pause := now - self._reviewed_at) < REVIEW_SECONDS:
             return False
         self._reviewed_at = now
-        if pause > diagnosis.SILENT_SECONDS:  # this process was suspended, so the silence is not the workers'
+        if pause > diagnosis.SILENT_SECONDS:  # This process was suspended, so the silence is not the workers' fault.
             for member in self._workers.values():
                 member.heard_at, member.status = now, member.status.without_waits()
         for member in [each for each in self._unexplained if each.is_explained(now)]:
             self._unexplained.remove(member)
-            self._lose(member, is_news=True)
+            self._lose(member, is_unreported=True)
         for generation in self._live_generations():
             generation.review(now)
         if now - self._listened_at >= _SILENCE_REPEAT_SECONDS:
@@ -122,32 +122,36 @@ class Monitor:
         known = (self._generations.get(worker) for worker in workers)
         generation = next((each for each in known if each and each.key == key), None)
         if generation is None:
-            members = [self.attendance(worker) for worker in workers]
+            members = [self.state_of(worker) for worker in workers]
             generation = Generation(key, members, StallLimits(*message["limits"]), self._publish)
         for worker in workers:
             self._generations.setdefault(worker, generation)
         self._generations[member.worker] = self._latest = generation
         generation.entered.add(member.worker)
         member.rank, member.host = workers.index(member.worker), message["host"]
-        member.parting, member.has_seen_a_loss, member.status = None, False, member.status.without_waits()
-        for lost in self._lost.intersection(workers):  # since the ranks met
+        member.leave_reason, member.has_seen_a_loss, member.status = None, False, member.status.without_waits()
+        for lost in self._lost.intersection(workers):  # These workers were lost after the rendezvous.
             generation.note_departure(self._workers[lost])
             generation.abort(LOST, self._workers[lost].fault().describe())
 
     def _note_departure(self, member: WorkerState) -> None:
         if generation := self._generations.get(member.worker):
             generation.note_departure(member)
-            generation.answer_questions(time.monotonic())
+            generation.answer_cause_requests(time.monotonic())
 
-    def _lose(self, member: WorkerState, is_news: bool) -> None:
-        """`is_news` says that the launcher does not know yet."""
+    def _lose(self, member: WorkerState, is_unreported: bool) -> None:
+        """Abort the operations that need this worker.
+
+        `is_unreported` says that the launcher does not know of it yet.
+        """
         self._note_departure(member)
         if member.worker in self._lost:
             return
         self._lost.add(member.worker)
-        if is_news:
+        if is_unreported:
             self._publish(Failed(member.fault()))
-        # On this word, and not on a socket error: a forked loader worker keeps a dead rank's sockets open.
+        # Ranks need this message and cannot rely on socket errors, because a forked DataLoader worker keeps a dead
+        # rank's sockets open.
         text = self.blame(member.worker).describe()
         for generation in self._live_generations():
             if member in generation.members:

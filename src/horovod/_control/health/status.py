@@ -16,9 +16,9 @@ class Usage(NamedTuple):
 
     steps: int = 0
     seconds: float = 0.0
-    transfer: float = 0.0  # that the thread was blocked for, copies included
+    transfer: float = 0.0  # the time blocked in transfers, copies included
     waiting: float = 0.0
-    calls: int = 0  # of the user's own
+    calls: int = 0  # the collectives that the user's code called directly
     path: str = ""
     could_use_powersgd: bool = False
     has_gpu_work: bool = False
@@ -43,8 +43,9 @@ class Status(NamedTuple):
     waiting_share: float = 0.0
     where: str = ""  # the training thread's place in the user's code
     waits: Sequence[Wait] = ()
-    asked: Mapping[str, Sequence[str]] = {}  # the keys of all that is pending, by group, once a wait is long
-    blocked_seconds: float = 0.0  # for which nothing on this rank could have made a new request
+    # The keys of all pending requests, by process set. They are sent only once a wait is long.
+    asked: Mapping[str, Sequence[str]] = {}
+    blocked_seconds: float = 0.0  # how long no thread of this rank could have made a new request
     usage: Usage = Usage()
 
     @classmethod

@@ -10,7 +10,7 @@ from horovod._control.health.status import GLOO_ON_ONE_HOST, LINK, Usage
 from horovod._control.health.worker_state import WorkerState
 
 _NEGLIGIBLE_SHARE = 0.1
-_MANY_CALLS = 10  # in a step
+_MANY_CALLS = 10  # collectives in one step
 _MOST_ROWS = 16
 _HOST_TIME = (
     "This is host time. The host does not wait for the GPU's kernels, so their time counts wherever the script next "

@@ -1,4 +1,4 @@
-"""Who waits for whom. It is pure: `statuses` has an item for each rank that was heard from a moment ago."""
+"""The wait-for graph of a job's ranks. It is computed only from the statuses of those with a recent heartbeat."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class WaitGraph:
         self._missing: dict[tuple[str, str], frozenset[int]] = {}
 
     def missing_from(self, wait: Wait) -> frozenset[int]:
-        """The ranks without which a wait cannot end."""
+        """Return the ranks that have not yet joined the operation that this wait is for."""
         if wait.key == OWN_GPU:
             return frozenset()
         if (key := (wait.group, wait.key)) not in self._missing:
@@ -36,15 +36,15 @@ class WaitGraph:
     def deadlocked(self, seconds: float) -> set[int]:
         """The ranks that have been blocked for `seconds`, and that no running rank could ever release."""
         stuck = {rank for rank, status in self._statuses.items() if status.blocked_seconds >= seconds}
-        while hopeful := {
-            rank for rank in stuck if not all(self._is_hopeless(wait, stuck) for wait in self._statuses[rank].waits)
+        while releasable := {
+            rank for rank in stuck if not all(self._cannot_end(wait, stuck) for wait in self._statuses[rank].waits)
         }:
-            stuck -= hopeful
+            stuck -= releasable
         return stuck
 
-    def _is_hopeless(self, wait: Wait, stuck: set[int]) -> bool:
+    def _cannot_end(self, wait: Wait, stuck: set[int]) -> bool:
         if is_withdrawable(wait.rule) and not stuck.issuperset(ranks_of(wait.group, self._size)):
-            return False  # the planner withdraws it when the last member blocks
+            return False  # The planner withdraws this request when the last member blocks.
         return not stuck.isdisjoint(self.missing_from(wait))
 
     def late(self, waits: Collection[Wait]) -> set[int]:
@@ -55,8 +55,8 @@ class WaitGraph:
         reached, frontier = set(direct), list(direct)
         while frontier:
             for wait in self._waits_of(frontier.pop()):
-                frontier += (news := self.missing_from(wait) - reached)
-                reached |= news
+                frontier += (found := self.missing_from(wait) - reached)
+                reached |= found
         return {rank for rank in reached if not self._waits_of(rank)} or direct
 
     def _waits_of(self, rank: int) -> Collection[Wait]:

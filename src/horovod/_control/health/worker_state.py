@@ -1,4 +1,4 @@
-"""What the coordinator knows about one worker, and about how it went away."""
+"""What the coordinator knows about one worker, including how it ended."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from horovod._control.health.status import Status
 from horovod._control.rpc import Message
 
-# After a link drops, the launcher's word on why is usually a few milliseconds behind.
+# After a link drops, the launcher's report of the exit usually follows within a few milliseconds.
 EXPLANATION_SECONDS = 0.5
 
 
@@ -19,7 +19,7 @@ class Error(NamedTuple):
     kind: str  # the name of its type
     summary: str
     traceback: str
-    is_consequence: bool  # of another worker's going, or of a stall
+    is_consequence: bool  # whether a stall, or the loss of another worker, caused it
 
 
 class Fault(NamedTuple):
@@ -46,31 +46,31 @@ class WorkerState:
     heard_at: float = 0.0
     dropped_at: float | None = None  # when its link ended
     error: Error | None = None
-    parting: str | None = None  # its own word on leaving
-    exit: str | None = None  # the launcher's word
+    leave_reason: str | None = None  # what the worker itself said on leaving
+    exit: str | None = None  # how the launcher saw it end
     has_seen_a_loss: bool = False
 
     @property
     def is_gone(self) -> bool:
-        return self.dropped_at is not None or bool(self.error or self.parting or self.exit)
+        return self.dropped_at is not None or bool(self.error or self.leave_reason or self.exit)
 
     @property
-    def is_innocent(self) -> bool:
-        """Whether its going follows from another's."""
+    def is_secondary_failure(self) -> bool:
+        """Whether this worker ended because another one failed."""
         return self.error.is_consequence if self.error else self.has_seen_a_loss
 
     def is_explained(self, now: float) -> bool:
         has_waited = self.dropped_at is not None and now - self.dropped_at >= EXPLANATION_SECONDS
-        return has_waited or bool(self.error or self.parting or self.exit)
+        return has_waited or bool(self.error or self.leave_reason or self.exit)
 
     def fault(self) -> Fault:
         steps = self.status.steps
         after = f", after {steps} step{'s' * (steps != 1)}" if steps else ""
         if self.error:
             how = f"raised {self.error.summary}"
-        elif self.parting:
+        elif self.leave_reason:
             # The launcher knows the exit code, but may itself have killed a worker that was slow to go.
-            how = (self.exit if self.exit and self.exit.startswith(self.parting) else self.parting) + after
+            how = (self.exit if self.exit and self.exit.startswith(self.leave_reason) else self.leave_reason) + after
         else:
             how = self.exit or "lost its connection to the job: it was killed, or its host or link is down"
         return Fault(self.worker, self.rank, self.host, how, steps, self.error)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import socket
+from collections.abc import Iterable
+
+LOOPBACK = "127.0.0.1"
 
 
 def is_loopback(address: str) -> bool:
@@ -15,7 +19,7 @@ def is_loopback(address: str) -> bool:
 
 def interface_addresses() -> dict[str, list[str]]:
     """The usable addresses of each interface that is up, IPv4 first."""
-    import psutil  # only jobs on several hosts pay for it
+    import psutil  # Only jobs on several hosts need this import.
 
     states = psutil.net_if_stats()
     return {
@@ -47,3 +51,45 @@ def address_of(interfaces: str) -> str:
             return addresses[0]
     choices = ", ".join(f"{name} ({addresses[0]})" for name, addresses in known.items())
     raise LookupError(f"no network interface {interfaces!r} is up with an address; choose from {choices}")
+
+
+def is_this_host(name: str) -> bool:
+    if is_loopback(name.lower()) or name.lower() == socket.gethostname().lower():
+        return True
+    try:
+        found = {str(entry[4][0]) for entry in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)}
+    except (OSError, UnicodeError):
+        return False
+    return any(map(is_loopback, found)) or not found.isdisjoint(own_addresses())
+
+
+def route_to(address: str) -> list[str]:
+    """Return the local address that routes to a numeric address, in a list that may be empty. Nothing is sent."""
+    with contextlib.suppress(OSError, UnicodeError):
+        family, kind, _, _, target = socket.getaddrinfo(address, 9, 0, socket.SOCK_DGRAM, 0, socket.AI_NUMERICHOST)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return [local_end(probe)]
+    return []
+
+
+def local_end(connection: socket.socket) -> str:
+    return str(connection.getsockname()[0]).removeprefix("::ffff:")
+
+
+def outward_addresses(likely: Iterable[str]) -> list[str]:
+    """Return this host's non-loopback addresses, the likely ones first.
+
+    Hints that are not its own (NAT) are dropped.
+    """
+    own = [address for address in own_addresses() if not is_loopback(address)]
+    return [address for address in dict.fromkeys([*likely, *own]) if address in own]
+
+
+def interface_problem(interfaces: str) -> str:
+    try:
+        if interfaces:
+            address_of(interfaces)
+    except LookupError as error:
+        return f"{error}, and give it to --network-interface"
+    return ""

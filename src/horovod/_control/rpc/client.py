@@ -1,4 +1,4 @@
-"""A worker's line to the coordinator."""
+"""A worker's connection to the coordinator."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from horovod._control.rpc import wire
 
 
 def for_at_most(seconds: float) -> Callable[[], None]:
-    """A `keep_waiting` that raises TimeoutError once this long has passed from now."""
+    """Return a `keep_waiting` callback that raises TimeoutError once this many seconds have passed."""
     deadline = time.monotonic() + seconds
 
     def keep_waiting() -> None:
@@ -26,7 +26,7 @@ def for_at_most(seconds: float) -> Callable[[], None]:
 
 
 class Client:
-    """Safe from several threads. Raises ConnectionError when the coordinator refuses, or is gone."""
+    """A connection that several threads can share. Raises ConnectionError if the coordinator refuses, or is gone."""
 
     def __init__(self, credentials: Credentials, worker: int, address: str | None = None) -> None:
         self.credentials, self.worker, self._pid = credentials, worker, os.getpid()
@@ -36,8 +36,10 @@ class Client:
         self._ids = itertools.count()
         self._replies: dict[int, queue.SimpleQueue[wire.Message]] = {}
         self._loss: str | None = None
-        self.handlers: dict[str, Callable[[wire.Message], None]] = {}  # for what is no reply, by type
-        self.on_loss: Callable[[str], None] = lambda _: None  # unless the coordinator said goodbye
+        # handlers for messages other than replies, by type
+        self.handlers: dict[str, Callable[[wire.Message], None]] = {}
+        # This is called if the link breaks before the coordinator has said goodbye.
+        self.on_loss: Callable[[str], None] = lambda _: None
         self._link.probe_when_idle()
         self.tell("hello", worker=worker, pid=os.getpid())
         threading.Thread(target=self._listen, name="roundel-control", daemon=True).start()

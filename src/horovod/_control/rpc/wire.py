@@ -13,22 +13,24 @@ import os
 import select
 import selectors
 import socket
-import struct
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from horovod._control import FrameDecoder, encode_frame
+
 MAX_MESSAGE_BYTES = 16 * 2**20
-TICK_SECONDS = 0.05  # how often a wait looks up to see whether it should go on
+TICK_SECONDS = 0.05  # how often a wait checks whether it should continue
 
 _NONCE_BYTES = 16
 _PROOF_BYTES = 32
-_HEADER = struct.Struct(f"!I{_PROOF_BYTES}s")
+_CHUNK_BYTES = 1 << 18
 _HANDSHAKE_SECONDS = 10.0
 _DEAD_LINK_SECONDS = 12
-_MAX_STRANGERS = 256
+_MAX_UNAUTHENTICATED = 256
 
 Message = dict[str, Any]
 Reply = Callable[[Message], None]
@@ -36,7 +38,7 @@ _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def _close_inherited_sockets() -> None:
-    # A forked loader worker would otherwise hide its parent's death from the other end.
+    # A forked DataLoader worker would otherwise keep the sockets open, and hide its parent's death from the peer.
     for connection in list(_sockets):
         connection.close()
 
@@ -58,7 +60,8 @@ class Link:
         self.socket = connection
         self._send_key, self._receive_key = send_key, receive_key
         self._sent = self._received = 0
-        self._inbox = bytearray()
+        self._decoder = FrameDecoder(_PROOF_BYTES + MAX_MESSAGE_BYTES)
+        self._unread: deque[bytes] = deque()  # frames that arrived after the end of a blob
         self._send_lock = threading.Lock()
 
     def send_frame(self, body: bytes, wait_for_room: Callable[[], object] | None = None) -> None:
@@ -66,7 +69,7 @@ class Link:
         if len(body) > MAX_MESSAGE_BYTES:
             raise ConnectionError(f"a control message of {len(body)} bytes is over the limit of {MAX_MESSAGE_BYTES}")
         with self._send_lock:
-            rest = memoryview(_HEADER.pack(len(body), self._tag(self._send_key, self._sent, body)) + body)
+            rest = memoryview(encode_frame(self._tag(self._send_key, self._sent, body), body))
             self._sent += 1
             stalled = 0.0
             while rest:
@@ -80,7 +83,7 @@ class Link:
                         if stalled > _HANDSHAKE_SECONDS:
                             raise TimeoutError("the peer does not read") from None
 
-    def send_patiently(self, body: bytes) -> None:
+    def send_blocking(self, body: bytes) -> None:
         """Send `body`, however long the peer does not read."""
         self.send_frame(body, lambda: self.wait(select.POLLOUT, TICK_SECONDS))
 
@@ -92,22 +95,41 @@ class Link:
             return []
         if not data:
             raise ConnectionResetError("the peer closed the connection")
-        inbox, frames = self._inbox, []
-        inbox += data
-        while len(inbox) >= _HEADER.size:
-            length, tag = _HEADER.unpack_from(inbox)
-            if length > MAX_MESSAGE_BYTES:
-                raise ConnectionError(f"a control message of {length} bytes is over the limit of {MAX_MESSAGE_BYTES}")
-            end = _HEADER.size + length
-            if len(inbox) < end:
-                break
-            body = bytes(inbox[_HEADER.size : end])
-            del inbox[:end]
+        frames = []
+        for frame in self._decoder.feed(data):
+            tag, body = frame[:_PROOF_BYTES], frame[_PROOF_BYTES:]
             if not hmac.compare_digest(tag, self._tag(self._receive_key, self._received, body)):
                 raise ConnectionError("a control message failed authentication")
             self._received += 1
             frames.append(body)
         return frames
+
+    def wait_for_frames(self, timeout: float | None = None) -> list[bytes]:
+        """Return at least one frame. Raises TimeoutError if no byte arrives for `timeout` seconds."""
+        while not (frames := self.receive_frames()):
+            if not self.wait(select.POLLIN, timeout):
+                raise TimeoutError(f"no word from it for {timeout:g} s")
+        return frames
+
+    def send_chunks(self, data: bytes) -> None:
+        """Send `data` in as many frames as it needs."""
+        for start in range(0, len(data), _CHUNK_BYTES):
+            self.send_blocking(data[start : start + _CHUNK_BYTES])
+
+    def send_blob(self, data: bytes = b"") -> None:
+        """Send a value of any size, as a run of frames that ends with an empty one."""
+        self.send_chunks(data)
+        self.send_blocking(b"")
+
+    def receive_blob(self) -> bytearray:
+        """Wait for the value of one send_blob()."""
+        blob = bytearray()
+        while True:
+            if not self._unread:
+                self._unread.extend(self.wait_for_frames())
+            if not (frame := self._unread.popleft()):
+                return blob
+            blob += frame
 
     def send(self, message: Message) -> None:
         self.send_frame(json.dumps(message).encode())
@@ -118,9 +140,11 @@ class Link:
         return [json.loads(frame) for frame in self.receive_frames()]
 
     def probe_when_idle(self, is_always_read: bool = True) -> None:
-        """Break if the other host stops answering. Its kernel answers, so a busy or stopped process is no matter.
+        """Enable TCP keepalive, so that the link breaks if the other host stops answering.
 
-        A limit on unanswered data also ends a link whose reader lets its buffer fill, hence `is_always_read`.
+        The peer's kernel answers the probes, so a busy or stopped process does not break the link. With
+        `is_always_read`, unacknowledged data times out too. Pass False if the peer may let its receive buffer fill up,
+        because that would trigger the same timeout.
         """
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         limit = _DEAD_LINK_SECONDS * 1000 * is_always_read
@@ -138,13 +162,13 @@ class Link:
             self.socket.shutdown(socket.SHUT_WR)
         self.socket.close()
 
-    def wait(self, events: int, timeout: float) -> bool:
+    def wait(self, events: int, timeout: float | None) -> bool:
         """Whether any of these poll events came in time."""
         if self.socket.fileno() < 0:
             raise ConnectionAbortedError("the connection is closed")
         poller = select.poll()
         poller.register(self.socket, events)
-        return bool(poller.poll(timeout * 1000))
+        return bool(poller.poll(None if timeout is None else timeout * 1000))
 
     @staticmethod
     def _tag(key: bytes, position: int, body: bytes) -> bytes:
@@ -160,7 +184,7 @@ def connect(host: str, port: int, secret: str, timeout: float = _HANDSHAKE_SECON
             nonces = challenge + os.urandom(_NONCE_BYTES)
             connection.sendall(nonces[_NONCE_BYTES:] + _derive(secret, b"caller", nonces))
             proof = _read_exactly(stream.read, _PROOF_BYTES)
-        if not hmac.compare_digest(proof, _derive(secret, b"gate", nonces)):
+        if not hmac.compare_digest(proof, _derive(secret, b"listener", nonces)):
             raise PermissionError(f"{host}:{port} holds a different job secret")
     except BaseException:
         connection.close()
@@ -184,9 +208,9 @@ def listen(host: str, port: int = 0) -> socket.socket:
 
 
 class Listener:
-    """A listening socket that turns callers who know the secret into links. It never blocks on one who does not.
+    """A listening socket that turns callers who know the secret into links. Other callers cannot block it.
 
-    It puts its sockets into `selector`, each with the function to call when it is readable.
+    It registers its sockets with `selector`, each with the function to call when it is readable.
     """
 
     def __init__(
@@ -197,55 +221,55 @@ class Listener:
         _sockets.add(self._listener)
         self.port: int = self._listener.getsockname()[1]
         self._secret, self._selector, self._admit = secret, selector, admit
-        self._strangers: dict[socket.socket, tuple[float, bytearray]] = {}
+        self._unauthenticated: dict[socket.socket, tuple[float, bytearray]] = {}
         selector.register(self._listener, selectors.EVENT_READ, self._accept)
 
     def close(self) -> None:
-        for connection in list(self._strangers):
-            self._dismiss(connection)
+        for connection in list(self._unauthenticated):
+            self._reject(connection)
         self._selector.unregister(self._listener)
         self._listener.close()
 
     def _accept(self) -> None:
         now = time.monotonic()
-        for oldest, (since, _) in list(self._strangers.items()):
-            if len(self._strangers) < _MAX_STRANGERS and now - since < _HANDSHAKE_SECONDS:
+        for oldest, (since, _) in list(self._unauthenticated.items()):
+            if len(self._unauthenticated) < _MAX_UNAUTHENTICATED and now - since < _HANDSHAKE_SECONDS:
                 break
-            self._dismiss(oldest)
+            self._reject(oldest)
         try:
             connection, _ = self._listener.accept()
         except OSError:
             return
         connection.setblocking(False)
         challenge = os.urandom(_NONCE_BYTES)
-        self._strangers[connection] = (now, bytearray(challenge))
-        self._selector.register(connection, selectors.EVENT_READ, lambda: self._hear(connection))
-        with contextlib.suppress(OSError):  # the failed read that follows dismisses it
+        self._unauthenticated[connection] = (now, bytearray(challenge))
+        self._selector.register(connection, selectors.EVENT_READ, lambda: self._read_handshake(connection))
+        with contextlib.suppress(OSError):  # If this fails, so does the next read, which closes the connection.
             connection.send(challenge)
 
-    def _hear(self, connection: socket.socket) -> None:
-        if connection not in self._strangers:
+    def _read_handshake(self, connection: socket.socket) -> None:
+        if connection not in self._unauthenticated:
             return
-        heard = self._strangers[connection][1]
+        received = self._unauthenticated[connection][1]
         whole = 2 * _NONCE_BYTES + _PROOF_BYTES
         try:
-            data = connection.recv(whole - len(heard))
-            heard += data
-            if data and len(heard) < whole:
+            data = connection.recv(whole - len(received))
+            received += data
+            if data and len(received) < whole:
                 return
-            nonces = bytes(heard[: 2 * _NONCE_BYTES])
-            known = hmac.compare_digest(heard[2 * _NONCE_BYTES :], _derive(self._secret, b"caller", nonces))
-            connection.send(_derive(self._secret, b"gate", nonces) if known else bytes(_PROOF_BYTES))
+            nonces = bytes(received[: 2 * _NONCE_BYTES])
+            known = hmac.compare_digest(received[2 * _NONCE_BYTES :], _derive(self._secret, b"caller", nonces))
+            connection.send(_derive(self._secret, b"listener", nonces) if known else bytes(_PROOF_BYTES))
         except OSError:
             known = False
         if not known:
-            self._dismiss(connection)
+            self._reject(connection)
             return
-        del self._strangers[connection]
+        del self._unauthenticated[connection]
         self._selector.unregister(connection)
         self._admit(Link(connection, _derive(self._secret, b"down", nonces), _derive(self._secret, b"up", nonces)))
 
-    def _dismiss(self, connection: socket.socket) -> None:
-        del self._strangers[connection]
+    def _reject(self, connection: socket.socket) -> None:
+        del self._unauthenticated[connection]
         self._selector.unregister(connection)
         connection.close()

@@ -1,0 +1,28 @@
+"""The agent: one process on each host that starts, signals and reaps the workers there.
+
+It starts with `python -S`, so these modules import only the standard library at the top.
+"""
+
+from horovod.runner._agent.protocol import (
+    HEARTBEAT_SECONDS,
+    READ_SIZE,
+    SILENCE_SECONDS,
+    AgentMessage,
+    AgentReady,
+    Exited,
+    Frozen,
+    Heartbeat,
+    Interrupt,
+    MessageDecoder,
+    Output,
+    PreflightRequest,
+    PreflightResult,
+    Probe,
+    Signal,
+    Start,
+    StartFailed,
+    Stop,
+    encode_message,
+)
+from horovod.runner._agent.resources import free_port, sweep_shared_memory
+from horovod.runner._agent.worker import worker_environment

@@ -1,0 +1,108 @@
+"""Tracking and ending every descendant of this process, including those that detach as daemons.
+
+Adopting orphans and dying with the parent are Linux features. On other systems, a process whose parent has exited is
+reached only through its process group.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import time
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import psutil
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_POLL_SECONDS = 0.01
+_TERMINATE_SECONDS = 2.0
+# A process that is stuck in a device driver survives SIGKILL, so we stop waiting for it after this long.
+_KILL_SECONDS = 10.0
+
+_libc = ctypes.CDLL(None)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant that loses its own, so that a daemon stays in this tree."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with(parent: int) -> None:
+    """Have the kernel kill this process, just forked, when `parent` ends."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def signal_group(group: int, number: int) -> bool:
+    """Signal a process group, and return whether it has any member."""
+    try:
+        os.killpg(group, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
+def reap() -> dict[int, int]:
+    """Reap the children that have ended. Return each one's exit code, or minus its signal number, by pid."""
+    ended = {}
+    with contextlib.suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+    return ended
+
+
+def end_descendants() -> None:
+    """Ask every descendant to end, kill those that do not, and reap them."""
+    if not _has_children():
+        return
+    _signal_descendants(signal.SIGTERM)
+    _signal_descendants(signal.SIGCONT)
+    kill_at = time.monotonic() + _TERMINATE_SECONDS
+    while _has_children() and time.monotonic() < kill_at + _KILL_SECONDS:
+        if time.monotonic() >= kill_at:
+            _signal_descendants(signal.SIGKILL)  # This is repeated, because a process can fork after it was listed.
+        time.sleep(_POLL_SECONDS)
+
+
+def is_stopped_descendant(pid: int) -> bool:
+    """Return whether a signal has stopped this descendant. A stop in a debugger does not count."""
+    import psutil
+
+    try:
+        return any(each.pid == pid and each.status() == psutil.STATUS_STOPPED for each in _descendants())
+    except psutil.Error:
+        return False
+
+
+def _has_children() -> bool:
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _signal_descendants(number: int) -> None:
+    import psutil
+
+    for process in _descendants():
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def _descendants() -> list[psutil.Process]:
+    import psutil  # A job that leaves no process behind ends faster without this import.
+
+    return psutil.Process().children(recursive=True)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

@@ -1,0 +1,234 @@
+"""The agent's main loop, which owns a job's workers on one host.
+
+It reads requests from stdin and writes reports to stdout. When stdin closes or heartbeats stop, it ends the job on this
+host. It runs as two processes, a guard and its child, so that either can clean up if the other is killed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import select
+import signal
+import sys
+import time
+from collections import deque
+
+from horovod._control import EventLoop
+from horovod.runner._agent import process_tree, resources
+from horovod.runner._agent.protocol import (
+    HEARTBEAT_SECONDS,
+    READ_SIZE,
+    SILENCE_SECONDS,
+    AgentMessage,
+    AgentReady,
+    Exited,
+    Frozen,
+    Heartbeat,
+    MessageDecoder,
+    Output,
+    PreflightRequest,
+    Probe,
+    Signal,
+    Start,
+    Stop,
+    encode_message,
+)
+from horovod.runner._agent.worker import Worker, explain_start_failure
+
+_STREAMS = ("stdout", "stderr")
+_LARGEST_PIPE_BYTES = 1 << 20
+
+
+class LauncherConnection:
+    """The agent's stdin and stdout.
+
+    It keeps reading while a write is blocked, to tell a slow launcher from a lost one.
+    """
+
+    STDIN, STDOUT = 0, 1
+
+    def __init__(self) -> None:
+        self.requests: deque[AgentMessage] = deque()
+        self.is_connected = True
+        # The longest wait between calls of keep_alive(). It is None until the first heartbeat arrives.
+        self.poll_interval: float | None = None
+        self._decoder = MessageDecoder()
+        self._heard_at = self._sent_at = time.monotonic()
+        for descriptor in (self.STDIN, self.STDOUT):
+            os.set_blocking(descriptor, False)
+
+    def receive(self) -> None:
+        """Queue the requests that have arrived, and disconnect if the launcher is gone or silent."""
+        try:
+            data = os.read(self.STDIN, READ_SIZE)
+        except BlockingIOError:
+            if self.poll_interval and time.monotonic() - self._heard_at > SILENCE_SECONDS:
+                self.is_connected = False
+            return
+        except ConnectionError:
+            data = b""
+        self._heard_at = time.monotonic()
+        self.is_connected &= bool(data)
+        for request in self._decoder.feed(data):
+            if isinstance(request, Heartbeat):
+                self.poll_interval = HEARTBEAT_SECONDS / 2
+            else:
+                self.requests.append(request)
+
+    def keep_alive(self) -> None:
+        if self.poll_interval:
+            self.receive()
+            if time.monotonic() - self._sent_at > HEARTBEAT_SECONDS:
+                self.send(Heartbeat())
+
+    def send(self, message: AgentMessage) -> None:
+        unsent = memoryview(encode_message(message))
+        while unsent and self.is_connected:
+            try:
+                unsent = unsent[os.write(self.STDOUT, unsent) :]
+            except BlockingIOError:
+                select.select([self.STDIN], [self.STDOUT], [], self.poll_interval)
+                self.receive()
+            except ConnectionError:
+                self.is_connected = False
+        self._sent_at = time.monotonic()
+
+
+class Agent:
+    """Starts, signals and reaps workers. It has one thread, so it is safe to run Python between fork and exec."""
+
+    def __init__(self, guard_pipe: int) -> None:
+        self._workers: dict[int, Worker] = {}
+        self._pipes: dict[int, tuple[int, str]] = {}
+        self._launcher = LauncherConnection()
+        self._serving = True
+        self._loop = EventLoop()
+        self._wakeups = _wake_on_child_exit()
+        self._loop.add_reader(LauncherConnection.STDIN, self._launcher.receive)
+        self._loop.add_reader(self._wakeups, self._reap)
+        self._loop.add_reader(guard_pipe, self._stop)
+
+    def serve(self) -> None:
+        try:
+            ssh = os.environ.get("SSH_CONNECTION", "")
+            self._launcher.send(
+                AgentReady(resources.machine_name(), resources.usable_cores(), resources.free_port(), ssh)
+            )
+            while self._serving and self._launcher.is_connected:
+                self._loop.run_once(0 if self._launcher.requests else self._launcher.poll_interval)
+                self._launcher.keep_alive()
+                self._handle_requests()
+        finally:
+            process_tree.end_descendants()
+        for pipe in list(self._pipes):
+            self._drain(pipe)
+
+    def _stop(self) -> None:
+        self._serving = False
+
+    def _handle_requests(self) -> None:
+        while self._launcher.requests:
+            request = self._launcher.requests.popleft()
+            if isinstance(request, Start):
+                self._start(request)
+            elif isinstance(request, Signal) and request.worker in self._workers:
+                self._workers[request.worker].send_signal(signal.Signals[request.name])
+                self._report_exits()
+            elif isinstance(request, Probe) and process_tree.is_stopped_descendant(request.pid):
+                self._launcher.send(Frozen(request.worker, request.seconds))
+            elif isinstance(request, PreflightRequest):
+                # A job on one host has no preflight, and starts faster without this import.
+                from horovod.runner._agent.preflight import run_preflight
+
+                self._launcher.send(run_preflight(request))
+            elif isinstance(request, Stop):
+                self._stop()
+
+    def _start(self, request: Start) -> None:
+        with contextlib.ExitStack() as write_ends:
+            try:
+                stdout, stderr = (self._open_pipe(request.worker, stream, write_ends) for stream in _STREAMS)
+                self._workers[request.worker] = Worker(request, stdout, stderr)
+            except OSError as error:
+                self._launcher.send(explain_start_failure(request, error))
+
+    def _open_pipe(self, worker: int, stream: str, write_ends: contextlib.ExitStack) -> int:
+        read_end, write_end = os.pipe()
+        write_ends.callback(os.close, write_end)
+        os.set_blocking(read_end, False)
+        self._pipes[read_end] = (worker, stream)
+        self._loop.add_reader(read_end, functools.partial(self._forward, read_end))
+        return write_end
+
+    def _forward(self, pipe: int) -> int:
+        """Send the output that is waiting in a pipe to the launcher, and return its length."""
+        if pipe not in self._pipes:
+            return 0
+        try:
+            data = os.read(pipe, READ_SIZE)
+        except BlockingIOError:
+            return 0
+        if data:
+            self._launcher.send(Output(*self._pipes[pipe], data))
+        else:
+            self._loop.remove_reader(pipe)
+            del self._pipes[pipe]
+            os.close(pipe)
+        return len(data)
+
+    def _drain(self, pipe: int) -> None:
+        # The amount is limited, because a grandchild may hold the pipe open and write for ever.
+        remaining = _LARGEST_PIPE_BYTES
+        while remaining > 0 and (forwarded := self._forward(pipe)):
+            remaining -= forwarded
+
+    def _reap(self) -> None:
+        os.read(self._wakeups, READ_SIZE)
+        ended = process_tree.reap()
+        for worker in self._workers.values():
+            if worker.pid in ended:
+                worker.reaped(ended[worker.pid])
+        self._report_exits()
+
+    def _report_exits(self) -> None:
+        for number, worker in list(self._workers.items()):
+            status = worker.final_status()
+            if status is not None:
+                del self._workers[number]
+                for pipe in [pipe for pipe, (owner, _) in self._pipes.items() if owner == number]:
+                    self._drain(pipe)
+                self._launcher.send(Exited(number, status))
+
+
+def _wake_on_child_exit() -> int:
+    read_end, write_end = os.pipe()
+    os.set_blocking(write_end, False)
+    signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, _do_nothing)
+    return read_end
+
+
+def _do_nothing(*_: object) -> None:
+    """A signal handler. Unlike SIG_IGN, it is not inherited by the workers."""
+
+
+def run_agent(job: str) -> None:
+    # A scheduler signals every process of a job. The agent ignores that, so that the workers have time to save.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _do_nothing)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    process_tree.adopt_orphans()
+    guard_pipe, held_by_guard = os.pipe()
+    try:
+        if agent := os.fork():
+            status = os.waitstatus_to_exitcode(os.waitpid(agent, 0)[1])
+            process_tree.end_descendants()
+            sys.exit(status if status >= 0 else 128 - status)
+        os.close(held_by_guard)
+        process_tree.adopt_orphans()
+        Agent(guard_pipe).serve()
+    finally:
+        resources.sweep_shared_memory(job)

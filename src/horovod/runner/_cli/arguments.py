@@ -1,0 +1,146 @@
+"""The command line of horovodrun."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from horovod._installation import HOROVOD_VERSION
+from horovod._logging import launcher_logger
+from horovod._settings import NUMBER, SWITCH, TIME_LIMIT, Parser, whole_number
+from horovod.runner._cli.tunables import TUNABLES, to_variables
+from horovod.runner._text import read_text
+
+EXAMPLE = "horovodrun -np 2 python train.py"
+_EFFECTS = {
+    "fusion-threshold-mb": "the size of a bucket of gradients",
+    "autotune": "try several ways of bucketing, and keep the quickest",
+    "autotune-log-file": "where to write each way's step time",
+    "autotune-warmup-samples": "how many samples to skip first",
+    "autotune-steps-per-sample": "how many steps to time each way for",
+    "timeline-filename": "write a Chrome trace of all ranks",
+    "timeline-mark-cycles": "mark in it the rounds that match an operation",
+    "stall-check": "look for deadlocks, late ranks and frozen workers (default: on)",
+    "stall-check-warning-time-seconds": "warn of a rank that is this late (default: 60)",
+    "stall-check-shutdown-time-seconds": "give up on a rank that is this late (default: never)",
+    "log-level": "the least severe messages to show: TRACE, DEBUG, INFO, WARNING (default), ERROR or FATAL",
+    "log-hide-timestamp": "leave the time out of log messages (default: shown at DEBUG and TRACE)",
+}
+
+
+def _typed(read: Parser) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+_COUNT: dict[str, Any] = {"type": _typed(whole_number(1)), "metavar": "N"}
+_SECONDS: dict[str, Any] = {"type": _typed(TIME_LIMIT), "metavar": "SECONDS"}
+_FLAG: dict[str, Any] = {"action": "store_true"}
+
+
+def parse_command_line(words: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = build_parser()
+    options = parser.parse_args(words)
+    if options.check_build or options.status:
+        return options
+    if options.command[:1] == ["--"]:
+        del options.command[0]
+    if options.num_proc is None:
+        parser.error(f"-np is required: put the number of ranks before the command, as in `{EXAMPLE}`")
+    if not options.command or not options.command[0]:
+        parser.error(f"no command to run: put it after the options, as in `{EXAMPLE}`")
+    if options.config_file:
+        from horovod.runner._cli.config_file import parse_config
+
+        log = launcher_logger(os.environ | to_variables(vars(options)))
+        text = read_text(options.config_file, "config file")
+        for name, value in parse_config(text, options.config_file, log).items():
+            if getattr(options, name, None) is None:
+                setattr(options, name, value)
+    return options
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="horovodrun",
+        usage="horovodrun -np N [options] command ...",
+        description="Run a command as the ranks of one training job.",
+        epilog=f"example: {EXAMPLE}",
+    )
+    add: Callable[..., Any] = parser.add_argument
+    add("-np", "--num-proc", **_COUNT, help="how many ranks to start")
+    add("-v", "--version", action="version", version=HOROVOD_VERSION, help="print the Horovod API level")
+    add("-cb", "--check-build", **_FLAG, help="list the frameworks and transports that can be used")
+    add("--status", **_FLAG, help="show each rank of your running jobs on this host")
+    add("--report", **_FLAG, help="end with a table of where the time went, and what would help most")
+    add("--config-file", metavar="FILE", help="YAML settings; flags win over it")
+    add("--start-timeout", **_SECONDS, help="how long to wait for hosts, and then for hvd.init()")
+    add("--output-filename", metavar="FOLDER", help="also write FOLDER/rank.N/stdout and stderr")
+    add("-prefix-timestamp", "--prefix-output-with-timestamp", **_FLAG, help="put the time before each line")
+    add("--verbose", **_FLAG, help="log each step of the start, as --log-level INFO does")
+    add("command", nargs=argparse.REMAINDER, help="what each rank runs; no shell reads it")
+    _add_host_options(parser.add_argument_group("hosts").add_argument)
+    _add_meeting_options(parser.add_argument_group("without ssh", "run the same command on each host").add_argument)
+    _add_elastic_options(parser.add_argument_group("elastic").add_argument)
+    _add_tunables(parser.add_argument_group("Horovod's settings", "see docs/launcher.md").add_argument)
+    return parser
+
+
+def _add_host_options(add: Callable[..., Any]) -> None:
+    add("-H", "--hosts", metavar="HOST:SLOTS,...", help="the hosts to reach by ssh")
+    add("-hostfile", "--hostfile", metavar="FILE", help="the same, from lines of `host slots=N`")
+    add("--slots-per-host", dest="slots", **_COUNT, help="the slots of a host that is given none")
+    add("-p", "--ssh-port", type=_typed(whole_number(1, 65535)), metavar="PORT", help="sshd's port")
+    add("-i", "--ssh-identity-file", metavar="FILE", help="the private key for ssh")
+    interfaces = {"dest": "nics", "action": "append", "metavar": "NAME,..."}
+    add("--network-interface", "--network-interfaces", **interfaces, help="each host uses the first that it has")
+
+
+def _add_meeting_options(add: Callable[..., Any]) -> None:
+    add("--coordinator", metavar="HOST:PORT", help="where the hosts meet: the address of one of them")
+    add("--num-hosts", **_COUNT, help="how many hosts run this command")
+    add("--host-rank", type=_typed(whole_number()), metavar="K", help="this host's place; 0 is the coordinator")
+    add("--secret-file", metavar="FILE", help="holds the job's secret, in place of ROUNDEL_SECRET")
+
+
+def _add_elastic_options(add: Callable[..., Any]) -> None:
+    add("--min-np", "--min-num-proc", dest="min_num_proc", **_COUNT, help="the fewest ranks to go on with")
+    add("--max-np", "--max-num-proc", dest="max_num_proc", **_COUNT, help="the most ranks to grow to")
+    add("--host-discovery-script", metavar="FILE", help="prints a host:slots line for each host; run every second")
+    add("--elastic-timeout", **_SECONDS, help="how long to wait for enough slots (default 600)")
+    add("--reset-limit", type=_typed(whole_number()), metavar="N", help="the most changes of membership to allow")
+    cooldown = "the least and most time before a failed host gets a new worker (default: never)"
+    add(
+        "--blacklist-cooldown-range",
+        dest="cooldown_range",
+        nargs=2,
+        type=_typed(NUMBER),
+        metavar="SECONDS",
+        help=cooldown,
+    )
+
+
+def _add_tunables(add: Callable[..., Any]) -> None:
+    for tunable in TUNABLES:
+        effect = _EFFECTS.get(tunable.flag, "ignored")
+        if tunable.read is SWITCH:
+            add(f"--{tunable.flag}", action=argparse.BooleanOptionalAction, help=effect)
+        else:
+            add(f"--{tunable.flag}", type=_typed(tunable.read), metavar="VALUE", help=effect)
+    timestamp = functools.partial(add, dest="log_hide_timestamp", action="store_const")
+    timestamp("--log-with-timestamp", const=False)
+    timestamp("--log-without-timestamp", const=True)
+    add("--tcp", dest="tcp_flag", **_FLAG, help="keep NCCL off InfiniBand")
+    for name in ("gloo", "mpi", "jsrun"):
+        add(f"--{name}", dest=f"use_{name}", **_FLAG)
+    add("--disable-cache", **_FLAG)
+    add("--mpi-args", metavar="VALUE")
+    add("--binding-args", metavar="VALUE")

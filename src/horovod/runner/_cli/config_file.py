@@ -1,0 +1,78 @@
+"""Horovod's YAML config file."""
+
+from __future__ import annotations
+
+import difflib
+import logging
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from horovod._errors import ArgumentError
+from horovod._settings import SWITCH, Parser
+from horovod.runner._cli.tunables import TUNABLES
+
+_SETTINGS: dict[str, tuple[str, Parser]] = {tunable.key: (tunable.name, tunable.read) for tunable in TUNABLES} | {
+    "logging.with_timestamp": ("log_hide_timestamp", SWITCH._replace(convert=lambda text: not SWITCH(text))),
+    "controller": ("controller", Parser(str, "a name")),
+}
+_SECTIONS = {key.partition(".")[0] for key in _SETTINGS if "." in key}
+
+
+def parse_config(text: str, source: str, log: logging.Logger) -> dict[str, Any]:
+    """Return the options that the file sets, under the names that the command line's parser gives them."""
+    options: dict[str, Any] = {}
+    for key, line, node in _leaves(_compose(text, source)):
+        place = f"{source}, line {line}: {key}"
+        if key not in _SETTINGS:
+            _handle_unknown_key(key, place, log)
+            continue
+        name, read = _SETTINGS[key]
+        try:
+            if not isinstance(node, yaml.ScalarNode):
+                raise ValueError("needs a single value")
+            value = read(node.value.strip())
+            if options.setdefault(name, value) != value:
+                raise ValueError("was given another value above; keep one")
+        except ValueError as error:
+            raise ArgumentError(f"{place} {error}") from None
+    return options
+
+
+def _handle_unknown_key(key: str, place: str, log: logging.Logger) -> None:
+    """Warn of an unknown key, since Horovod lets other programs share the file. Raise for a misplaced key of ours."""
+    last = key.rpartition(".")[2]
+    if key in _SECTIONS:
+        raise ArgumentError(f"{place} is a section; put `name: value` lines under it, indented")
+    homes = [known for known in _SETTINGS if known.rpartition(".")[2] == last]
+    if homes and ("." not in key or key.partition(".")[0] in _SECTIONS):
+        raise ArgumentError(f"{place} is out of place; indent it to make {' or '.join(homes)}")
+    guess = "".join(f"; did you mean {known}?" for known in difflib.get_close_matches(key, _SETTINGS, 1))
+    log.warning(f"{place} is not a setting, and is ignored{guess}")
+
+
+def _compose(text: str, source: str) -> yaml.Node | None:
+    try:
+        root: yaml.Node | None = yaml.compose(textwrap.dedent(text.expandtabs()), yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{source}, line {mark.line + 1}" if mark else source
+        raise ArgumentError(f"{place}: {getattr(error, 'problem', error)}; the file must be YAML") from None
+    if root is not None and not _is_null(root) and not isinstance(root, yaml.MappingNode):
+        raise ArgumentError(f"{source}, line {root.start_mark.line + 1}: expected a section, such as `params:`")
+    return root
+
+
+def _leaves(node: yaml.Node | None, section: str = "") -> Iterator[tuple[str, int, yaml.Node]]:
+    for name, value in node.value if isinstance(node, yaml.MappingNode) else []:
+        key = section + str(name.value).strip().lower().replace("-", "_")
+        if isinstance(value, yaml.MappingNode) and not section:
+            yield from _leaves(value, f"{key}.")
+        elif not _is_null(value):
+            yield key, name.start_mark.line + 1, value
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return bool(node.tag == "tag:yaml.org,2002:null")

@@ -1,0 +1,157 @@
+"""horovodrun --coordinator. One host leads the job, and each other host relays between the leader and its agent."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import queue
+import signal
+import threading
+import time
+
+from horovod._control import rpc
+from horovod._control.coordinator import Coordinator
+from horovod._control.rpc import LOOPBACK, every_address, is_loopback, is_this_host
+from horovod.runner._agent import (
+    SILENCE_SECONDS,
+    AgentMessage,
+    Interrupt,
+    MessageDecoder,
+    PreflightRequest,
+    Start,
+    Stop,
+    encode_message,
+)
+from horovod.runner._driver.fixed import FixedSupervisor
+from horovod.runner._driver.job import Job, JobResult
+from horovod.runner._driver.supervisor import stop_signals_sent_to
+from horovod.runner._hosts import JOIN_TIMEOUT_SECONDS, JoinedHosts, JoinOptions, LinkStream, start_local_agent
+from horovod.runner._output import Console
+
+_RETRY_SECONDS = 0.25
+_CONNECT_SECONDS = 3.0
+_REMINDER_SECONDS = 30.0
+
+
+def join_job(job: Job, options: JoinOptions, console: Console) -> JobResult:
+    """Lead the job or join its leader. This retries, since hosts start in any order and names may resolve late."""
+    where, start, reminders = f"the coordinator at {options.host}:{options.port}", time.monotonic(), 0
+    while True:
+        try:
+            coordinator = _try_to_lead(options)
+        except OSError as error:
+            return JobResult(1, f"cannot listen as {where}: {error.strerror}; choose another port")
+        if coordinator:
+            with contextlib.closing(coordinator):
+                return FixedSupervisor(job, console, coordinator, JoinedHosts(options, coordinator)).run()
+        try:
+            link, answer, early = connect_to_leader(options.host, options.port, options.secret, options.introduction())
+            break
+        except PermissionError as error:
+            return JobResult(1, f"cannot join {where}: {error}; give every host the same secret, and each job its port")
+        except (OSError, UnicodeError) as error:
+            waited = time.monotonic() - start
+            if waited > (job.start_timeout or JOIN_TIMEOUT_SECONDS):
+                fix = "check the address, and that the host which has it runs this command, with --host-rank 0"
+                return JobResult(1, f"could not reach {where} in {waited:.0f} s ({error}); {fix}")
+            if waited >= reminders * _REMINDER_SECONDS:
+                reminders += 1
+                console.log.warning(f"waiting for {where} ({error})")
+        time.sleep(_RETRY_SECONDS)
+    with contextlib.closing(link):
+        if "refusal" in answer:
+            return JobResult(1, f"{where} refused this host: {answer['refusal']}")
+        console.log.warning(f"joined {where}, which prints the job's output")
+        job = job._replace(variables={})  # The leader's flags apply to every host.
+        return Relay(job, answer["job"], options.secret, LinkStream(link), where).run(early)
+
+
+def _try_to_lead(options: JoinOptions) -> Coordinator | None:
+    if options.host_rank or (options.host_rank is None and not is_this_host(options.host)):
+        return None
+    if is_loopback(options.host):
+        address = options.host.replace("localhost", LOOPBACK)
+    else:
+        address = every_address() if options.num_hosts > 1 else LOOPBACK
+    try:
+        return Coordinator(options.secret, address, options.port)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE and options.host_rank is None and options.num_hosts > 1:
+            return None  # Another launcher on this machine is already the leader.
+        raise
+
+
+def connect_to_leader(
+    host: str, port: int, secret: str, introduction: rpc.Message
+) -> tuple[rpc.Link, rpc.Message, bytes]:
+    """Return the link, the leader's answer, and any requests that came with it."""
+    link = rpc.connect(host, port, secret, _CONNECT_SECONDS)
+    try:
+        link.send({"type": "handoff", "purpose": "join", **introduction})
+        answer, *requests = link.wait_for_frames(SILENCE_SECONDS)
+    except BaseException:
+        link.close()
+        raise
+    return link, json.loads(answer), b"".join(requests)
+
+
+def localize(request: AgentMessage, job: Job, secret: str) -> AgentMessage:
+    """Rewrite a request to use this host's own command, directory and secret."""
+    if isinstance(request, Start):
+        environment = job.variables | request.environment | {"ROUNDEL_SECRET": secret}
+        return request._replace(command=job.command, directory=job.directory, environment=environment)
+    return request._replace(paths=[], secret=secret) if isinstance(request, PreflightRequest) else request
+
+
+class Relay:
+    """Passes the leader's requests to an agent on this host, and its reports back."""
+
+    def __init__(self, job: Job, job_id: str, secret: str, leader: LinkStream, where: str) -> None:
+        self._job, self._secret, self._leader, self._where = job, secret, leader, where
+        self._agent = start_local_agent(job_id, site=True)
+        self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._agent_end = ""
+
+    def run(self, early_requests: bytes) -> JobResult:
+        reporter = threading.Thread(target=self._forward_reports, name="roundel-relay", daemon=True)
+        reporter.start()
+        with stop_signals_sent_to(self._signals.put):
+            result = self._forward_requests(early_requests)
+            with contextlib.suppress(OSError):
+                self._agent.write(encode_message(Stop()))
+            reporter.join()
+        self._agent.close()
+        return result
+
+    def _forward_requests(self, data: bytes) -> JobResult:
+        decoder = MessageDecoder()
+        try:
+            while True:
+                for request in decoder.feed(data):
+                    if isinstance(request, Stop):
+                        return JobResult(request.exit_code, request.message)
+                    self._agent.write(encode_message(localize(request, self._job, self._secret)))
+                data = self._leader.read(SILENCE_SECONDS)
+        except OSError as error:
+            message = (
+                f"lost this host's agent: {self._agent_end}" if self._agent_end else f"lost {self._where}: {error}"
+            )
+            self._leader.interrupt()
+            return JobResult(1, message)
+
+    def _forward_reports(self) -> None:
+        decoder = MessageDecoder()
+        while True:
+            try:
+                reports = decoder.feed(self._agent.read(_RETRY_SECONDS))
+            except TimeoutError:
+                reports = []
+            except OSError as error:
+                self._agent_end = str(error)
+                self._leader.interrupt()
+                return
+            while not self._signals.empty():
+                reports.append(Interrupt(signal.Signals(self._signals.get()).name))
+            with contextlib.suppress(OSError):  # Keep reading even if the leader is gone, so that the agent can finish.
+                self._leader.write(b"".join(map(encode_message, reports)))

@@ -1,1 +1,0 @@
-"""Supervising a job whose hosts and workers come and go."""

@@ -1,0 +1,4 @@
+"""Running a Python function as a job, for horovod.run, Ray and Spark."""
+
+from horovod.runner._function.caller import FunctionJob, as_variables, open_console, run_function, worker_command
+from horovod.runner._function.worker import Failure, describe_failure, rebuild_error, root_cause

@@ -1,0 +1,119 @@
+"""The launcher's stdout and stderr, which carry the workers' output by rank and the launcher's own messages."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TextIO
+
+from horovod._errors import ArgumentError
+from horovod._logging import launcher_logger
+from horovod.runner._output.line_merger import LineMerger
+from horovod.runner._output.writer import Writer
+
+
+class _File:
+    """An output file. It is opened for each write, since a large job has more files than a process has descriptors."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"")
+
+    def write(self, data: bytes, *, droppable: bool = True) -> None:
+        with contextlib.suppress(OSError), self._path.open("ab") as file:  # A full disk must not end the job.
+            file.write(data)
+
+    def close(self) -> int:
+        return 0
+
+
+class _Destination:
+    def __init__(self, writer: Writer | _File, stamp: Callable[[], bytes]) -> None:
+        self._merger = LineMerger(stamp)
+        self._writer = writer
+        self._lock = threading.Lock()
+
+    def write(self, prefix: bytes, data: bytes, *, droppable: bool = True) -> None:
+        with self._lock:
+            self._writer.write(self._merger.feed(prefix, data), droppable=droppable)
+
+    def finish(self, prefix: bytes | None = None) -> None:
+        with self._lock:
+            last_lines = self._merger.finish_all() if prefix is None else self._merger.finish(prefix)
+            self._writer.write(last_lines, droppable=False)
+
+    def close(self) -> int:
+        self.finish()
+        return self._writer.close()
+
+
+class Console:
+    """Writes to descriptors or to text streams. Safe from any thread."""
+
+    def __init__(self, stdout: int | TextIO = 1, stderr: int | TextIO = 2, *, timestamps: bool = False) -> None:
+        self._stamp: Callable[[], bytes] = (lambda: time.ctime().encode()) if timestamps else bytes
+        self._own_prefix = b" horovodrun: " if timestamps else b"horovodrun: "
+        self._stdout = _Destination(Writer(stdout), self._stamp)
+        # If both streams go to one terminal or file, they share a merger, so that their lines do not interleave.
+        is_shared = (
+            os.path.sameopenfile(stdout, stderr)
+            if isinstance(stdout, int) and isinstance(stderr, int)
+            else stdout is stderr
+        )
+        self._stderr = self._stdout if is_shared else _Destination(Writer(stderr), self._stamp)
+        self._streams = {"stdout": self._stdout, "stderr": self._stderr}
+        self._copies: dict[bytes, _Destination] = {}
+        self._folder: Path | None = None
+        self.log = launcher_logger(os.environ, self.print)
+
+    def configure_log(self, variables: Mapping[str, str]) -> None:
+        """Apply the logging variables of a job, which take precedence over this process's environment."""
+        self.log = launcher_logger({**os.environ, **variables}, self.print)
+
+    def copy_to(self, folder: str, size: int) -> None:
+        """Also write each rank's streams to FOLDER/rank.N/, from when it is started."""
+        self._folder, self._digits = Path(folder), len(str(size - 1))
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ArgumentError(f"cannot create {folder}: {error.strerror}; --output-filename takes a folder") from None
+
+    def begin(self, rank: int) -> None:
+        try:
+            for stream in self._streams:
+                if self._folder:
+                    file = _File(self._folder / f"rank.{rank:0{self._digits}}" / stream)
+                    self._copies[_prefix(rank, stream)] = _Destination(file, self._stamp)
+        except OSError as error:
+            raise ArgumentError(f"cannot write {error.filename}: {error.strerror}; change --output-filename") from None
+
+    def write(self, rank: int, stream: str, data: bytes) -> None:
+        prefix = _prefix(rank, stream)
+        if copy := self._copies.get(prefix):
+            copy.write(prefix, data)
+        self._streams[stream].write(prefix, data)
+
+    def finish(self, rank: int | None = None) -> None:
+        """Write the unfinished lines of one rank, or of all."""
+        for stream, destination in self._streams.items():
+            destination.finish(None if rank is None else _prefix(rank, stream))
+
+    def print(self, message: str) -> None:
+        """Write one of the launcher's own messages, whatever the log level."""
+        self._stderr.write(self._own_prefix, os.fsencode(f"{message}\n"), droppable=False)
+
+    def close(self) -> None:
+        for copy in self._copies.values():
+            copy.close()
+        if self._stdout is not self._stderr and (unread := self._stdout.close()):
+            self.log.warning(f"dropped the last {unread} bytes of output: nothing was reading it")
+        self._stderr.close()
+
+
+def _prefix(rank: int, stream: str) -> bytes:
+    return f"[{rank}]<{stream}>:".encode()
