@@ -25,7 +25,7 @@ echo up; exec cat
 
 
 class Machine:
-    """Lasts as long as the process that holds its namespaces."""
+    """A simulated host, which lasts as long as the process that holds its namespaces."""
 
     def __init__(self, name, private):
         command = ["unshare", "--net", "--uts", "--mount", "sh", "-c", BOOT, "sh", name, private]
@@ -36,7 +36,7 @@ class Machine:
         self.network = os.readlink(f"/proc/{self.holder.pid}/ns/net")
 
     def prefix(self, folder="/"):
-        """The words that run a command on this host."""
+        """The command prefix that runs a program on this host."""
         return ["nsenter", "-t", str(self.holder.pid), "--net", "--uts", "--mount", "env", "-C", str(folder)]
 
     def shell(self, line):

@@ -51,13 +51,13 @@ def test_a_wrong_secret_is_refused(credentials):
 
 def test_unauthenticated_connections_do_not_stall_the_job(credentials):
     with contextlib.ExitStack() as stack:
-        strangers = [
+        outsiders = [
             stack.enter_context(socket.create_connection((credentials.host, credentials.port))) for _ in range(300)
         ]
-        strangers[-1].sendall(os.urandom(1000))
-        strangers[-2].sendall(b"x")
+        outsiders[-1].sendall(os.urandom(1000))
+        outsiders[-2].sendall(b"x")
         assert gather_two(credentials) == {0: [0, 10], 1: [0, 10]}
-        assert closed_by_peer(strangers[-1]) and closed_by_peer(strangers[0])
+        assert closed_by_peer(outsiders[-1]) and closed_by_peer(outsiders[0])
 
 
 @pytest.mark.parametrize("length", [2, wire.MAX_MESSAGE_BYTES + 1], ids=["forged", "too long"])

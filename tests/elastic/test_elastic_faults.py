@@ -1,4 +1,4 @@
-"""Faults at chosen ranks and steps. Each job ends with the bits of one process on the committed samples."""
+"""Faults at chosen ranks and steps. Each job's weights must equal one process's on the committed samples."""
 
 import itertools
 import sys

@@ -49,7 +49,7 @@ def test_a_loss_before_the_first_sync(tmp_path, victim):
 
 
 @pytest.mark.parametrize(
-    ("event", "root"), [("die()", 1), ("list_hosts(1, 2)", 1), ("list_hosts(1)", 0)], ids=["loss", "change", "courier"]
+    ("event", "root"), [("die()", 1), ("list_hosts(1, 2)", 1), ("list_hosts(1)", 0)], ids=["loss", "change", "handover"]
 )
 def test_commits_beside_a_joined_rank_zero_are_kept(tmp_path, event, root):
     body = f"""

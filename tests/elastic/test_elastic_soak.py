@@ -33,10 +33,10 @@ def kill_at_random(job, chance):
     killed = []
     wait_for_holders(job, WORKERS, killed)
     while len(killed) < KILLS:
-        # The second of a pair finds the others in their recovery.
+        # When two kills come together, the second lands while the others are recovering.
         pauses = [chance.uniform(0, 1), chance.uniform(0, 0.1)][: min(chance.choice([1, 1, 2]), KILLS - len(killed))]
         holders = wait_for_holders(job, len(pauses) + 1, killed)
-        # One must keep the state. In the second half it is always the same, so that a leak can add up.
+        # One worker must survive to keep the state. In the second half it is always the same one, so leaks add up.
         spared = holders[0] if len(killed) >= KILLS / 2 else chance.choice(holders)
         for pause in pauses:
             victims = [each for each in living(job, "started") if each != spared and each not in killed]
@@ -48,11 +48,11 @@ def kill_at_random(job, chance):
 def audit_descriptors(syncs):
     """A loader closes its pipes in the background, so a worker may be above the usual count, but not stay there."""
     usual, excesses = {}, collections.defaultdict(list)
-    seats = [(sync["rank"] == 0, sync["size"]) for sync in syncs]
-    for seat, sync in zip(seats, syncs, strict=True):
-        usual[seat] = min(usual.get(seat, sync["descriptors"]), sync["descriptors"])
-    for seat, sync in zip(seats, syncs, strict=True):
-        excesses[sync["pid"]].append(sync["descriptors"] - usual[seat])
+    roles = [(sync["rank"] == 0, sync["size"]) for sync in syncs]
+    for role, sync in zip(roles, syncs, strict=True):
+        usual[role] = min(usual.get(role, sync["descriptors"]), sync["descriptors"])
+    for role, sync in zip(roles, syncs, strict=True):
+        excesses[sync["pid"]].append(sync["descriptors"] - usual[role])
     print("descriptors above the usual, at each sync of the longest-lived:", max(excesses.values(), key=len))
     assert all(min(each[-3:]) <= 2 for each in excesses.values() if len(each) >= 3)
 

@@ -1,4 +1,4 @@
-"""Commits, restores and syncs, in a job whose ranks stay."""
+"""Commits, restores and syncs, in a job whose ranks do not change."""
 
 import copy
 import threading

@@ -31,8 +31,8 @@ def sealed(request, tmp_path_factory):
         "HOME": str(folder),  # Ray writes a token there
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, [HERE, HERE.parent, os.environ.get("PYTHONPATH")]))),
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_worker_niceness": "0",  # or they starve on a busy machine
-        "RAY_memory_monitor_refresh_ms": "0",  # or it kills them when other programs fill the memory
+        "RAY_worker_niceness": "0",  # Otherwise its workers starve on a busy machine
+        "RAY_memory_monitor_refresh_ms": "0",  # Otherwise Ray kills workers when other programs fill memory
         "RAY_TMPDIR": "/run",  # the namespace's own, and short enough for a socket's path
         "SPARK_LOCAL_IP": "127.0.0.1",
         "PYSPARK_PYTHON": sys.executable,

@@ -104,7 +104,7 @@ def test_workers_keep_their_executable_and_see_their_hosts_gpus(_):
             executor.run(lambda: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             ray.get(executor.run_remote(lambda: 1 / 0))
-        assert executor.execute(Tally.add) == [16, 18]  # those errors stranded nobody
+        assert executor.execute(Tally.add) == [16, 18]  # those errors left no rank waiting
         with pytest.raises(RuntimeError, match=r"rank 1 on \S+ failed"):
             executor.run(lambda: os.environ["HOROVOD_RANK"] == "1" and os.kill(os.getpid(), signal.SIGKILL))
 

@@ -88,8 +88,8 @@ def is_running(pid):
         return False
 
 
-def is_gone(litter):
-    return not any(map(is_running, litter["pids"])) and not any(map(os.path.exists, litter["files"]))
+def is_gone(leftovers):
+    return not any(map(is_running, leftovers["pids"])) and not any(map(os.path.exists, leftovers["files"]))
 
 
 def test_no_framework_is_imported():
@@ -270,15 +270,15 @@ def test_a_finished_job_leaves_nothing(launch):
 
 
 @needs_linux
-@pytest.mark.parametrize("victim", ["launcher", "keeper", "agent"])
+@pytest.mark.parametrize("victim", ["launcher", "guard", "agent"])
 def test_nothing_is_left_after_killing_the(launch, victim):
     launcher = launch(LITTER)
-    litter = announcements()
-    agent = litter[0]["pids"][-1]
-    keeper = int(process_status(agent)[1])
-    os.kill({"launcher": launcher.pid, "keeper": keeper, "agent": agent}[victim], signal.SIGKILL)
+    leftovers = announcements()
+    agent = leftovers[0]["pids"][-1]
+    guard = int(process_status(agent)[1])
+    os.kill({"launcher": launcher.pid, "guard": guard, "agent": agent}[victim], signal.SIGKILL)
     code, _, stderr = finish(launcher)
-    wait_until(lambda: all(map(is_gone, litter)) and not is_running(keeper))
+    wait_until(lambda: all(map(is_gone, leftovers)) and not is_running(guard))
     assert code != 0
     assert "Traceback" not in stderr
     assert victim == "launcher" or "lost the agent" in stderr

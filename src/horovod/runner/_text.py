@@ -8,9 +8,10 @@ import re
 from horovod._errors import ArgumentError
 
 # Among all code pages, a short file is too easily taken for an exotic one.
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
+# Invisible characters are dropped. That includes NUL, so Latin text in UTF-16 is read even without a BOM.
 _LOOKALIKES = str.maketrans(
-    {"\xa0": " ", "\u202f": " ", "\u3000": " ", "\u200b": None, "\ufeff": None, "\x1a": None}
+    {"\xa0": " ", "\u202f": " ", "\u3000": " ", "\u200b": None, "\ufeff": None, "\x1a": None, "\0": None}
     | dict.fromkeys("\u2018\u2019", "'")
     | dict.fromkeys("\u201c\u201d", '"')
 )
@@ -28,7 +29,11 @@ def decode(data: bytes, source: str) -> str:
     """Return the text with plain newlines, spaces and quotes."""
     from charset_normalizer import from_bytes  # A job that reads no file starts faster without this import.
 
-    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False).best()
+    # These files do not look like prose, and scoring them as prose mistakes valid UTF-8 for cp1252. With a sample of
+    # one byte and no threshold, the library chooses only by the BOM and by what decodes without an error.
+    match = from_bytes(
+        data, cp_isolation=_ENCODINGS, steps=1, chunk_size=1, threshold=math.inf, preemptive_behaviour=False
+    ).best()
     if match is None:
         raise ArgumentError(f"{source} is not text; save it as UTF-8")
     return re.sub(r"\r*\n|\r", "\n", str(match).translate(_LOOKALIKES))

@@ -72,6 +72,11 @@ def test_short_files_are_decoded(text, encoding):
     assert decode(text.encode(encoding), "the file") == text
 
 
+@pytest.mark.parametrize("text", ["filename: üüb本b.json\n", "a-.. # 日x", "日本:2", "\\\n"])
+def test_valid_utf_8_is_never_taken_for_another_encoding(text):
+    assert decode(text.encode(), "the file") == text
+
+
 def test_bare_names_count_each_time():
     assert parse_hostfile("a\nb\nA\nfd00::1\nfd00::1:2 slots=3", "f") == {"a": 2, "b": 1, "fd00::1": 1, "fd00::1:2": 3}
 

@@ -1,4 +1,4 @@
-"""A job of a fixed size ends on its first failure, and names it last."""
+"""A job of a fixed size ends on its first failure, and the launcher's last line names that failure."""
 
 import re
 import signal
