@@ -1,6 +1,6 @@
 """The agent: one process on each host that starts, signals and reaps the workers there.
 
-It starts with `python -S`, so these modules import only the standard library at the top.
+It starts with `python -S`, so these modules import no third-party package at the top.
 """
 
 from horovod.runner._agent.protocol import (

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-import horovod.common.exceptions  # noqa: F401 (or its errors are pickled by value, and arrive as other classes)
+# Without this import, Horovod's errors are pickled by value and arrive as different classes.
+import horovod.common.exceptions  # noqa: F401
 from horovod._control import ELASTIC_WORKER, Credentials, rpc
 from horovod._control.health import Error, error_report
 
