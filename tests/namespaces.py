@@ -10,9 +10,10 @@ import secrets
 import shutil
 import signal
 import subprocess
-import time
 
 import pytest
+
+from waiting import wait_until
 
 NEAR, FAR, BRIDGE, SSH_PORT = "10.81.0.1", "10.81.0.2", "10.82.0.1", "2222"
 SSHD = "/usr/sbin/sshd"
@@ -23,15 +24,8 @@ echo up; exec cat
 """
 
 
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "waited too long"
-        time.sleep(0.02)
-
-
 class Machine:
-    """Lasts as long as the process that holds its namespaces."""
+    """A simulated host, which lasts as long as the process that holds its namespaces."""
 
     def __init__(self, name, private):
         command = ["unshare", "--net", "--uts", "--mount", "sh", "-c", BOOT, "sh", name, private]
@@ -42,7 +36,7 @@ class Machine:
         self.network = os.readlink(f"/proc/{self.holder.pid}/ns/net")
 
     def prefix(self, folder="/"):
-        """The words that run a command on this host."""
+        """The command prefix that runs a program on this host."""
         return ["nsenter", "-t", str(self.holder.pid), "--net", "--uts", "--mount", "env", "-C", str(folder)]
 
     def shell(self, line):
