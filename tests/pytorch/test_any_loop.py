@@ -133,7 +133,7 @@ class Training:
             torch.__future__.set_swap_module_params_on_conversion(True)
             self.model.head.load_state_dict(self.model.head.state_dict())
             torch.__future__.set_swap_module_params_on_conversion(False)
-        if plan.resized:
+        if plan.resized and not plan.create_graph:  # an old graph would keep the old shape
             table.weight.grad, table.weight.data = None, table.weight.data.repeat(2, 1)
         if plan.replaced:
             table.weight = self.optimizers[-1].param_groups[0]["params"][0] = nn.Parameter(table.weight.detach() / 2)
@@ -166,7 +166,7 @@ class Training:
                 each.grad = gradient
             return
         passes = 2 if plan.accumulate and step % 3 == 2 else self.passes  # a leftover group
-        has_graph = plan.create_graph and not (plan.reentrant or plan.sparse or plan.keep_zeros) and step == 1
+        has_graph = plan.create_graph and step == 1 and not (plan.reentrant or plan.sparse or plan.keep_zeros)
         for turn in range(passes):
             with self.no_sync() if plan.no_sync and turn < passes - 1 else contextlib.nullcontext():
                 self.loss(step, turn).backward(create_graph=has_graph)
