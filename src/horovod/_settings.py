@@ -98,6 +98,8 @@ class Settings:
     timeline: str | None = _setting("HOROVOD_TIMELINE", None, PATH)
     marks_cycles: bool = _setting("HOROVOD_TIMELINE_MARK_CYCLES", False, SWITCH)
     is_reported: bool = _setting(REPORT, False, SWITCH)
+    has_checks: bool = _setting("ROUNDEL_CHECKS", True, SWITCH)
+    detects_nan: bool = _setting("ROUNDEL_DETECT_NAN", False, SWITCH)
     start_timeout: float = _setting("HOROVOD_START_TIMEOUT", 600.0, TIME_LIMIT)
     is_stall_check_off: bool = _setting("HOROVOD_STALL_CHECK_DISABLE", False, SWITCH)
     stall_warning: float = _setting("HOROVOD_STALL_CHECK_TIME_SECONDS", 60.0, TIME_LIMIT)

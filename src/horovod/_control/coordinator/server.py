@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import time
 import traceback
 from collections.abc import Callable
 
@@ -11,10 +12,12 @@ from horovod._control import EventLoop
 from horovod._control.coordinator import trace_file
 from horovod._control.coordinator.elastic_rendezvous import ElasticRendezvous
 from horovod._control.coordinator.store import Store
-from horovod._control.health import REVIEW_SECONDS, Event, Fault, Monitor, Notice
+from horovod._control.health import REVIEW_SECONDS, Event, Fault, Monitor, Notice, mistakes
 from horovod._control.rpc import Link, Listener, Message, Reply
 
 logger = logging.getLogger(__name__)
+
+_LAST_SAMPLES_SECONDS = 2.0
 
 
 def _log_notices(event: Event) -> None:
@@ -38,6 +41,7 @@ class Coordinator:
         self.on_event: Callable[[Event], None] = _log_notices
         self._store = Store()
         self._monitor = Monitor(self._publish, self._on_loss)
+        self._mistakes = mistakes.MistakeFinder(self._publish)
         self._timeline = trace_file.TimelineWriter(self._publish, self._send_to_others)
         self._rendezvous: ElasticRendezvous | None = None
         self._workers: dict[Link, int | None] = {}
@@ -62,7 +66,15 @@ class Coordinator:
         return self._loop.call_and_wait(self._monitor.describe_progress)
 
     def describe_usage(self) -> str:
-        return self._loop.call_and_wait(self._monitor.describe_usage)
+        """Return the text of `horovodrun --report`."""
+        return self._loop.call_and_wait(lambda: f"{self._monitor.describe_usage()}\n{self._mistakes.describe()}".rstrip())
+
+    def finish_checks(self) -> list[str]:
+        """At the end of a job, wait briefly for samples that are on their way. Return every warning of the checks."""
+        deadline = time.monotonic() + _LAST_SAMPLES_SECONDS
+        while self._loop.call_and_wait(self._awaits_samples) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return self._loop.call_and_wait(self._mistakes.finish)
 
     def make_elastic(self, min_workers: int) -> None:
         """Call before any worker starts. No generation has fewer than `min_workers` workers, until one has finished."""
@@ -96,6 +108,12 @@ class Coordinator:
 
     def _publish(self, event: Event) -> None:
         self.on_event(event)
+
+    def _awaits_samples(self) -> bool:
+        for link in list(self._workers):
+            self._read(link)
+        states = [self._monitor.state_of(worker) for worker in self._workers.values() if worker is not None]
+        return any(not (each.leave_reason or each.error) and self._mistakes.could_await(each.worker) for each in states)
 
     def _elastic_rendezvous(self) -> ElasticRendezvous:
         if self._rendezvous is None:
@@ -176,6 +194,8 @@ class Coordinator:
             self._store.post(message["key"], message["value"])
         elif kind == "read":
             self._store.read(message["key"], reply)
+        elif kind == "sample":
+            self._mistakes.add(worker, mistakes.Sample(*message["sample"]))
         elif kind in trace_file.TIMELINE_REQUESTS:
             reply({"value": self._timeline.answer(worker, message)})
         elif kind in ("is_under_way", "absent", "apply"):

@@ -1,6 +1,6 @@
-"""What the coordinator knows about each worker: heartbeats, failures, stalls and deadlocks."""
+"""What the coordinator knows about each worker: heartbeats, failures, stalls, deadlocks and mistakes."""
 
-from horovod._control.health import error_report
+from horovod._control.health import error_report, mistakes
 from horovod._control.health.events import Dismissed, Event, Failed, Formed, Notice, Shortage, Silent, StateLost, Stuck
 from horovod._control.health.generation import DEADLOCK, LOST, STALL, StallLimits
 from horovod._control.health.monitor import REVIEW_SECONDS, Monitor

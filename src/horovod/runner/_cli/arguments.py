@@ -16,6 +16,8 @@ from horovod.runner._text import read_text
 
 EXAMPLE = "horovodrun -np 2 python train.py"
 _EFFECTS = {
+    "checks": "warn of mistakes such as replicas that differ (on by default)",
+    "detect-nan": "end the job at the first NaN or infinite gradient, with its rank, parameter and step",
     "fusion-threshold-mb": "the size of a bucket of gradients",
     "autotune": "try several ways of bucketing, and keep the quickest",
     "autotune-log-file": "where to write each way's step time",

@@ -1,4 +1,4 @@
-"""The flags that reach workers as HOROVOD_ variables. The command line and the config file share this table."""
+"""The flags that reach workers as environment variables. The command line and the config file share this table."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from horovod._settings import COUNT, LOG_LEVEL, NUMBER, PATH, SWITCH, TIME_LIMIT
 class Tunable(NamedTuple):
     flag: str
     key: str  # its name in a config file
-    variable: str  # its variable's name, without HOROVOD_
+    variable: str  # its variable's name, without the prefix
     read: Parser
     to_variable: Callable[[Any], Any] = lambda value: value
+    prefix: str = "HOROVOD_"
 
     @property
     def name(self) -> str:
@@ -53,13 +54,15 @@ TUNABLES = [
     Tunable("gloo-timeout-seconds", "library_options.gloo_timeout_seconds", "GLOO_TIMEOUT_SECONDS", TIME_LIMIT),
     Tunable("log-level", "logging.level", "LOG_LEVEL", LOG_LEVEL),
     Tunable("log-hide-timestamp", "logging.hide_timestamp", "LOG_HIDE_TIME", SWITCH),
+    Tunable("checks", "checks.enabled", "CHECKS", SWITCH, prefix="ROUNDEL_"),
+    Tunable("detect-nan", "checks.detect_nan", "DETECT_NAN", SWITCH, prefix="ROUNDEL_"),
 ]
 # fmt: on
 
 
 def to_variables(options: Mapping[str, Any]) -> dict[str, str]:
     values = {
-        f"HOROVOD_{tunable.variable}": tunable.to_variable(options[tunable.name])
+        tunable.prefix + tunable.variable: tunable.to_variable(options[tunable.name])
         for tunable in TUNABLES
         if options.get(tunable.name) is not None
     }

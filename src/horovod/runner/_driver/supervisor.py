@@ -53,6 +53,7 @@ class Supervisor(abc.ABC):
         )
         self._shutdown = Shutdown(self._registry, loop, self._blame, self._log)
         coordinator.on_event = lambda event: loop.call_soon(lambda: self._on_event(event))
+        self._notices: set[str] = set()  # those that have been printed
         self.members: list[int] = []  # the workers in rank order
 
     @property
@@ -72,6 +73,10 @@ class Supervisor(abc.ABC):
                 except StartError as error:
                     self._shutdown.fail(JobResult(1, str(error)))
             result = self._shutdown.result()
+        # The last samples of the checks can be compared after the last worker has exited.
+        for warning in self._coordinator.finish_checks():
+            if warning not in self._notices:
+                self._log.warning(warning)
         self._console.finish()
         if REPORT in self._job.variables and self.members:
             self._console.print(self._coordinator.describe_usage())
@@ -143,6 +148,7 @@ class Supervisor(abc.ABC):
         elif self._shutdown.has_begun:
             return
         elif isinstance(event, Notice):
+            self._notices.add(event.text)
             self._log.warning(event.text)
         elif isinstance(event, Silent):
             if self._job.checks_stalls and event.seconds >= _FROZEN_SECONDS and event.worker in self._registry.running:
