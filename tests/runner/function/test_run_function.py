@@ -9,6 +9,7 @@ import pickle
 import sys
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
@@ -100,3 +101,30 @@ def test_bad_input(options, words):
 def test_run_is_no_package():
     with pytest.raises(ImportError):
         importlib.import_module("horovod.run.runner")
+
+
+@pytest.mark.parametrize(
+    ("place", "words"),
+    [
+        ("closure", r"the variable 'lock' that train\(\) uses"),
+        ("helper", r"attribute 'lock' of the variable 'config' that helper\(\) uses"),
+        ("argument", r"item 'guard' of kwargs\['options'\]"),
+    ],
+)
+def test_what_cannot_be_pickled_is_named(place, words):
+    lock = threading.Lock()
+    config = types.SimpleNamespace(rate=1, lock=lock)
+
+    def train():
+        return lock
+
+    def helper():
+        return config
+
+    function, kwargs = {
+        "closure": (train, {}),
+        "helper": (lambda: helper(), {}),
+        "argument": (dict, {"options": {"guard": lock}}),
+    }[place]
+    with pytest.raises(ValueError, match=f"cannot send {words} to the workers"):
+        horovod.run(function, kwargs=kwargs)

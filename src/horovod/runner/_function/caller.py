@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 import signal
 import sys
 import threading
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TextIO
 
@@ -113,9 +115,53 @@ def _pickle_call(caller: str, func: Callable[..., Any], args: Any, kwargs: Any) 
         return bytes(cloudpickle.dumps((func, tuple(args), dict(kwargs or {}))))
     except Exception as error:
         raise ArgumentError(
-            f"{caller} cannot send the function and its arguments to the workers ({error}); "
+            f"{caller} cannot send {_culprit(func, args, kwargs)} to the workers ({error}); "
             "give args as a tuple, and create open files, locks and the like inside the function"
         ) from error
+
+
+def _culprit(func: Any, args: Any, kwargs: Any) -> str:
+    """Name the argument, or the variable that the function uses, that cannot be pickled."""
+    places = {f"args[{at}]": each for at, each in enumerate(args)} if isinstance(args, list | tuple) else {}
+    places |= {f"kwargs[{key!r}]": each for key, each in kwargs.items()} if isinstance(kwargs, dict) else {}
+    name, places = "the function and its arguments", places | {"the function": func}
+    seen = set()
+    while culprits := [(label, each) for label, each in places.items() if id(each) not in seen and not _pickles(each)]:
+        name, value = culprits[0]
+        seen.add(id(value))
+        if isinstance(value, types.FunctionType):
+            places = {f"the variable {key!r} that {value.__name__}() uses": each for key, each in _variables(value)}
+        elif isinstance(value, dict):
+            places = {f"item {key!r} of {name}": each for key, each in value.items()}
+        elif isinstance(value, functools.partial):
+            places = {
+                f"argument {key!r} of {name}": each for key, each in (*enumerate(value.args), *value.keywords.items())
+            }
+            places["the function"] = value.func
+        else:
+            attributes = getattr(getattr(value, "__self__", value), "__dict__", {})
+            places = {f"attribute {key!r} of {name}": each for key, each in attributes.items()}
+    return name
+
+
+def _variables(function: types.FunctionType) -> list[tuple[str, Any]]:
+    """The closure's variables, and the globals that the function or one inside it names."""
+    found, codes = [], [function.__code__]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not yet assigned
+            found.append((name, cell.cell_contents))
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+        found += [(name, function.__globals__[name]) for name in code.co_names if name in function.__globals__]
+    return found
+
+
+def _pickles(value: Any) -> bool:
+    try:
+        cloudpickle.dumps(value)
+    except Exception:
+        return False
+    return True
 
 
 def _search_path(python: str) -> list[str]:
