@@ -6,7 +6,7 @@ import time
 
 from figures import ROUNDEL, Table
 from horovod._control.match_rules import PLAIN
-from horovod._core.engine.planner import Planner, Ready
+from horovod._core.engine.planner import Matched, Planner
 from horovod._core.transport.tcp_star import pack_table, unpack_table
 
 SIZES = (8, 64, 1024)
@@ -24,7 +24,7 @@ def median_seconds(size: int, alike: bool) -> float:
         messages = unpack_table(pack_table(sent), size, 0, own)
         plan = planner.advance([news[0] if message == own else marshal.loads(message) for message in messages])
         times.append(time.perf_counter() - start)
-        if len(plan) != 1 or not isinstance(plan[0], Ready) or len(plan[0].details) != size:
+        if len(plan) != 1 or not isinstance(plan[0], Matched) or len(plan[0].details) != size:
             raise SystemExit(f"wrong plan for {size} ranks: {plan}")
     return statistics.median(times)
 

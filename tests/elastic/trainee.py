@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import horovod.torch as hvd
-from horovod._core.runtime.registry import Registrar
+from horovod._core.runtime.process_set_table import ProcessSetTable
 from horovod.torch.elastic.state import StateHandler, get_handler_registry, set_handler_registry
 
 SAMPLES, BATCH_SIZE, PASSES = 53, 3, 2
@@ -82,8 +82,8 @@ def main():
         while not Path(f"stepped-at-{plan['dips_to']}").exists():
             time.sleep(0.02)
     hvd.init()
-    connect = Registrar.connect
-    Registrar.connect = lambda *arguments: (faults.reach("renew"), connect(*arguments))
+    connect = ProcessSetTable.connect
+    ProcessSetTable.connect = lambda *arguments: (faults.reach("renew"), connect(*arguments))
     pair = hvd.add_process_set([0, 1]) if plan.get("has_pair") else None
 
     set_handler_registry([(Faults, Tripwire), *get_handler_registry()])

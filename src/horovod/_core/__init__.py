@@ -15,10 +15,9 @@ from horovod._core.ops import (
     Reduction,
     SparseAllreduce,
     choose_op,
-    express,
+    commit_tracker,
     overlaps_itself,
     reduction_of,
-    saves,
     sum_sparse,
     usable,
 )
@@ -29,6 +28,7 @@ from horovod._core.runtime import (
     basics,
     elastic,
     engine_of,
+    find_process_set,
     global_process_set,
     is_initialized,
     objects,
@@ -40,9 +40,9 @@ from horovod._core.runtime import (
     size,
 )
 from horovod._core.transport import (
+    FUSE_BELOW,
     Communicator,
     HostCopy,
-    Mover,
     ReduceOp,
     StreamOrder,
     WriterStreams,

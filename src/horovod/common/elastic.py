@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import copy
 import functools
-import sys
+import logging
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from horovod._core import Agreement, Steps, elastic, engine_of, global_process_set, saves, session
+from horovod._core import Agreement, Steps, commit_tracker, elastic, engine_of, global_process_set, session
 from horovod._errors import ArgumentError, HorovodInternalError, HostsUpdatedInterrupt
 
 __all__ = ["ObjectState", "State", "run_fn"]
 
-_MOST_FRUITLESS_ATTEMPTS = 5
+_log = logging.getLogger(__name__)
+_MOST_ATTEMPTS_WITHOUT_PROGRESS = 5
 _UNSYNCED = (
     "WARNING: rank 0 was lost before it had shared its state, so a checkpoint that it alone loaded is NOT in use. "
     "Load the checkpoint on every rank to be safe from this. Training starts from another worker's own state"
@@ -58,7 +59,7 @@ class State:
         if self._is_between_steps():
             self._save_as_commit()
             self._commits += 1
-            saves.is_untold = True
+            commit_tracker.is_unannounced = True
         elif Steps.taken != self._steps_at_commit:
             warnings.warn(
                 "state.commit() saved nothing, because gradients are waiting for a step. Call it after "
@@ -103,7 +104,7 @@ class State:
 
     def _save_as_commit(self) -> None:
         self.save()
-        self._steps_at_commit, saves.missed = Steps.taken, 0
+        self._steps_at_commit, commit_tracker.missed = Steps.taken, 0
 
 
 class ObjectState(State):
@@ -172,7 +173,7 @@ def run_fn(func: Callable[..., Any], reset: Callable[[], object]) -> Callable[..
             return func(state, *args, **kwargs)
         was_watching, state._is_watching_hosts = state._is_watching_hosts, True
         try:
-            return _see_through(lambda: func(state, *args, **kwargs), state, reset)
+            return _train_with_resets(lambda: func(state, *args, **kwargs), state, reset)
         finally:
             state._is_watching_hosts = was_watching
 
@@ -196,16 +197,16 @@ class _RetryLimit:
         has_progressed = state._commits - self._commits > 1 or state._steps_at_commit > self._steps
         self._failures = self._failures + 1 if workers == self._workers and not has_progressed else 1
         self._workers, self._commits, self._steps = workers, state._commits, Steps.taken
-        if self._failures == _MOST_FRUITLESS_ATTEMPTS:
+        if self._failures == _MOST_ATTEMPTS_WITHOUT_PROGRESS:
             raise RuntimeError(
                 f"Training failed {self._failures} times in a row with the same workers and no progress, so another "
                 f"reset would not help. The last error was: {error}"
             ) from None
 
 
-def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], object]) -> Any:
+def _train_with_resets(train: Callable[[], Any], state: State, reset: Callable[[], object]) -> Any:
     global _has_state
-    _has_state |= session.is_founder
+    _has_state |= session.was_in_first_generation
     state._save_as_commit()  # a checkpoint may have been loaded since the state was made, and the first sync may fail
     if elastic.is_newcomer():
         session.renew(_has_state)
@@ -236,11 +237,11 @@ def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], obj
             is_reset, loss = True, str(error)
         except HostsUpdatedInterrupt:
             is_reset, loss = True, None
-            saves.missed = 0  # this rank goes on from its present state
+            commit_tracker.missed = 0  # this rank goes on from its present state
 
 
 def _roll_back(state: State, loss: str, has_roots_state: bool) -> None:
     if session.current().placement.rank == 0:
         text = "going back to the last commit" if has_roots_state else _UNSYNCED
-        print(f"Roundel: {text}, since {loss}", file=sys.stderr, flush=True)
+        _log.warning("%s, since %s", text, loss)
     state.restore()

@@ -13,6 +13,8 @@ from horovod._keras.collectives import (
 )
 from horovod._keras.compression import Compression
 from horovod._keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
+from horovod.common import process_sets as _process_sets  # noqa: F401 (see [Note: Pickled names])
+from horovod.common import reduce_ops as _reduce_ops  # noqa: F401
 from horovod.keras import callbacks, elastic
 
 __all__ = [

@@ -2,6 +2,8 @@
 
 from horovod._core import exports as _exports
 from horovod._core.exports import *  # noqa: F403
+from horovod.common import process_sets as _process_sets  # noqa: F401 (see [Note: Pickled names])
+from horovod.common import reduce_ops as _reduce_ops  # noqa: F401
 from horovod.tensorflow._collectives import (
     allgather,
     allreduce,

@@ -20,7 +20,6 @@ from horovod._core import (
     SparseAllreduce,
     choose_op,
     engine_of,
-    express,
     global_process_set,
     reduction_of,
 )
@@ -41,19 +40,14 @@ def _prepare(
     process_set: ProcessSet,
     in_place: bool,
 ) -> tuple[Engine, Allreduce]:
-    engine, op = engine_of(process_set), choose_op(op, average)
+    engine = engine_of(process_set)
+    if op is None or average is not None:
+        op = choose_op(op, average)
     is_plain = len(tensors) == 1 and prescale == 1 == postscale
-    repeat = express.repeat(engine.communicator, tensors[0], name, op, in_place) if is_plain else None
-    return engine, repeat or Allreduce(
+    planned = Allreduce.from_plan(engine.communicator, tensors[0], name, op, in_place) if is_plain else None
+    return engine, planned or Allreduce(
         engine.communicator, tensors, name, reduction_of(op, prescale, postscale), in_place
     )
-
-
-def _run_again(tensor: Any, name: str | None, op: Any, process_set: ProcessSet, in_place: bool) -> Tensor | None:
-    """Run the commonest call by the shortest way, or return None if it is another."""
-    engine = engine_of(process_set)
-    operation = express.repeat(engine.communicator, tensor, name, _AVERAGE if op is None else op, in_place)
-    return None if operation is None else engine.run(operation)[0]
 
 
 def allreduce(
@@ -67,9 +61,11 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Return the reduction of every rank's `tensor`, with the same bits on all. Differentiable."""
-    is_plain = average is None and prescale_factor == 1 == postscale_factor and compression is Compression.none
-    if is_plain and (result := _run_again(tensor, name, op, process_set, False)) is not None:
-        return result
+    if average is None and prescale_factor == 1 == postscale_factor and compression is Compression.none:
+        # A tensor that fits a plan does not require a gradient, so it needs no autograd function.
+        engine = engine_of(process_set)
+        if planned := Allreduce.from_plan(engine.communicator, tensor, name, _AVERAGE if op is None else op, False):
+            return engine.run(planned)[0]
     options = average, name, compression, op, prescale_factor, postscale_factor, process_set
     return grouped_allreduce([tensor], *options)[0]
 
@@ -99,9 +95,8 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """allreduce() in place. Returns `tensor`."""
-    is_plain = average is None and prescale_factor == 1 == postscale_factor
-    if not is_plain or _run_again(tensor, name, op, process_set, True) is None:
-        grouped_allreduce_([tensor], average, name, op, prescale_factor, postscale_factor, process_set)
+    engine, operation = _prepare([tensor], average, name, op, prescale_factor, postscale_factor, process_set, True)
+    engine.run(operation)
     return tensor
 
 

@@ -3,6 +3,8 @@
 from horovod._core import exports as _exports
 from horovod._core.exports import *  # noqa: F403
 from horovod._errors import HorovodInternalError
+from horovod.common import process_sets as _process_sets  # noqa: F401 (see [Note: Pickled names])
+from horovod.common import reduce_ops as _reduce_ops  # noqa: F401
 from horovod.torch._allreduce import (
     allreduce,
     allreduce_,

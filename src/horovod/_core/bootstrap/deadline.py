@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import sys
+import logging
 import time
 from collections.abc import Callable
 
 from horovod._control.rpc import TICK_SECONDS
 
+_log = logging.getLogger(__name__)
 _REMINDER_SECONDS = 30
 
 
-class Patience:
+class StartDeadline:
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self._start, self._reminders = time.monotonic(), 0
 
-    def check(self, describe: Callable[[], str | None], speaks: Callable[[], bool]) -> None:
+    def check(self, describe: Callable[[], str | None], should_log: Callable[[], bool]) -> None:
         """Remind the user now and then, and in the end raise. `describe` gives None when the wait is about to end."""
         waited = time.monotonic() - self._start
         if waited < min(self.seconds, (self._reminders + 1) * _REMINDER_SECONDS):
@@ -29,9 +30,9 @@ class Patience:
                 f"hvd.init() timed out after {self.seconds:g} s: {state}. Check that every rank calls "
                 "hvd.init(), or allow more time with --start-timeout or HOROVOD_START_TIMEOUT."
             )
-        if speaks():
-            print(f"Roundel: hvd.init() has waited {waited:.0f} s: {state}.", file=sys.stderr, flush=True)
+        if should_log():
+            _log.warning("hvd.init() has waited %.0f s: %s.", waited, state)
 
-    def pause(self, state: str, speaks: bool) -> None:
-        self.check(lambda: state, lambda: speaks)
+    def pause(self, state: str, should_log: bool) -> None:
+        self.check(lambda: state, lambda: should_log)
         time.sleep(TICK_SECONDS)

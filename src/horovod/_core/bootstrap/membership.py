@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -15,10 +16,9 @@ from typing import Any, NamedTuple
 from horovod._control import ELASTIC_WORKER, Credentials, Placement, name_ranks, place
 from horovod._control.rpc import Client, address_of, is_loopback
 from horovod._core.bootstrap import mpi
-from horovod._core.bootstrap.admission import obtain_credentials
-from horovod._core.bootstrap.deadline import Patience
-from horovod._core.bootstrap.detection import EXPORTED, HOROVODRUN, Launch, detect
-from horovod._core.bootstrap.layout import address_towards, number_hosts
+from horovod._core.bootstrap.credentials import obtain_credentials
+from horovod._core.bootstrap.deadline import StartDeadline
+from horovod._core.bootstrap.launchers import EXPORTED, HOROVODRUN, Launch, detect
 from horovod._core.diagnostics import watchdog_of
 from horovod._errors import ArgumentError, HorovodInternalError, MismatchError
 from horovod._installation import roundel_version
@@ -43,7 +43,7 @@ class Membership:
         return self.generation is not None
 
 
-class _Introduction(NamedTuple):
+class _WorkerInfo(NamedTuple):
     version: str  # stays first, so that any two versions can tell that they differ
     host: str
     address: str  # empty on the coordinator's host, where it shows no route to the others
@@ -72,9 +72,9 @@ def meet(comm: Any, settings: Settings) -> Membership:
     workers = _chosen_workers(comm, launch.rank, launch.size)
     membership = Membership()
     if launch.size > 1 or launch.launcher == HOROVODRUN:
-        patience, address = Patience(settings.start_timeout), _chosen_address(settings, launch.rank)
-        client = _connect(obtain_credentials(launch, comm, address, patience), launch.rank, address)
-        membership = _introduce(client, launch, workers, patience, settings)
+        deadline, address = StartDeadline(settings.start_timeout), _chosen_address(settings, launch.rank)
+        client = _connect(obtain_credentials(launch, comm, address, deadline), launch.rank, address)
+        membership = _meet_fixed_job(client, launch, workers, deadline, settings)
     if launch.launcher != HOROVODRUN:
         os.environ.update(membership.placement.to_environment() | {EXPORTED: launch.launcher})
     return membership
@@ -85,7 +85,7 @@ _generations: list[int] = []  # that this process has been in
 
 def meet_next_generation(settings: Settings, has_state: bool, missed_commits: int = 0) -> Membership:
     """Wait for the other workers of an elastic job. Exits, with code 0, if the job no longer wants this one."""
-    client, patience = _elastic_client(settings), Patience(settings.start_timeout)
+    client, deadline = _elastic_client(settings), StartDeadline(settings.start_timeout)
     is_first = not client.ask("is_under_way", lambda: None)
 
     def describe() -> str | None:
@@ -94,19 +94,21 @@ def meet_next_generation(settings: Settings, has_state: bool, missed_commits: in
 
     def keep_waiting() -> None:
         if is_first:  # after that, the watchdog and the launcher's elastic timeout bound the wait
-            patience.check(describe, speaks=lambda: client.worker == 0)
+            deadline.check(describe, should_log=lambda: client.worker == 0)
 
     # The local rank chooses a GPU, so it stays what the launcher made it.
-    own = _introduction(client, settings, int(os.environ["HOROVOD_LOCAL_RANK"]))
+    own = _own_info(client, settings, int(os.environ["HOROVOD_LOCAL_RANK"]))
     with watchdog_of(client).between_generations():
         answer = client.ask("apply", keep_waiting, introduction=own, has_state=has_state, missed_commits=missed_commits)
     if answer is None:
         sys.exit(0)
     number, workers, answers = answer
     _generations.append(number)
-    everyone = _hear_everyone(client, own, answers, workers)
+    everyone = _read_worker_info(client, own, answers, workers)
     placements = place([each.host for each in everyone], [each.local_rank or 0 for each in everyone])
-    membership = dataclasses.replace(_seat(client, workers, everyone, placements, len(workers)), generation=number)
+    membership = dataclasses.replace(
+        _membership_of(client, workers, everyone, placements, len(workers)), generation=number
+    )
     os.environ.update(membership.placement.to_environment() | membership.placement.to_torchrun_environment())
     return membership
 
@@ -161,38 +163,38 @@ def _is_beside_coordinator(client: Client) -> bool:
     return is_loopback(client.address) or client.address == client.credentials.host
 
 
-def _introduce(
-    client: Client, launch: Launch, workers: list[int], patience: Patience, settings: Settings
+def _meet_fixed_job(
+    client: Client, launch: Launch, workers: list[int], deadline: StartDeadline, settings: Settings
 ) -> Membership:
-    own = _introduction(client, settings, launch.local_rank)
-    everyone = _hear_everyone(client, own, _gather_at_start(client, workers, own, patience), workers)
+    own = _own_info(client, settings, launch.local_rank)
+    everyone = _read_worker_info(client, own, _gather_at_start(client, workers, own, deadline), workers)
     placements = place(_hosts_of(everyone, launch, is_whole=workers == list(range(launch.size))))
-    return _seat(client, workers, everyone, placements, launch.size)
+    return _membership_of(client, workers, everyone, placements, launch.size)
 
 
-def _introduction(client: Client, settings: Settings, local_rank: int | None) -> _Introduction:
+def _own_info(client: Client, settings: Settings, local_rank: int | None) -> _WorkerInfo:
     lacks_route = not (settings.interfaces or settings.torch_interfaces) and _is_beside_coordinator(client)
     address = "" if lacks_route else client.address
-    return _Introduction(roundel_version(), own_host(), address, local_rank, secrets.token_hex(8))
+    return _WorkerInfo(roundel_version(), own_host(), address, local_rank, secrets.token_hex(8))
 
 
-def _hear_everyone(client: Client, own: _Introduction, answers: list[Any], workers: list[int]) -> list[_Introduction]:
+def _read_worker_info(client: Client, own: _WorkerInfo, answers: list[Any], workers: list[int]) -> list[_WorkerInfo]:
     _refuse_mixed_versions([answer[0] for answer in answers], workers)
-    everyone = [_Introduction(*answer) for answer in answers]
+    everyone = [_WorkerInfo(*answer) for answer in answers]
     if not own.address:
         client.address = address_towards([each.address for each in everyone]) or client.address
     return everyone
 
 
-def _seat(
-    client: Client, workers: list[int], everyone: list[_Introduction], placements: list[Placement], launched: int
+def _membership_of(
+    client: Client, workers: list[int], everyone: list[_WorkerInfo], placements: list[Placement], launched: int
 ) -> Membership:
     is_homogeneous = len({each.local_size for each in placements}) == 1
     placement = placements[workers.index(client.worker)]
     return Membership(placement, client, workers, everyone[0].nonce, is_homogeneous, launched)
 
 
-def _hosts_of(everyone: Sequence[_Introduction], launch: Launch, is_whole: bool) -> Sequence[Hashable]:
+def _hosts_of(everyone: Sequence[_WorkerInfo], launch: Launch, is_whole: bool) -> Sequence[Hashable]:
     if launch.launcher == HOROVODRUN:  # it names the hosts itself
         return [each.host for each in everyone]
     labels = [(each.host, each.address) for each in everyone]
@@ -209,7 +211,7 @@ def _refuse_mixed_versions(versions: Sequence[str], workers: Sequence[int]) -> N
         raise MismatchError(f"The ranks have different versions of Roundel: {sides}. Install the same one everywhere.")
 
 
-def _gather_at_start(client: Client, workers: list[int], value: Any, patience: Patience) -> list[Any]:
+def _gather_at_start(client: Client, workers: list[int], value: Any, deadline: StartDeadline) -> list[Any]:
     key = f"init/{hash(tuple(workers))}"
     arrived: list[int] = []
 
@@ -220,9 +222,39 @@ def _gather_at_start(client: Client, workers: list[int], value: Any, patience: P
         return f"{name_ranks(arrived)} arrived, and {name_ranks(set(workers) - set(arrived))} did not"
 
     def keep_waiting() -> None:
-        patience.check(describe, speaks=lambda: client.worker == min(arrived))
+        deadline.check(describe, should_log=lambda: client.worker == min(arrived))
 
     try:
         return list(client.ask("gather", keep_waiting, key=key, workers=workers, value=value))
     except ConnectionError as error:
         raise HorovodInternalError(f"hvd.init() cannot complete: {error}") from None
+
+
+def number_hosts(labels: Sequence[Hashable], local_ranks: Sequence[int]) -> list[int]:
+    """Give each rank a host. Labels may repeat between hosts, which the launcher's local ranks then tell apart."""
+    hosts: list[int] = []
+    label_of: list[Hashable] = []
+    sizes: list[int] = []
+    for label, local_rank in zip(labels, local_ranks, strict=True):
+        fitting = [host for host, size in enumerate(sizes) if size == local_rank] if local_rank else []
+        alike = [host for host, other in enumerate(label_of) if other == label] if local_rank else []
+        if choices := [host for host in alike if sizes[host] == local_rank] or alike or fitting:
+            host = hosts[-1] if hosts[-1] in choices else choices[0]
+        else:
+            host = len(sizes)
+            label_of.append(label)
+            sizes.append(0)
+        sizes[host] += 1
+        hosts.append(host)
+    return hosts
+
+
+def address_towards(peers: Sequence[str]) -> str | None:
+    """This host's address on the route to the first of `peers` that is elsewhere. Nothing is sent."""
+    for peer in peers:
+        if peer and not is_loopback(peer):
+            family = socket.AF_INET6 if ":" in peer else socket.AF_INET
+            with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect((peer, 9))
+                return str(probe.getsockname()[0])
+    return None

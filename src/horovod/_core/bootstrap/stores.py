@@ -8,18 +8,20 @@ import hashlib
 import os
 import socket
 import tempfile
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch.distributed as dist
 
+from horovod._control.rpc import Client
+from horovod._core.transport import Store
 from horovod._errors import ArgumentError
 
 _STORE_KEY = "roundel/invitation"
 _STORE_SECONDS = 5
 
 
-class Mailbox(Protocol):
+class BootstrapStore(Protocol):
     def put(self, text: str) -> None: ...
 
     def get(self) -> str:
@@ -28,7 +30,7 @@ class Mailbox(Protocol):
     def clear(self) -> None: ...
 
 
-class PrivateFile:
+class FileStore:
     """A file that only this user can read, in each of `folders`. It is enough that the ranks share one."""
 
     def __init__(self, folders: Sequence[str], job: str, advice: str) -> None:
@@ -64,7 +66,7 @@ class PrivateFile:
                 os.unlink(path)
 
 
-class Store:
+class TcpStore:
     """A key in a PyTorch TCPStore. Rank 0 serves it, unless torchrun's agent does."""
 
     def __init__(self, host: str, port: int, is_served: bool = False) -> None:
@@ -105,3 +107,21 @@ class Store:
         if self._store is not None:
             with contextlib.suppress(RuntimeError):  # the agent has gone
                 self._store.set(_STORE_KEY, "")
+
+
+class CoordinatorStore(Store):
+    """The coordinator's key-value store, through which the transports of each process set connect."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self.worker, self.address = client.worker, client.address
+        self.job, self.secret = client.credentials.job, client.credentials.secret
+
+    def set(self, key: str, value: Any) -> None:
+        self._client.tell("post", key=key, value=value)
+
+    def get(self, key: str, keep_waiting: Callable[[], None]) -> Any:
+        return self._client.ask("read", keep_waiting, key=key)
+
+    def gather(self, key: str, workers: Sequence[int], value: Any, keep_waiting: Callable[[], None]) -> list[Any]:
+        return list(self._client.ask("gather", keep_waiting, key=key, workers=list(workers), value=value))

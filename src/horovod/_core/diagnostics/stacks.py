@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import os
 import sysconfig
+from pathlib import Path
 from types import FrameType
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _USER, _LIBRARY, _OURS = range(3)
 _JOINING = {"_wait_for_tstate_lock", "join", "_shutdown"}

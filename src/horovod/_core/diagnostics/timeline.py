@@ -28,8 +28,8 @@ class Timeline:
         self._client, self._lane, self._title, self._is_reported = client, lane, title, is_reported
         self._lock = threading.RLock()
         self._recording: _Recording | None = None
-        self._is_own_wish = False
-        self._latest_order: Message = {}
+        self._started_here = False
+        self._latest_command: Message = {}
         tracing.recorder = (tracing.recorder or Recorder()) if is_reported else None
         if client:
             client.handlers["trace"] = self._follow
@@ -43,29 +43,29 @@ class Timeline:
             problem = trace_file.create_once(path)
         if problem:
             raise ArgumentError(f"The timeline cannot be written to {path} ({problem}). Choose another file.")
-        self._switch(path, marks_cycles, is_own_wish=True)
+        self._switch(path, marks_cycles, is_local_call=True)
 
     def stop(self, for_followers_too: bool = True) -> None:
-        self._switch(None, False, is_own_wish=True)
+        self._switch(None, False, is_local_call=True)
         if self._client and for_followers_too:
             with contextlib.suppress(OSError):
                 self._client.ask("trace_open", lambda: None, path=None, marks_cycles=False)
 
-    def _follow(self, order: Message) -> None:
+    def _follow(self, command: Message) -> None:
         # On a thread, since a recording that ends waits for the coordinator, whose answer this thread delivers.
-        self._latest_order = order
-        threading.Thread(target=self._obey_latest_order, name="roundel-timeline", daemon=True).start()
+        self._latest_command = command
+        threading.Thread(target=self._apply_latest_command, name="roundel-timeline", daemon=True).start()
 
-    def _obey_latest_order(self) -> None:
-        with self._lock:  # two orders' threads can get here in either order
-            order = self._latest_order
-            self._switch(order["path"], order["marks_cycles"], is_own_wish=False)
+    def _apply_latest_command(self) -> None:
+        with self._lock:  # two orders' threads can get here in either command
+            command = self._latest_command
+            self._switch(command["path"], command["marks_cycles"], is_local_call=False)
 
-    def _switch(self, path: str | None, marks_cycles: bool, is_own_wish: bool) -> None:
+    def _switch(self, path: str | None, marks_cycles: bool, is_local_call: bool) -> None:
         with self._lock:
-            if self._is_own_wish and not is_own_wish:
+            if self._started_here and not is_local_call:
                 return
-            self._is_own_wish = is_own_wish and path is not None
+            self._started_here = is_local_call and path is not None
             if path == (self._recording and self._recording.path):
                 return
             recorder = tracing.recorder or Recorder()
@@ -94,7 +94,7 @@ class _Recording:
     def _send_until_over(self) -> None:
         try:
             self._offset = self._clock_offset()
-            self._send([self._naming("process_name", self._title, 0)])
+            self._send([self._name_event("process_name", self._title, 0)])
             is_last = False
             while not is_last:
                 is_last = self._is_over.wait(_FLUSH_SECONDS)
@@ -118,7 +118,7 @@ class _Recording:
         before, theirs, after = min(readings, key=lambda reading: reading[2] - reading[0])
         return 0.0 if before <= theirs <= after else float(theirs - (before + after) / 2)
 
-    def _naming(self, kind: str, name: str, thread: int) -> Message:
+    def _name_event(self, kind: str, name: str, thread: int) -> Message:
         return {"ph": "M", "name": kind, "pid": self._lane, "tid": thread, "args": {"name": name}}
 
     def _events(self, span: Span) -> list[Message]:
@@ -131,4 +131,4 @@ class _Recording:
         is_new = span.thread not in self._threads
         thread = self._threads.setdefault(span.thread, len(self._threads))
         event |= {"ph": "X", "tid": thread, "dur": round(end - start, 2), "args": span.facts or {}}
-        return [self._naming("thread_name", span.thread, thread), event] if is_new else [event]
+        return [self._name_event("thread_name", span.thread, thread), event] if is_new else [event]

@@ -25,7 +25,7 @@ from horovod._control.health import (
     name_group,
 )
 from horovod._control.rpc import Client, Message, for_at_most
-from horovod._core.diagnostics.observer import Observer, unfinished_gpu_work, usage
+from horovod._core.diagnostics.sampler import StatusSampler, unfinished_gpu_work, usage
 from horovod._core.engine import Engine, Steps
 from horovod._errors import DeadlockError, HorovodInternalError, StallError
 
@@ -38,18 +38,18 @@ _ERRORS = {LOST: HorovodInternalError, DEADLOCK: DeadlockError, STALL: StallErro
 class Watchdog:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._observer = Observer()
+        self._sampler = StatusSampler()
         self._lock = threading.Lock()
         self._key = ""
         self._is_elastic = False
         self._engines: dict[str, Engine] = {}
         self._aborts: list[tuple[BaseException, int | None]] = []
         self._status = Status()
-        self._is_heard = True
+        self._is_acknowledged = True
         self._between_generations_since: float | None = None
         self._gpu_stuck_since: float | None = None
         self.outdated_generation = -1  # the latest of an elastic job's whose hosts have changed
-        client.handlers |= dict.fromkeys(("heard", "change", "abort", "release"), self._obey)
+        client.handlers |= dict.fromkeys(("heard", "change", "abort", "release"), self._on_command)
         client.on_loss = self._on_coordinator_loss
         error_report.address_to(client)
         threading.Thread(target=self._run, name="roundel-watchdog", daemon=True).start()
@@ -94,22 +94,23 @@ class Watchdog:
         # The training thread may be waiting for kernels that wait for the lost rank. An abort lets it go on with half
         # a sum, which is safe only in an elastic job, where the engines above now make the next commit() raise.
         for engine in self._engines.values() if self._is_elastic else ():
-            engine.communicator.gpu.abort()
+            engine.communicator.devices.abort()
 
     def abort_if_broken(self) -> None:
         """Before an elastic reset: end this rank's kernels, and those of peers that would wait for it for ever."""
-        engines = [each for each in self._engines.values() if each.communicator.gpu.is_asynchronous]
+        engines = [each for each in self._engines.values() if each.communicator.devices.is_asynchronous]
         if failure := next((each.failure for each in self._engines.values() if engines and each.failure), None):
             with self._lock:
                 self._abort(failure, None)
             self._tell("broken", key=self._key, text=str(failure))
 
     def _check_gpus(self, now: float) -> None:
-        engines = [each for each in self._engines.values() if each.communicator.gpu.is_asynchronous]
+        engines = [each for each in self._engines.values() if each.communicator.devices.is_asynchronous]
         if self._is_elastic:
-            if any(each.failure is None and each.communicator.gpu.has_failed() for each in engines):
+            failures = (each.communicator.devices.failure() for each in engines if each.failure is None)
+            if failure := next(filter(None, failures), None):
                 with self._lock:
-                    self._abort(HorovodInternalError("NCCL lost a peer or a link while its kernels ran"), None)
+                    self._abort(HorovodInternalError(failure), None)
             return
         stuck = [each for each in engines if each.failure and unfinished_gpu_work(each)]
         self._gpu_stuck_since = (self._gpu_stuck_since or now) if stuck else None
@@ -118,16 +119,16 @@ class Watchdog:
             _log.error("The GPU waits in a collective that cannot finish, so this rank exits: %s", stuck[0].failure)
             os._exit(1)
 
-    def _obey(self, order: Message) -> None:
+    def _on_command(self, command: Message) -> None:
         with self._lock:
-            if order["type"] == "heard":
-                self._is_heard = True
-            elif order["type"] == "change":
-                self.outdated_generation = order["generation"]
-            elif order["type"] == "abort" and order["key"] == self._key:
-                self._abort(_ERRORS[order["reason"]](order["text"]), order["rank"])
-            elif order["type"] == "release" and order["key"] == self._key and order["group"] in self._engines:
-                self._engines[order["group"]].declare_blocked_elsewhere()
+            if command["type"] == "heard":
+                self._is_acknowledged = True
+            elif command["type"] == "change":
+                self.outdated_generation = command["generation"]
+            elif command["type"] == "abort" and command["key"] == self._key:
+                self._abort(_ERRORS[command["reason"]](command["text"]), command["rank"])
+            elif command["type"] == "release" and command["key"] == self._key and command["group"] in self._engines:
+                self._engines[command["group"]].declare_blocked_elsewhere()
 
     def _on_coordinator_loss(self, text: str) -> None:
         with self._lock:
@@ -148,16 +149,16 @@ class Watchdog:
         while not self._client.is_over:
             time.sleep(_SAMPLE_SECONDS * jitter.uniform(0.5, 1.5))
             now, engines = time.monotonic(), {group: e for group, e in self._engines.items() if e.failure is None}
-            self._observer.sample(list(engines.values()), now)
+            self._sampler.sample(list(engines.values()), now)
             if now >= due:
                 due, self._status = now + HEARTBEAT_SECONDS, self._observe(engines, now)
                 self._check_gpus(now)
-                if self._is_heard:  # or a suspended coordinator's buffers would fill
-                    self._is_heard = False
+                if self._is_acknowledged:  # or a suspended coordinator's buffers would fill
+                    self._is_acknowledged = False
                     self._tell("heartbeat", status=self._status)
 
     def _observe(self, engines: dict[str, Engine], now: float) -> Status:
-        status = self._observer.status(engines, now)
+        status = self._sampler.status(engines, now)
         if (since := self._between_generations_since) is None:
             return status
         return status._replace(waits=[Wait("", NEXT_GENERATION, STRICT, "an elastic reset", status.where, now - since)])

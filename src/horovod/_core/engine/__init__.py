@@ -2,8 +2,7 @@
 
 from horovod._core.engine import tracing
 from horovod._core.engine.engine import Engine
-from horovod._core.engine.mismatch import differences
-from horovod._core.engine.operation import Operation, in_rank_order
+from horovod._core.engine.operation import Operation, differences, in_rank_order
 from horovod._core.engine.planner import Key
 from horovod._core.engine.tracing import Recorder, Span, Steps
 from horovod._core.engine.uncompiled import uncompiled

@@ -15,16 +15,15 @@ import torch
 from horovod._control import JOIN, shadows_others
 from horovod._control.rpc import TICK_SECONDS
 from horovod._core.engine import tracing
-from horovod._core.engine.mismatch import explain
-from horovod._core.engine.operation import Operation
-from horovod._core.engine.planner import ELSEWHERE, Key, News, Planner, Ready, Withdrawn
+from horovod._core.engine.operation import Operation, explain
+from horovod._core.engine.planner import ELSEWHERE, Key, Matched, Planner, RequestList, Withdrawn
 from horovod._core.engine.uncompiled import uncompiled
 from horovod._core.transport import Communicator, SideStreams
 from horovod._errors import ArgumentError, DeadlockError, HorovodInternalError, MismatchError
 from horovod._torch_private import current_graph_task, is_profiling
 
 _MARSHAL_VERSION = 2  # the last in which equal values give equal bytes
-_REQUESTS_PER_ROUND = 64  # with their payloads, they stay in the cache, and under the limit of a message
+_REQUESTS_PER_CYCLE = 64  # with their payloads, they stay in the cache, and under the limit of a message
 _UNTRACED = contextlib.nullcontext()
 _SHUT_DOWN = HorovodInternalError("Horovod has been shut down on this rank")
 
@@ -58,7 +57,7 @@ class Engine:
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._has_work = threading.Condition(self._lock)
-        self._news: collections.deque[Operation] = collections.deque()
+        self._unsent: collections.deque[Operation] = collections.deque()
         self._blocked_on: Key | None = None  # not yet told to the other ranks
         self._uncollected: dict[Key, Operation] = {}  # done, but their names are still taken
         self._numbers: collections.Counter[str] = collections.Counter()
@@ -68,7 +67,7 @@ class Engine:
         self._closed = False
         self._progress: threading.Thread | None = None
         self.communicator = connect(self._keep_waiting)
-        self._rounds = self.communicator.rounds
+        self._control = self.communicator.control
 
     def run(self, operation: Operation, is_traced: bool = False) -> Any:
         """Submit and wait. With nothing else in flight, that is one exchange on the calling thread."""
@@ -78,12 +77,12 @@ class Engine:
                 return self.run(operation, is_traced=True)
         with self._lock:
             alone = self._driver is None and not self.pending and not self._planner.unmatched
-            self._admit(operation, thread)
+            self._register(operation, thread)
             self.waiters[thread] = operation
             if alone:
                 self._driver = thread
             else:
-                self._news.append(operation)
+                self._unsent.append(operation)
         try:
             if alone:
                 self._drive(thread, operation)
@@ -95,11 +94,14 @@ class Engine:
             self._uncollected = {}
         return operation.collect()
 
-    def submit(self, operation: Operation) -> None:
+    def submit(self, operation: Operation, is_traced: bool = False) -> None:
         self.users.add(get_ident())
-        with self._traced(operation, is_blocking=False), self._lock:
-            self._admit(operation, None)
-            self._news.append(operation)
+        if (tracing.recorder or is_profiling()) and not is_traced:
+            with tracing.calling(operation, is_blocking=False):
+                return self.submit(operation, is_traced=True)
+        with self._lock:
+            self._register(operation, None)
+            self._unsent.append(operation)
             self._start_progress()
 
     def declare_blocked_elsewhere(self) -> None:
@@ -110,7 +112,8 @@ class Engine:
                 self._start_progress()
 
     def _start_progress(self) -> None:
-        self._wake_driver()
+        if self._listening:
+            self._wake_driver()
         if self._progress is None:
             self._progress = threading.Thread(target=self._make_progress, name="roundel-progress", daemon=True)
             self._progress.start()
@@ -122,7 +125,7 @@ class Engine:
             self._refuse_reentry(thread)
             self.waiters[thread] = operation
             try:
-                with self._traced(operation, is_blocking=True):
+                with self._traced_wait(operation):
                     self._wait(operation, thread, announced=False)
             finally:
                 self._stop_waiting(thread)
@@ -142,11 +145,11 @@ class Engine:
         with self._lock:
             self.failure = self.failure or cause
             if self._driver is None:  # otherwise the driver does this when it notices
-                self._abandon()
+                self._fail_pending()
 
-    def wait_for_gpu(self) -> None:
+    def wait_for_devices(self) -> None:
         """Return once the GPU has finished this process set's operations so far, or raise why it may not have."""
-        self.communicator.gpu.synchronize(self._keep_waiting)
+        self.communicator.devices.synchronize(self._keep_waiting)
         self._keep_waiting()
 
     def close(self) -> None:
@@ -154,27 +157,27 @@ class Engine:
         with self._lock:
             while self._driver not in (None, get_ident()):
                 self._changed.wait(TICK_SECONDS)
-            self._hang_up()
+            self._disconnect()
         if self._progress is not None:
             self._progress.join()  # a daemon thread that is inside PyTorch at exit aborts the process
-        self.communicator.gpu.close(is_broken=self.failure is not _SHUT_DOWN)  # slow, so not under the lock
+        self.communicator.devices.close(is_broken=self.failure is not _SHUT_DOWN)  # slow, so not under the lock
 
-    def _traced(self, operation: Operation, is_blocking: bool) -> contextlib.AbstractContextManager[None]:
+    def _traced_wait(self, operation: Operation) -> contextlib.AbstractContextManager[None]:
         if tracing.recorder or is_profiling():
-            return tracing.calling(operation, is_blocking, is_training_thread(get_ident()))
+            return tracing.calling(operation, is_blocking=True, is_training=is_training_thread(get_ident()))
         return _UNTRACED
 
-    def _admit(self, operation: Operation, blocking_thread: int | None) -> None:
+    def _register(self, operation: Operation, blocking_thread: int | None) -> None:
         kind, name = operation.kind, operation.name
         if self.failure is not None:
             if self._driver is None:
-                self._hang_up()
+                self._disconnect()
             operation.key = (kind, self._numbers[kind] if name is None else name)
             raise self._error_for(operation)
         if self._driver is not None:
             self._refuse_reentry(blocking_thread)
         if operation.order is not None and operation.order.is_captured:
-            self.communicator.gpu.check_capture()
+            self.communicator.devices.check_capture()
         if name is None:
             name = self._numbers[kind]
             self._numbers[kind] = name + 1
@@ -226,16 +229,16 @@ class Engine:
             self._drive(thread)
 
     def _wake_driver(self) -> None:
-        if self._listening and (self._news or self._blocked_on):
+        if self._listening and (self._unsent or self._blocked_on):
             self._listening = False
-            self._rounds.wake()
+            self._control.wake()
 
     @uncompiled
     def _drive(self, thread: int, only: Operation | None = None) -> None:
         """Run one round, and give up the driver's role."""
         try:
             if only is None:
-                self._follow_plan(self._exchange_news())
+                self._run_planned(self._exchange_requests())
             else:
                 self._run_alone(only, thread)
         except BaseException as error:
@@ -248,57 +251,61 @@ class Engine:
                 self._listening = False
                 # Ctrl-C is on its way to the peers too. They should see that first, and not a lost rank.
                 if not interrupted:
-                    self._hang_up()
+                    self._disconnect()
             if interrupted or (thread in self.waiters and not is_loss):
                 raise
         finally:
             with self._lock:
                 self._driver, self._listening = None, False
                 if self.failure is not None:
-                    self._abandon()
+                    self._fail_pending()
                 elif self.pending or only is None or len(self.waiters) > 1:
                     self._changed.notify_all()
 
     def _run_alone(self, operation: Operation, thread: int) -> None:
         key, spec, operation.posted = operation.key, operation.spec, True
         blocked = thread == self.training_thread or shadows_others(operation.rule) or is_training_thread(thread)
-        news: Any = (((key, spec, operation.rule, operation.detail),), key if blocked else None)
-        own = marshal.dumps(news, _MARSHAL_VERSION)
-        table = [news if other == own else marshal.loads(other) for other in self._rounds.exchange(own)]
+        request_list: Any = (((key, spec, operation.rule, operation.detail),), key if blocked else None)
+        own = marshal.dumps(request_list, _MARSHAL_VERSION)
+        messages = self._control.exchange(own)
         details = {}
-        for rank, (requests, _) in enumerate(table):
+        for rank, message in enumerate(messages):
+            if message == own:
+                details[rank] = operation.detail
+                continue
+            requests = marshal.loads(message)[0]
             if len(requests) != 1 or requests[0][0] != key or requests[0][1] != spec:
-                self._follow_plan(table)
+                self._run_planned([request_list if other == own else marshal.loads(other) for other in messages])
                 return
             details[rank] = requests[0][3]
         # Unanimous: the planner would say "ready", and remember nothing.
         self._execute(operation, details)
-        self._retire(operation)
+        self._complete(operation)
 
-    def _exchange_news(self) -> list[News]:
+    def _exchange_requests(self) -> list[RequestList]:
         with self._lock:
-            self._listening = quiet = not self._news and not self._blocked_on
+            self._listening = quiet = not self._unsent and not self._blocked_on
         if quiet:
-            self._rounds.listen()
+            self._control.listen()
         with self._lock:
             self._listening = False
-            fresh = [self._news.popleft() for _ in range(min(len(self._news), _REQUESTS_PER_ROUND))]
+            fresh = [self._unsent.popleft() for _ in range(min(len(self._unsent), _REQUESTS_PER_CYCLE))]
             blocked_on = None
-            if not self._news:
+            if not self._unsent:
                 blocked_on, self._blocked_on = self._blocked_on, None
         for each in fresh:
             each.posted = True
-        news: Any = (tuple((each.key, each.spec, each.rule, each.detail) for each in fresh), blocked_on)
-        own = marshal.dumps(news, _MARSHAL_VERSION)
-        messages = self._rounds.exchange(own, self._planner.waiting_ranks())
-        return [news if other == own else marshal.loads(other) for other in messages]
+        request_list: Any = (tuple((each.key, each.spec, each.rule, each.detail) for each in fresh), blocked_on)
+        own = marshal.dumps(request_list, _MARSHAL_VERSION)
+        messages = self._control.exchange(own, self._planner.waiting_ranks())
+        return [request_list if other == own else marshal.loads(other) for other in messages]
 
-    def _follow_plan(self, table: list[News]) -> None:
+    def _run_planned(self, table: list[RequestList]) -> None:
         # These operations may belong to other threads, so this one's modes must not rub off on them.
         with torch.inference_mode(False), torch.no_grad():
             for action in self._planner.advance(table):
                 operation = self._posted(action.key)
-                if isinstance(action, Ready):
+                if isinstance(action, Matched):
                     if operation is None:
                         self._shadow(action)
                         continue
@@ -309,42 +316,46 @@ class Engine:
                     operation.withdrawn = True
                 else:
                     operation.error = explain(action, operation, self.ranks)
-                self._retire(operation)
+                self._complete(operation)
 
     def _posted(self, key: Key) -> Operation | None:
         operation = self.pending.get(key)
         return operation if operation is not None and operation.posted else None
 
-    def _shadow(self, action: Ready) -> None:
+    def _shadow(self, action: Matched) -> None:
         with self._lock:
-            host = max(self.pending.values(), key=lambda operation: operation.rule)
+            waiting = max(self.pending.values(), key=lambda operation: operation.rule)
         self.shadowed += 1
-        substitute = host.shadow(action.key, action.spec)
-        substitute.key, substitute.order = action.key, substitute.order or host.order
+        substitute = waiting.shadow(action.key, action.spec)
+        substitute.key, substitute.order = action.key, substitute.order or waiting.order
         self._execute(substitute, action.details)
-        host.error = host.error or substitute.error
+        waiting.error = waiting.error or substitute.error
 
     def _execute(self, operation: Operation, details: dict[int, Any]) -> None:
         self.is_moving = True
         try:
-            order, recorder = operation.order, tracing.recorder
-            if order is None and recorder is None:
+            if operation.order is None and tracing.recorder is None:
                 operation.result = operation.execute(self.communicator, details)
             else:
-                with (
-                    recorder.executing(operation, self.communicator.path) if recorder else _UNTRACED,
-                    order.running(self._side_streams) if order else _UNTRACED,
-                ):
-                    self.communicator.gpu.what = operation.describe()
-                    try:
-                        operation.result = operation.execute(self.communicator, details)
-                    finally:
-                        self.communicator.gpu.end_operation()
+                self._execute_in_context(operation, details)
         except MismatchError as error:
             operation.error = error
         self.is_moving = False
 
-    def _retire(self, operation: Operation) -> None:
+    def _execute_in_context(self, operation: Operation, details: dict[int, Any]) -> None:
+        """Run an operation that is timed, or that has device tensors and so belongs on the side stream."""
+        order, recorder, devices = operation.order, tracing.recorder, self.communicator.devices
+        with (
+            recorder.executing(operation, self.communicator.path) if recorder else _UNTRACED,
+            order.running(self._side_streams) if order else _UNTRACED,
+        ):
+            devices.running = operation.describe()
+            try:
+                operation.result = operation.execute(self.communicator, details)
+            finally:
+                devices.end_operation()
+
+    def _complete(self, operation: Operation) -> None:
         key = operation.key
         with self._lock:
             del self.pending[key]
@@ -361,15 +372,15 @@ class Engine:
         if self.failure is not None:
             raise HorovodInternalError(str(self.failure))
 
-    def _abandon(self) -> None:
+    def _fail_pending(self) -> None:
         for operation in self.pending.values():
             operation.error, operation.done = self._error_for(operation), True
         self.pending.clear()
-        self._news.clear()
+        self._unsent.clear()
         self._changed.notify_all()
         self._has_work.notify()
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         """Let peers know that this rank will not answer again."""
         if not self._closed:
             self._closed = True

@@ -10,11 +10,11 @@ from horovod._control import can_shadow, is_strict, is_withdrawable, priority_of
 
 Key = tuple[str, Hashable]  # the kind of operation, and its name or number
 Request = tuple[Key, Hashable, int, Any]  # key; the spec, which ranks must agree on; rule; the rank's own detail
-News = tuple[Sequence[Request], Key | None]  # a rank's new requests, and the one that it has begun to block on
+RequestList = tuple[Sequence[Request], Key | None]  # a rank's new requests, and the one that it has begun to block on
 ELSEWHERE: Key = ("elsewhere", 0)  # in place of that one: the rank is blocked in another process set
 
 
-class Ready(NamedTuple):
+class Matched(NamedTuple):
     key: Key
     spec: Hashable
     details: dict[int, Any]  # of the ranks that asked, in the order in which they did; the others stand in
@@ -30,7 +30,7 @@ class Withdrawn(NamedTuple):
     key: Key
 
 
-Action = Ready | Mismatch | Withdrawn
+Action = Matched | Mismatch | Withdrawn
 
 
 @dataclasses.dataclass(slots=True)
@@ -44,13 +44,13 @@ class Planner:
     def __init__(self, size: int) -> None:
         self._size = size
         self.unmatched: dict[Key, _Entry] = {}
-        self._standing: dict[Key, _Entry] = {}  # those whose ranks shadow other operations
+        self._shadowing: dict[Key, _Entry] = {}  # those whose ranks shadow other operations
         self._blocked: dict[int, Key] = {}
 
     def waiting_ranks(self) -> set[int]:
         return {rank for entry in self.unmatched.values() for rank in entry.specs}
 
-    def advance(self, table: Sequence[News]) -> list[Action]:
+    def advance(self, table: Sequence[RequestList]) -> list[Action]:
         """Take one round, and return what to do, in the order in which to do it."""
         touched: dict[Key, _Entry] = {}
         for rank, (requests, blocked_on) in enumerate(table):
@@ -58,22 +58,22 @@ class Planner:
                 if (entry := self.unmatched.get(key)) is None:
                     entry = self.unmatched[key] = _Entry(rule, {}, {})
                     if shadows_others(rule):
-                        self._standing[key] = entry
+                        self._shadowing[key] = entry
                 entry.specs[rank], entry.details[rank] = spec, detail
                 touched[key] = entry
             if blocked_on is not None:
                 self._blocked[rank] = blocked_on
 
-        standing = {rank: entry.rule for entry in self._by_rule(self._standing.values()) for rank in entry.specs}
-        candidates = self.unmatched if standing else touched
-        complete = [(key, entry) for key, entry in candidates.items() if self._is_complete(entry, standing)]
+        shadowing = {rank: entry.rule for entry in self._by_rule(self._shadowing.values()) for rank in entry.specs}
+        candidates = self.unmatched if shadowing else touched
+        complete = [(key, entry) for key, entry in candidates.items() if self._is_complete(entry, shadowing)]
         complete.sort(key=lambda item: priority_of(item[1].rule))
-        actions: list[Action] = [self._judge(key, entry) for key, entry in complete]
+        actions: list[Action] = [self._decide(key, entry) for key, entry in complete]
         if not actions and len(self._blocked) == self._size:
-            actions = self._break_tie()
+            actions = self._resolve_standstill()
         for action in actions:
             del self.unmatched[action.key]
-            self._standing.pop(action.key, None)
+            self._shadowing.pop(action.key, None)
         if self._blocked:
             self._blocked = {rank: key for rank, key in self._blocked.items() if key in self.unmatched}
         return actions
@@ -82,18 +82,18 @@ class Planner:
     def _by_rule(entries: Iterable[_Entry]) -> list[_Entry]:
         return sorted(entries, key=lambda entry: entry.rule)
 
-    def _is_complete(self, entry: _Entry, standing: dict[int, int]) -> bool:
-        if (absent := self._size - len(entry.specs)) > len(standing):
+    def _is_complete(self, entry: _Entry, shadowing: dict[int, int]) -> bool:
+        if (absent := self._size - len(entry.specs)) > len(shadowing):
             return False
         return absent == sum(
-            rank not in entry.specs and can_shadow(rule, entry.rule) for rank, rule in standing.items()
+            rank not in entry.specs and can_shadow(rule, entry.rule) for rank, rule in shadowing.items()
         )
 
-    def _judge(self, key: Key, entry: _Entry) -> Action:
+    def _decide(self, key: Key, entry: _Entry) -> Action:
         specs = list(entry.specs.values())
         agreed = specs.count(specs[0]) == len(specs)
         if agreed and (not is_strict(entry.rule) or len(specs) == self._size):
-            return Ready(key, specs[0], entry.details)
+            return Matched(key, specs[0], entry.details)
         joined = [rank for rank in range(self._size) if rank not in entry.specs] if agreed else []
         return Mismatch(key, self._sides([key]), joined)
 
@@ -104,14 +104,14 @@ class Planner:
                 sides.setdefault((key, spec), []).append(rank)
         return sides
 
-    def _break_tie(self) -> list[Action]:
+    def _resolve_standstill(self) -> list[Action]:
         """Every rank is blocked and nothing matches, so waiting longer cannot help."""
         awaited = sorted({key for key in self._blocked.values() if key in self.unmatched}, key=repr)
-        if soft := [rule for key in awaited if is_withdrawable(rule := self.unmatched[key].rule)]:
+        if withdrawable := [rule for key in awaited if is_withdrawable(rule := self.unmatched[key].rule)]:
             return [
                 Withdrawn(key)
                 for key, entry in self.unmatched.items()
-                if is_withdrawable(entry.rule) and entry.rule <= min(soft)
+                if is_withdrawable(entry.rule) and entry.rule <= min(withdrawable)
             ]
         names = {name for _, name in self._blocked.values()}
         if len(names) == 1 and isinstance(names.pop(), str):  # one name, in different collectives

@@ -104,11 +104,11 @@ class Recorder:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             self.note(f"bucket: {names[0]}{more}", "BUCKET", start, end, {"tensors": list(names)})
 
-    def transfer(self, collective: Callable[..., None], data: Any, *arguments: Any) -> None:
+    def transfer(self, collective: Callable[..., Any], data: Any, *arguments: Any) -> Any:
         tensors = data if isinstance(data, list) else [data]
         self._end_copying(start := perf_counter())
         try:
-            collective(data, *arguments)
+            return collective(data, *arguments)
         finally:
             end = self._here.copying_since = perf_counter()
             self.note("transfer", "TRANSFER", start, end, {"bytes": sum(each.nbytes for each in tensors)})

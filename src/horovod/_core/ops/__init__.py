@@ -1,9 +1,12 @@
-"""One operation for each kind of collective."""
+"""The collectives, as operations for the engine. There is one module for each kind."""
 
-from horovod._core.ops import express
-from horovod._core.ops.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
-from horovod._core.ops.commits import ChangeCheck, saves
-from horovod._core.ops.coordination import Agreement, AnnounceProcessSet, Barrier, Join, ShareBytes
+from horovod._core.ops.allgather import Allgather, AllgatherBytes
+from horovod._core.ops.allreduce import Allreduce
+from horovod._core.ops.alltoall import Alltoall
+from horovod._core.ops.barrier import Agreement, AnnounceProcessSet, Barrier, HostUpdateCheck, commit_tracker
+from horovod._core.ops.base import overlaps_itself, usable
+from horovod._core.ops.broadcast import Broadcast
+from horovod._core.ops.join import Join
+from horovod._core.ops.reducescatter import Reducescatter
 from horovod._core.ops.reduction import AVERAGE, SUM, Reduction, choose_op, reduction_of
-from horovod._core.ops.sparse import SparseAllreduce, sum_sparse
-from horovod._core.ops.tensors import overlaps_itself, usable
+from horovod._core.ops.sparse_allreduce import SparseAllreduce, sum_sparse

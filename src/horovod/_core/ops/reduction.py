@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from horovod._core.ops.adasum import adasum
-from horovod._core.transport import Communicator, Mover, ReduceOp, Transport, move_one
+from horovod._core.transport import CPU, Communicator, ReduceOp, Transport, move_one
 from horovod._errors import ArgumentError, TensorTypeError
 
+_AVERAGE, _ADASUM = ReduceOp.Average, ReduceOp.Adasum  # Looking up a member of an enum is slow.
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _NUMBERS = _FLOATS | {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _COMPLEX = {torch.complex64, torch.complex128}
@@ -52,7 +53,7 @@ class Reduction:
         return _FLOATS if self.op == ReduceOp.Average else _DTYPES_OF[self.op] - _COMPLEX
 
     def divisor(self, size: int) -> int:
-        return size if self.op == ReduceOp.Average else 1
+        return size if self.op == _AVERAGE else 1
 
     def check(self, tensors: Sequence[torch.Tensor], what: str) -> None:
         for tensor in tensors:
@@ -75,12 +76,13 @@ class Reduction:
     def allreduce(
         self, communicator: Communicator, sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]
     ) -> None:
-        transport = communicator.transport(sources[0].device)
+        is_cpu = sources[0].is_cpu
+        transport = communicator.transport(CPU if is_cpu else sources[0].device)
         move = functools.partial(self._allreduce_flat, transport)
-        if self.op == ReduceOp.Adasum:  # its weights are per tensor, so tensors cannot be fused
+        if self.op == _ADASUM:  # its weights are per tensor, so tensors cannot be fused
             for source, target in zip(sources, targets, strict=True):
                 move_one(move, source, target)
-        elif sources[0].is_cpu or not all(source.dtype in self.direct_dtypes for source in sources):
+        elif is_cpu or not all(source.dtype in self.direct_dtypes for source in sources):
             communicator.fuser.move_all(transport, move, sources, targets)
         else:
             fold, divisor = self.fold, self.divisor(transport.size)
@@ -89,29 +91,29 @@ class Reduction:
             )
 
     def _allreduce_flat(self, transport: Transport, source: torch.Tensor, target: torch.Tensor) -> None:
-        def collective(source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float, _: int) -> None:
-            if op == ReduceOp.Adasum:
-                adasum(transport, source, target)
-            else:
-                transport.allreduce(source, target, op, divisor)
-
-        if source.numel():
-            self._apply(collective, transport.size, source, target)
+        if not source.numel():
+            return
+        if source.dtype in self.direct_dtypes:
+            transport.allreduce(source, target, self.fold, self.divisor(transport.size))
+        else:
+            self._scale_around(functools.partial(_allreduce_or_adasum, transport), transport.size, source, target)
 
     def reducescatter(
-        self, transport: Mover, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]
+        self, transport: Transport, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]
     ) -> None:
         def collective(source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float, width: int) -> None:
             transport.reducescatter(source, target, [count * width for count in counts], op, divisor)
 
-        if source.numel():
-            self._apply(collective, transport.size, source, target)
-
-    def _apply(self, collective: Collective, size: int, source: torch.Tensor, target: torch.Tensor) -> None:
-        divisor = self.divisor(size)
+        if not source.numel():
+            return
         if source.dtype in self.direct_dtypes:
-            collective(source, target, self.fold, divisor, 1)
-        elif source.is_floating_point() or source.is_complex():
+            collective(source, target, self.fold, self.divisor(transport.size), 1)
+        else:
+            self._scale_around(collective, transport.size, source, target)
+
+    def _scale_around(self, collective: Collective, size: int, source: torch.Tensor, target: torch.Tensor) -> None:
+        divisor = self.divisor(size)
+        if source.is_floating_point() or source.is_complex():
             width = 1 + source.is_complex()
             if width == 2:
                 source, target = (torch.view_as_real(each).view(-1) for each in (source, target))
@@ -131,6 +133,15 @@ class Reduction:
                 target.copy_((total.double() * self.postscale / divisor).long())
 
 
+def _allreduce_or_adasum(
+    transport: Transport, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float, _: int
+) -> None:
+    if op == _ADASUM:
+        adasum(transport, source, target)
+    else:
+        transport.allreduce(source, target, op, divisor)
+
+
 @functools.lru_cache(maxsize=256)
 def _reduction(op: int, prescale: float, postscale: float) -> Reduction:
     if not (math.isfinite(prescale) and math.isfinite(postscale)):
@@ -146,6 +157,10 @@ def reduction_of(op: Any, prescale: Any = 1.0, postscale: Any = 1.0) -> Reductio
             f"op must be one of {', '.join(f'hvd.{each.name}' for each in ReduceOp)}, and the scale factors must be "
             f"finite numbers. Got op={op!r}, prescale_factor={prescale!r}, postscale_factor={postscale!r}."
         ) from None
+
+
+def reduction_facts(spec: tuple[int, float, float]) -> dict[str, str]:
+    return {"the op": ReduceOp(spec[0]).name, "prescale_factor": str(spec[1]), "postscale_factor": str(spec[2])}
 
 
 def choose_op(op: Any, average: bool | None) -> Any:

@@ -21,7 +21,14 @@ from horovod._core.runtime.basics import (
     size,
 )
 from horovod._core.runtime.objects import allgather_object
-from horovod._core.runtime.process_sets import ProcessSet, engine_of, global_process_set, registered, root_in
+from horovod._core.runtime.process_sets import (
+    ProcessSet,
+    engine_of,
+    find_process_set,
+    global_process_set,
+    registered,
+    root_in,
+)
 from horovod._core.runtime.session import (
     add_process_set,
     init,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from horovod._core.ops import Barrier, ChangeCheck
+from horovod._core.ops import Barrier, HostUpdateCheck
 from horovod._core.runtime import session
 from horovod._core.runtime.process_sets import connected_engines, engine_of, global_process_set
 
@@ -46,10 +46,10 @@ def confirm_results() -> None:
     """
     engine = engine_of(global_process_set)
     if (
-        engine.communicator.gpu.is_asynchronous or engine.communicator.gpu.takes_turns
+        engine.communicator.devices.is_asynchronous or engine.communicator.devices.orders_launches
     ):  # both are the same on every rank
         for each in connected_engines():
-            each.wait_for_gpu()
+            each.wait_for_devices()
         engine.run(Barrier())
 
 
@@ -57,6 +57,6 @@ def has_membership_changed(is_ready: bool = True) -> bool:
     """A collective, with the same answer on every rank. The news waits until all of them are ready for a reset."""
     engine, current = engine_of(global_process_set), session.current()
     has_heard = current.watchdog is not None and current.watchdog.outdated_generation == current.membership.generation
-    if has_changed := engine.run(ChangeCheck(has_heard, is_ready)):
+    if has_changed := engine.run(HostUpdateCheck(has_heard, is_ready)):
         confirm_results()  # the present state is about to be saved
     return has_changed

@@ -7,7 +7,7 @@ from typing import Any
 
 import cloudpickle
 
-from horovod._core.ops import ShareBytes
+from horovod._core.ops import AllgatherBytes
 from horovod._core.runtime.process_sets import ProcessSet, engine_of, root_in
 
 
@@ -16,11 +16,13 @@ def broadcast_object(value: Any, root_rank: int, name: str | None, process_set: 
     rank, index = root_in(engine, root_rank)
     is_root = index == engine.communicator.rank
     data = cloudpickle.dumps(value) if is_root else b""
-    parts = engine.run(ShareBytes(engine.communicator, "broadcast_object", data, name, {"the root rank": str(rank)}))
+    parts = engine.run(
+        AllgatherBytes(engine.communicator, "broadcast_object", data, name, {"the root rank": str(rank)})
+    )
     return value if is_root else pickle.loads(parts[index])
 
 
 def allgather_object(value: Any, name: str | None, process_set: ProcessSet) -> list[Any]:
     engine = engine_of(process_set)
-    parts = engine.run(ShareBytes(engine.communicator, "allgather_object", cloudpickle.dumps(value), name, {}))
+    parts = engine.run(AllgatherBytes(engine.communicator, "allgather_object", cloudpickle.dumps(value), name, {}))
     return [pickle.loads(part) for part in parts]

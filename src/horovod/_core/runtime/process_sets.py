@@ -17,7 +17,7 @@ NOT_INITIALIZED = "Horovod has not been initialized in this process. Call hvd.in
 class ProcessSet:
     """A set of ranks. Register it with init(process_sets=...) or add_process_set() before using it."""
 
-    __module__ = "horovod.common.process_sets"
+    __module__ = "horovod.common.process_sets"  # See [Note: Pickled names].
 
     def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:
         self.process_set_id: int | None = None
@@ -58,7 +58,7 @@ class ProcessSet:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy, or a closure shipped to a worker, means the set that is registered there.
-        return _registered_set, (None if self is global_process_set else self.ranks,)
+        return find_process_set, (None if self is global_process_set else self.ranks,)
 
 
 global_process_set = ProcessSet([])
@@ -70,10 +70,13 @@ is_fork = False
 join_job: Callable[[], None] | None = None  # set while a newcomer to an elastic job has yet to join it
 
 
-def _registered_set(ranks: list[int] | None) -> ProcessSet:
+def find_process_set(ranks: list[int] | None) -> ProcessSet:
     if ranks is None:
         return global_process_set
     return next((each for each in registered.values() if each.ranks == ranks), None) or ProcessSet(ranks)
+
+
+find_process_set.__module__ = ProcessSet.__module__
 
 
 def _own_rank() -> int:

@@ -5,21 +5,25 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import logging
 import os
 import threading
 from collections.abc import Iterable
 from typing import Any
 
+from horovod import _logging
 from horovod._control.health import StallLimits, error_report
 from horovod._core.bootstrap import Membership, meet, meet_next_generation, mpi, own_host
 from horovod._core.diagnostics import Timeline, watchdog_of
-from horovod._core.ops import Agreement, saves
+from horovod._core.ops import Agreement, commit_tracker
 from horovod._core.runtime import process_sets
+from horovod._core.runtime.process_set_table import ProcessSetTable, disconnect
 from horovod._core.runtime.process_sets import NOT_INITIALIZED, ProcessSet, engine_of, global_process_set, registered
-from horovod._core.runtime.registry import Registrar, disconnect
-from horovod._core.transport import nccl_settings
+from horovod._core.transport import prepare_devices
 from horovod._errors import ArgumentError, HorovodInternalError
 from horovod._settings import Settings
+
+_log = logging.getLogger(__name__)
 
 
 class Session:
@@ -29,8 +33,8 @@ class Session:
         self.timeline = timeline or Timeline(client, client.worker if client else 0, title, settings.is_reported)
         self.watchdog = watchdog_of(membership.client) if membership.client else None
         address = client.address if client else None
-        nccl_settings.prepare(address, self.placement.rank, self.placement.local_size, settings.transport == "nccl")
-        self.sets = Registrar(settings, membership, self.watchdog)
+        prepare_devices(address, self.placement.rank, self.placement.local_size, settings.transport)
+        self.sets = ProcessSetTable(settings, membership, self.watchdog)
         if self.watchdog and not membership.is_provisional:
             limits = StallLimits(not settings.is_stall_check_off, settings.stall_warning, settings.stall_limit)
             self.watchdog.enter(membership.key, membership.workers, own_host(), limits, membership.is_elastic)
@@ -38,7 +42,7 @@ class Session:
 
 _session: Session | None = None
 _lifecycle = threading.RLock()
-is_founder = False  # this worker has been in an elastic job's first generation
+was_in_first_generation = False  # this worker has been in an elastic job's first generation
 
 
 def current() -> Session:
@@ -58,6 +62,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     `comm` limits the job to a list of ranks, or to an mpi4py communicator. `process_sets` are registered at once;
     "dynamic" is accepted, though add_process_set() always works. A second call does nothing until shutdown().
     """
+    _logging.configure()
     with _lifecycle:
         if _session is not None:
             return
@@ -82,6 +87,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
         except BaseException:
             shutdown()
             raise
+        _log.info("rank %d of %d is initialized on %s", current().placement.rank, current().placement.size, own_host())
 
 
 def _add_global_set() -> None:
@@ -95,9 +101,9 @@ def _add_global_set() -> None:
 
 
 def _begin(session: Session | None) -> None:
-    global _session, is_founder
+    global _session, was_in_first_generation
     _session = session
-    is_founder |= session is not None and session.membership.generation == 0
+    was_in_first_generation |= session is not None and session.membership.generation == 0
     process_sets.own_rank = session.placement.rank if session else None
     is_provisional = session is not None and session.membership.is_provisional
     process_sets.join_job = functools.partial(renew, has_state=False) if is_provisional else None
@@ -117,9 +123,11 @@ def _try_next_generation(has_state: bool) -> None:
             watchdog.abort_if_broken()
         for process_set in registered.values():
             disconnect(process_set)
-        membership = meet_next_generation(settings, has_state, saves.missed)
+        membership = meet_next_generation(settings, has_state, commit_tracker.missed)
         _begin(Session(settings, membership, current().timeline))
         current().sets.carry_over()
+        placement = membership.placement
+        _log.info("joined generation %s as rank %d of %d", membership.generation, placement.rank, placement.size)
 
 
 def shutdown() -> None:
@@ -145,11 +153,11 @@ def _finish_gpu_work() -> None:
     engines = process_sets.connected_engines()
     try:
         for engine in engines:
-            if engine.communicator.gpu.is_asynchronous:
-                engine.wait_for_gpu()
+            if engine.communicator.devices.is_asynchronous:
+                engine.wait_for_devices()
     except RuntimeError:
         for engine in engines:
-            engine.communicator.gpu.abort()
+            engine.communicator.devices.abort()
 
 
 def _exit() -> None:
@@ -188,8 +196,8 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     if not (number := process_set.process_set_id):
         return False
     _agree("remove_process_set", str(process_set.ranks))
-    if process_set._engine is not None and process_set._engine.communicator.gpu.is_asynchronous:
-        process_set._engine.wait_for_gpu()
+    if process_set._engine is not None and process_set._engine.communicator.devices.is_asynchronous:
+        process_set._engine.wait_for_devices()
     current().sets.remove(number)
     return True
 

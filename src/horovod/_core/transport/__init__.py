@@ -1,14 +1,14 @@
-"""Moving bytes and tensors between ranks. A transport knows nothing of the names of operations."""
+"""Moving bytes and tensors between ranks. A transport does not know the names of operations.
 
-from horovod._core.transport import nccl_settings
-from horovod._core.transport.arithmetic import ReduceOp, combine
-from horovod._core.transport.base import Mover, Transport, even_shares, offsets
+`base` defines what a transport must provide, `rendezvous` how its ranks find each other, and `devices` how a type of
+device is added. `communicator` chooses the transports of one process set.
+"""
+
+from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core.transport.base import COMPLETED, FUSE_BELOW, Transport, Work, even_shares, offsets
 from horovod._core.transport.communicator import CPU, Communicator
-from horovod._core.transport.fusion import flatten, is_plain_memory, move_one
-from horovod._core.transport.gpu import Launch
-from horovod._core.transport.inline import Carried, payload_of
-from horovod._core.transport.rendezvous import Rendezvous
-from horovod._core.transport.streams import (
+from horovod._core.transport.cuda import (
+    CudaBackend,
     HostCopy,
     SideStreams,
     StreamOrder,
@@ -17,3 +17,8 @@ from horovod._core.transport.streams import (
     order_for,
     refuse_capture,
 )
+from horovod._core.transport.devices import DeviceBackend, Launch, prepare_devices, register_device
+from horovod._core.transport.fusion import flatten, is_plain_memory, move_one
+from horovod._core.transport.rendezvous import Rendezvous, Store
+
+register_device("cuda", CudaBackend)

@@ -14,6 +14,8 @@ import torch
 class ReduceOp(enum.IntEnum):
     """The values are Horovod's. Transports see only Sum, Min, Max and Product."""
 
+    __module__ = "horovod.common.reduce_ops"  # See [Note: Pickled names].
+
     Average = 0
     Sum = 1
     Adasum = 2

@@ -1,4 +1,14 @@
-"""What every transport provides."""
+"""The contract that every transport implements.
+
+[Note: Transport contract]
+A transport runs collectives on flat, contiguous tensors. All ranks make the same calls in the same order, from one
+thread at a time. A call, or a wait for one, raises HorovodInternalError if a peer is lost.
+
+Each collective has a blocking form, and a `start_` form that returns a `Work`. Until that work has been waited for,
+the caller must not touch its tensors. A transport that does the job on the calling thread, as shared memory does,
+implements only the blocking forms and inherits `start_` forms that return `COMPLETED`. On a device with streams,
+"complete" means that the result is ordered before later kernels of the current stream.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +20,33 @@ import torch
 
 from horovod._core.transport.arithmetic import ReduceOp, combine
 
+FUSE_BELOW = 2**16  # the default of Transport.fuse_below, in bytes
 
-class Rounds(abc.ABC):
-    """Carries one message from every rank to every rank. One thread at a time listens or exchanges."""
 
-    payload_bytes = 0  # the largest tensor that should ride along in a message
+class Work(abc.ABC):
+    """A collective that has been started."""
+
+    @abc.abstractmethod
+    def wait(self) -> None:
+        """Return once the target tensor is complete. A second call does nothing."""
+
+
+class _Completed(Work):
+    def wait(self) -> None:
+        """The collective finished before this handle was returned."""
+
+
+COMPLETED: Work = _Completed()
+
+
+class ControlChannel(abc.ABC):
+    """Carries the messages of a negotiation cycle. Only one thread at a time may listen or exchange."""
+
+    payload_bytes = 0  # the size of the largest tensor that should be sent inside a message
 
     @abc.abstractmethod
     def exchange(self, message: bytes, listeners: Collection[int] = ()) -> list[bytes]:
-        """Return every rank's message. `listeners` are the ranks that may be in listen()."""
+        """Send `message` to all ranks, and return every rank's. `listeners` are the ranks that may be in listen()."""
 
     @abc.abstractmethod
     def listen(self) -> None:
@@ -26,52 +54,70 @@ class Rounds(abc.ABC):
 
     @abc.abstractmethod
     def wake(self) -> None:
-        """End a listen() on another thread. Not to be called during an exchange."""
+        """End a listen() on another thread. It must not be called during an exchange."""
 
     @abc.abstractmethod
     def close(self) -> None: ...
 
 
-class Mover(abc.ABC):
-    """Collectives on flat, contiguous tensors. Every rank makes the same calls in the same order.
-
-    A call returns when its target is complete, and raises HorovodInternalError if a peer is lost.
-    """
+class Transport(abc.ABC):
+    """Collectives between a fixed group of ranks. See [Note: Transport contract]."""
 
     rank: int
     size: int
-    fuse_below = 2**16  # smaller tensors are worth a copy into a common buffer
-    fuse_bytes = 2**18  # the size of that buffer, which should stay in a core's cache
-
-    @abc.abstractmethod
-    def broadcast(self, data: torch.Tensor, root: int) -> None: ...
-
-    @abc.abstractmethod
-    def allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> None: ...
-
-    @abc.abstractmethod
-    def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
-        """`counts[a][b]` elements go from rank a to rank b."""
-
-    def reducescatter(
-        self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int], op: ReduceOp, divisor: float = 1
-    ) -> None:
-        parts = source.new_empty(self.size, counts[self.rank])
-        self.alltoall(source, parts.view(-1), [counts] * self.size)
-        combine(parts.unbind(), target, op, divisor)
-
-
-class Transport(Mover):
-    """A lasting connection between the ranks."""
+    fuse_below = FUSE_BELOW  # tensors with fewer bytes are copied into the fusion buffer and sent together
+    fuse_bytes = 2**18  # the size of the fusion buffer, which should fit in a core's cache
 
     @abc.abstractmethod
     def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
-        """Give every rank the same bits. `target` may be `source`."""
+        """Reduce and divide, with the same bits on every rank. `target` may be `source`."""
 
     def allreduce_each(self, tensors: Sequence[torch.Tensor], op: ReduceOp, divisor: float = 1) -> None:
         """Reduce tensors of one dtype in place. A transport that can launch them together overrides this."""
         for tensor in tensors:
             self.allreduce(tensor, tensor, op, divisor)
+
+    @abc.abstractmethod
+    def broadcast(self, data: torch.Tensor, root: int) -> None:
+        """Overwrite `data` with that of rank `root`."""
+
+    @abc.abstractmethod
+    def allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> None:
+        """Concatenate the sources in `target`. Rank r's source has `counts[r]` elements."""
+
+    @abc.abstractmethod
+    def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
+        """Send `counts[a][b]` elements from rank a to rank b."""
+
+    def reducescatter(
+        self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int], op: ReduceOp, divisor: float = 1
+    ) -> None:
+        """Reduce and divide, and give rank r its `counts[r]` elements of the result."""
+        parts = source.new_empty(self.size, counts[self.rank])
+        self.alltoall(source, parts.view(-1), [counts] * self.size)
+        combine(parts.unbind(), target, op, divisor)
+
+    def start_allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> Work:
+        self.allreduce(source, target, op, divisor)
+        return COMPLETED
+
+    def start_broadcast(self, data: torch.Tensor, root: int) -> Work:
+        self.broadcast(data, root)
+        return COMPLETED
+
+    def start_allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> Work:
+        self.allgather(source, target, counts)
+        return COMPLETED
+
+    def start_alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> Work:
+        self.alltoall(source, target, counts)
+        return COMPLETED
+
+    def start_reducescatter(
+        self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int], op: ReduceOp, divisor: float = 1
+    ) -> Work:
+        self.reducescatter(source, target, counts, op, divisor)
+        return COMPLETED
 
     @abc.abstractmethod
     def close(self) -> None: ...

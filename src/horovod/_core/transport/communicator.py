@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import marshal
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from horovod._control import name_ranks
 from horovod._control.health import GLOO_ON_ONE_HOST, LINK, SHARED_MEMORY
-from horovod._core.transport.base import Rounds, Transport
+from horovod._core.transport.base import ControlChannel, Transport
+from horovod._core.transport.devices import Devices
 from horovod._core.transport.fusion import Fuser
 from horovod._core.transport.gloo import Gloo
-from horovod._core.transport.gpu import GpuChannel
 from horovod._core.transport.hierarchical import Hierarchical
+from horovod._core.transport.inline import InlineTransport
 from horovod._core.transport.rendezvous import Rendezvous
-from horovod._core.transport.shm.segment import share_memory
-from horovod._core.transport.shm.transport import SharedMemory, segment_bytes
-from horovod._core.transport.solo import Solo
-from horovod._core.transport.tcp_star import connect_rounds
+from horovod._core.transport.shm import SharedMemory, segment_bytes, share_memory
+from horovod._core.transport.single_rank import SingleRank
+from horovod._core.transport.tcp_star import connect_star
 
+_log = logging.getLogger(__name__)
 CPU = torch.device("cpu")
 
 
 class Communicator:
     """Everything over which one process set talks. Building it is a collective."""
 
-    rounds: Rounds
+    control: ControlChannel
     _cpu: Transport
 
     def __init__(
@@ -36,42 +39,45 @@ class Communicator:
         """`choice` is the value of ROUNDEL_TRANSPORT."""
         self._rendezvous, self._only_gloo, self._instrument = rendezvous, choice == "gloo", instrument
         self.path = SHARED_MEMORY
-        self.recipes: dict[Any, Any] = {}  # see recipe.py
+        self.allreduce_plans: dict[Any, Any] = {}  # the cache of ops/allreduce.py
         with contextlib.ExitStack() as opened:
             if rendezvous is None or rendezvous.size == 1:
-                self.rounds = self._cpu = Solo()
+                self.control = self._cpu = SingleRank()
             else:
                 self._connect(rendezvous, opened)
             self._opened = opened.pop_all()
         self.rank, self.size = self._cpu.rank, self._cpu.size
         self.fuser = Fuser()
-        self.gpu = GpuChannel(rendezvous, self._cpu, self.share, choice, is_elastic)
-        self.is_elastic = is_elastic
+        self.inline = InlineTransport(self.rank, self.size, self.control.payload_bytes)
+        self.devices = Devices(rendezvous, self._cpu, self.share, choice, is_elastic)
         # ROUNDEL_TRANSPORT=nccl makes even one rank reduce its gradients, which shows what that costs.
         self.is_alone = self.size == 1 and choice != "nccl"
+        if rendezvous is not None:
+            rank, members = rendezvous.ranks[self.rank], name_ranks(rendezvous.ranks)
+            _log.debug("rank %d reaches %s through the %s transport", rank, members, type(self._cpu).__name__)
 
     def _connect(self, rendezvous: Rendezvous, opened: contextlib.ExitStack) -> None:
         hosts, segment = ([], None) if self._only_gloo else share_memory(rendezvous, segment_bytes)
-        local = opened.enter_context(contextlib.closing(SharedMemory(segment) if segment else Solo()))
+        local = opened.enter_context(contextlib.closing(SharedMemory(segment) if segment else SingleRank()))
         if len(hosts) == 1:
-            self.rounds = self._cpu = local
+            self.control = self._cpu = local
             return
-        self.path = LINK if len(set(rendezvous.gather("address", rendezvous.client.address))) > 1 else GLOO_ON_ONE_HOST
-        self.rounds = opened.enter_context(contextlib.closing(connect_rounds(rendezvous)))
+        self.path = LINK if len(set(rendezvous.gather("address", rendezvous.store.address))) > 1 else GLOO_ON_ONE_HOST
+        self.control = opened.enter_context(contextlib.closing(connect_star(rendezvous)))
         self._cpu = Hierarchical(rendezvous, hosts, local) if 0 < len(hosts) < rendezvous.size else Gloo(rendezvous)
         opened.callback(self._cpu.close)
         self.share(None)  # a rank that left at once would make Gloo fail on one that is still connecting
 
     def transport(self, device: torch.device) -> Transport:
         """From inside an operation, the transport for tensors on `device`."""
-        return self._instrument(self._cpu if device is CPU or device.type == "cpu" else self.gpu.transport(device))
+        return self._instrument(self._cpu if device is CPU or device.type == "cpu" else self.devices.transport(device))
 
     def share(self, value: Any) -> list[Any]:
         """From inside an operation, collect one plain value from every rank."""
         own = marshal.dumps(value, 2)
-        return [value if other == own else marshal.loads(other) for other in self.rounds.exchange(own)]
+        return [value if other == own else marshal.loads(other) for other in self.control.exchange(own)]
 
     def disconnect(self) -> None:
-        """Close the CPU's transports, which tells the peers that this rank has gone. `gpu` is closed separately."""
+        """Close the CPU's transports, which tells the peers that this rank has gone. `devices` is closed separately."""
         self._opened.close()
         self.fuser = Fuser()  # the old one holds descriptors

@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
+import array
+import contextlib
+import ctypes
 import functools
+import mmap
 import operator
+import os
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from horovod._core.transport.base import Mover
-from horovod._core.transport.staging_area import MOST_TENSORS, Parcel, StagingArea
+from horovod._core.transport.base import Transport
+from horovod._torch_private import copy_each
 
 Move = Callable[[torch.Tensor, torch.Tensor], None]
 _dtype_of = operator.attrgetter("dtype")
+
+_MOST_TENSORS = 1024  # IOV_MAX
+
+_libc = ctypes.CDLL(None)
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_COPIED_AS_THEY_ARE = {
+    *_INTEGERS.values(),
+    torch.uint8,
+    torch.bool,
+    torch.half,
+    torch.bfloat16,
+    torch.float,
+    torch.double,
+}
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:
@@ -43,12 +63,12 @@ class Fuser:
     """
 
     def __init__(self) -> None:
-        areas = functools.cache(StagingArea)
-        self._layout = functools.lru_cache(maxsize=256)(functools.partial(_lay_out, areas))
+        buffers = functools.cache(FusionBuffer)
+        self._transfers_for = functools.lru_cache(maxsize=256)(functools.partial(_plan_transfers, buffers))
 
     def move_all(
         self,
-        transport: Mover,
+        transport: Transport,
         move: Move,
         sources: Sequence[torch.Tensor],
         targets: Sequence[torch.Tensor],
@@ -63,22 +83,22 @@ class Fuser:
             return
         # Not shapes, whose making would set off the garbage collector.
         kinds = tuple(map(_dtype_of, sources)), tuple(map(torch.Tensor.numel, sources))
-        trips = self._layout(*kinds, sources[0].device, transport.fuse_below, transport.fuse_bytes)
-        for pick, parcel in trips:  # all first, since moving one pushes the tensors' records out of the cache
-            if parcel is not None:
-                parcel.aim_at(pick(sources))
+        transfers = self._transfers_for(*kinds, sources[0].device, transport.fuse_below, transport.fuse_bytes)
+        for pick, group in transfers:  # all first, since moving one pushes the tensors' records out of the cache
+            if group is not None:
+                group.bind(pick(sources))
         if move_each is not None:
-            _move_together(move_each, [(pick(sources), pick(targets)) for pick, parcel in trips if parcel is None])
-        for pick, parcel in trips:
-            if parcel is None:
+            _move_together(move_each, [(pick(sources), pick(targets)) for pick, group in transfers if group is None])
+        for pick, group in transfers:
+            if group is None:
                 if move_each is None:
                     move_one(move, pick(sources), pick(targets))
                 continue
-            parcel.pack(pick(sources))
-            move(parcel.flat, parcel.flat)
+            group.pack(pick(sources))
+            move(group.flat, group.flat)
             if targets is not sources:
-                parcel.aim_at(pick(targets))
-            parcel.unpack(pick(targets))
+                group.bind(pick(targets))
+            group.unpack(pick(targets))
 
 
 def _move_together(
@@ -100,31 +120,109 @@ def _move_together(
                 target.copy_(flat.view(target.shape))
 
 
-def _lay_out(
-    area_for: Callable[[torch.device, int], StagingArea],
+def _plan_transfers(
+    buffer_for: Callable[[torch.device, int], FusionBuffer],
     dtypes: tuple[torch.dtype, ...],
     counts: tuple[int, ...],
     device: torch.device,
     fuse_below: int,
     fuse_bytes: int,
-) -> list[tuple[Callable[[Sequence[torch.Tensor]], Any], Parcel | None]]:
-    """For each trip, how to pick its tensor or tensors from the list, and the parcel of those that share one."""
-    groups: list[list[int]] = []
+) -> list[tuple[Callable[[Sequence[torch.Tensor]], Any], FusionGroup | None]]:
+    """For each trip, how to pick its tensor or tensors from the list, and the group of those that share one."""
+    batches: list[list[int]] = []
     filling: dict[torch.dtype, tuple[list[int], int]] = {}
     for position, dtype in enumerate(dtypes):
         length = counts[position] * dtype.itemsize
         if length >= fuse_below:
-            groups.append([position])
+            batches.append([position])
             continue
-        group, used = filling.get(dtype, (None, 0))
-        if group is None or used + length > fuse_bytes or len(group) == MOST_TENSORS:
-            group, used = [], 0
-            groups.append(group)
-        group.append(position)
-        filling[dtype] = group, used + length
+        positions, used = filling.get(dtype, (None, 0))
+        if positions is None or used + length > fuse_bytes or len(positions) == _MOST_TENSORS:
+            positions, used = [], 0
+            batches.append(positions)
+        positions.append(position)
+        filling[dtype] = positions, used + length
 
-    def parcel_for(group: list[int]) -> Parcel:
-        return Parcel(area_for(device, fuse_bytes), dtypes[group[0]], [counts[position] for position in group])
+    def group_for(positions: list[int]) -> FusionGroup:
+        return FusionGroup(
+            buffer_for(device, fuse_bytes), dtypes[positions[0]], [counts[position] for position in positions]
+        )
 
     with torch.inference_mode(False):
-        return [(operator.itemgetter(*group), parcel_for(group) if len(group) > 1 else None) for group in groups]
+        return [
+            (operator.itemgetter(*positions), group_for(positions) if len(positions) > 1 else None)
+            for positions in batches
+        ]
+
+
+class FusionBuffer:
+    """On the CPU it is also a file in memory, so that one system call can fill or empty it.
+
+    For small tensors that takes a third of the time of PyTorch's copies, which are dispatched one by one.
+    """
+
+    def __init__(self, device: torch.device, length: int) -> None:
+        self.descriptor: int | None = None
+        self.bytes = torch.empty(length, dtype=torch.uint8, device=device)
+        with contextlib.suppress(AttributeError, OSError):  # PyTorch's copies still work
+            if device.type == "cpu":
+                self._back_with_file(length)
+
+    def _back_with_file(self, length: int) -> None:
+        for call in (_libc.preadv, _libc.pwritev):
+            call.argtypes, call.restype = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_long], ctypes.c_long
+        descriptor = os.memfd_create("roundel-fusion")
+        weakref.finalize(self, os.close, descriptor)
+        os.posix_fallocate(descriptor, 0, length)
+        self.bytes = torch.frombuffer(mmap.mmap(descriptor, length), dtype=torch.uint8)
+        self.descriptor = descriptor
+
+
+class FusionGroup:
+    """Tensors of one dtype and these numbers of elements, end to end at the start of a staging buffer."""
+
+    def __init__(self, buffer: FusionBuffer, dtype: torch.dtype, counts: Sequence[int]) -> None:
+        self.flat = buffer.bytes.view(dtype)[: sum(counts)]
+        self._buffer, self._counts = buffer, list(counts)
+        self._iovecs = array.array("L", [field for count in counts for field in (0, count * dtype.itemsize)])  # iovecs
+        self._is_bound = False
+        self._shapes: list[torch.Size] = []
+        self._views: list[torch.Tensor] = []
+
+    def pack(self, tensors: Sequence[torch.Tensor]) -> None:
+        if not (self._is_bound and self._copy_with(_libc.pwritev)):
+            _copy(self._views_like(tensors), tensors)
+
+    def unpack(self, tensors: Sequence[torch.Tensor]) -> None:
+        if not (self._is_bound and self._copy_with(_libc.preadv)):
+            _copy(tensors, self._views_like(tensors))
+
+    def _views_like(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if (shapes := [tensor.shape for tensor in tensors]) != self._shapes:
+            with torch.inference_mode(False):
+                self._views = list(map(torch.Tensor.view, self.flat.split(self._counts), shapes))
+            self._shapes = shapes
+        return self._views
+
+    def bind(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Name the tensors of the pack() or unpack() that follows."""
+        self._is_bound = (
+            self._buffer.descriptor is not None
+            and not self.flat.is_complex()  # conjugation and negation can be lazy
+            and all(map(torch.Tensor.is_contiguous, tensors))
+            and not any(map(torch.Tensor.is_neg, tensors))
+        )
+        if self._is_bound:
+            self._iovecs[::2] = array.array("L", map(torch.Tensor.data_ptr, tensors))
+
+    def _copy_with(self, call: ctypes._NamedFuncPointer) -> bool:
+        return bool(
+            call(self._buffer.descriptor, self._iovecs.buffer_info()[0], len(self._counts), 0) == self.flat.nbytes
+        )
+
+
+def _copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """The multi-tensor copy has no CUDA kernel for some dtypes, such as uint32 and float8. Those go as integers."""
+    if (dtype := targets[0].dtype) not in _COPIED_AS_THEY_ARE and not dtype.is_complex:
+        targets, sources = ([each.view(_INTEGERS[dtype.itemsize]) for each in side] for side in (targets, sources))
+    copy_each(targets, sources)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from horovod import _torch_private
 from horovod._control.rpc import TICK_SECONDS
+from horovod._core.transport.base import Work
 from horovod._core.transport.rendezvous import Rendezvous
 from horovod._core.transport.torch_group import TorchGroup, connect_interruptibly, leak
 from horovod._errors import HorovodInternalError
@@ -21,7 +22,7 @@ _TICK = datetime.timedelta(seconds=TICK_SECONDS)
 _UNUSED_TAG = 0x7EAD
 
 
-class _BoardStore(dist.Store):
+class _TorchStore(dist.Store):
     """The store through which Gloo swaps addresses. Unlike a TCPStore it is authenticated, and can be interrupted."""
 
     def __init__(self, rendezvous: Rendezvous) -> None:
@@ -29,10 +30,10 @@ class _BoardStore(dist.Store):
         self._rendezvous = rendezvous
 
     def set(self, key: str, value: Any) -> None:
-        self._rendezvous.post(f"gloo/{key}", bytes(value).hex())
+        self._rendezvous.set(f"gloo/{key}", bytes(value).hex())
 
     def get(self, key: str) -> bytes:
-        return bytes.fromhex(self._rendezvous.read(f"gloo/{key}"))
+        return bytes.fromhex(self._rendezvous.get(f"gloo/{key}"))
 
     def wait(self, keys: list[str], timeout: datetime.timedelta | None = None) -> None:
         """get() waits."""
@@ -44,12 +45,12 @@ class Gloo(TorchGroup):
 
     def __init__(self, rendezvous: Rendezvous) -> None:
         self._rendezvous = rendezvous
-        self._store = _BoardStore(rendezvous)  # the group does not keep the Python object alive
+        self._store = _TorchStore(rendezvous)  # the group does not keep the Python object alive
         self._unfinished: list[Any] = []
         super().__init__(self._connect())
 
     def _connect(self) -> Any:
-        rendezvous, address = self._rendezvous, self._rendezvous.client.address
+        rendezvous, address = self._rendezvous, self._rendezvous.store.address
 
         def connect() -> Any:
             try:
@@ -65,15 +66,14 @@ class Gloo(TorchGroup):
 
         return connect_interruptibly(connect, rendezvous.keep_waiting, is_daemon=False)
 
-    def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
+    def start_alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> Work:
         # Among more ranks, other connections fill the link while one waits for its turn.
         if self.size != 2 or min(counts[0][1], counts[1][0]) * source.itemsize <= self.part_bytes:
-            super().alltoall(source, target, counts)
-            return
+            return super().start_alltoall(source, target, counts)
         me = self.rank
         outgoing, incoming = source.split(list(counts[me])), target.split([row[me] for row in counts])
         incoming[me].copy_(outgoing[me])
-        self._broadcast_each([outgoing[1 - me] if root == me else incoming[root] for root in range(2)])
+        return self._broadcast_each([outgoing[1 - me] if root == me else incoming[root] for root in range(2)])
 
     def _start(self, collective: Any, options: Any, *arguments: Any) -> Any:
         self._unfinished.append(work := super()._start(collective, options, *arguments))

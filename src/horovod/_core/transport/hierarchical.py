@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from horovod._core.transport.arithmetic import ReduceOp, divide
-from horovod._core.transport.base import Transport
+from horovod._core.transport.arithmetic import ReduceOp
+from horovod._core.transport.base import COMPLETED, Transport, Work
 from horovod._core.transport.gloo import Gloo
 from horovod._core.transport.rendezvous import Rendezvous
 from horovod._core.transport.torch_group import NO_ARITHMETIC, allreduce_as_int32, split_divisor
@@ -41,19 +40,19 @@ class Hierarchical(Transport):
         early, late = split_divisor(source.dtype, divisor)
         length = _CHUNK_BYTES * len(self._hosts) // source.itemsize
         # While some chunks are on the link, the next is summed on the host, and the last is handed round.
-        flying: collections.deque[tuple[torch.Tensor, Any]] = collections.deque()
+        in_flight: collections.deque[tuple[torch.Tensor, Work]] = collections.deque()
         for part, chunk in zip(source.split(length), target.split(length), strict=True):
             self._local.allreduce(part, chunk, op, early)
-            flying.append((chunk, self._cross and self._cross.start_allreduce(chunk, op)))
-            if len(flying) == _CHUNKS_IN_FLIGHT:
-                self._land(*flying.popleft(), late)
-        for chunk, work in flying:
-            self._land(chunk, work, late)
+            work = self._cross.start_allreduce(chunk, chunk, op, late) if self._cross else COMPLETED
+            in_flight.append((chunk, work))
+            if len(in_flight) == _CHUNKS_IN_FLIGHT:
+                self._distribute(*in_flight.popleft())
+        for chunk, work in in_flight:
+            self._distribute(chunk, work)
 
-    def _land(self, chunk: torch.Tensor, work: Any, divisor: float) -> None:
-        if self._cross:
-            self._cross.wait(work)
-            divide(chunk, divisor)
+    def _distribute(self, chunk: torch.Tensor, work: Work) -> None:
+        """Wait for a chunk's reduction between the hosts, and give the result to this host's other ranks."""
+        work.wait()
         self._local.broadcast(chunk, 0)
 
     def broadcast(self, data: torch.Tensor, root: int) -> None:
@@ -67,7 +66,7 @@ class Hierarchical(Transport):
                 self._local.broadcast(chunk, 0)
 
     def allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> None:
-        here, totals = self._share_out(counts)
+        here, totals = self._counts_by_host(counts)
         gathered = target if self._is_in_host_order else torch.empty_like(target)
         own = gathered.split(totals)[self._host]
         self._local.allgather(source, own, here)
@@ -81,7 +80,7 @@ class Hierarchical(Transport):
     def reducescatter(
         self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int], op: ReduceOp, divisor: float = 1
     ) -> None:
-        here, totals = self._share_out(counts)
+        here, totals = self._counts_by_host(counts)
         early, late = split_divisor(source.dtype, divisor)
         parts = source.split(list(counts))
         summed, own = torch.cat([parts[rank] for rank in self._by_host]), source.new_empty(sum(here))
@@ -91,7 +90,7 @@ class Hierarchical(Transport):
         self._local.broadcast(own, 0)
         target.copy_(own.split(here)[self._local.rank])
 
-    def _share_out(self, counts: Sequence[int]) -> tuple[list[int], list[int]]:
+    def _counts_by_host(self, counts: Sequence[int]) -> tuple[list[int], list[int]]:
         """The counts of this host's ranks, and each host's total."""
         by_host = [[counts[rank] for rank in ranks] for ranks in self._hosts]
         return by_host[self._host], [sum(each) for each in by_host]

@@ -1,29 +1,68 @@
-"""Collectives on small tensors that have already travelled, with their requests."""
+"""Collectives on small CPU tensors whose bytes have already arrived with the requests.
+
+[Note: Inline payloads]
+A negotiation cycle sends a message from every rank to every rank. A small tensor's bytes are put into that message,
+so its collective needs no second exchange: each rank computes its result from the payloads that it received. Only
+the size decides whether a tensor goes inline, never the timing, because the path fixes the order of a sum.
+"""
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import operator
 from collections.abc import Sequence
 from ctypes import memmove, string_at
+from typing import Any
 
 import torch
 
-from horovod._core.transport.base import Mover
+from horovod._core.transport.arithmetic import ReduceOp, combine
+from horovod._core.transport.base import Transport
 from horovod._core.transport.fusion import flatten, is_plain_memory
 
-
-def payload_of(tensor: torch.Tensor, start: int = 0, stop: int = 0) -> bytes:
-    """A tensor's bytes, without those from `start` to `stop`."""
-    plain = tensor if is_plain_memory(tensor) else flatten(tensor)
-    address = plain.data_ptr()
-    rest = string_at(address + stop, plain.nbytes - stop)
-    return string_at(address, start) + rest if start else rest
+_SUM = ReduceOp.Sum
+_SCALARS: dict[torch.dtype, tuple[Any, Any]] = {
+    torch.float32: ("f", ctypes.c_float),
+    torch.float64: ("d", ctypes.c_double),
+}
 
 
-class Carried(Mover):
-    """Holds every rank's payload, so it sends nothing."""
+class InlineTransport(Transport):
+    """Makes a rank's payload before a cycle, and runs a collective on all ranks' payloads after it. It sends nothing."""
 
-    def __init__(self, rank: int, payloads: Sequence[bytes]) -> None:
-        self.rank, self.size, self._payloads = rank, len(payloads), payloads
+    def __init__(self, rank: int, size: int, most_bytes: int) -> None:
+        self.rank, self.size, self._most_bytes = rank, size, most_bytes
+        self._payloads: Sequence[bytes] = ()
+        self._scratch = bytearray(size * most_bytes)
+        self._views = functools.lru_cache(maxsize=256)(functools.partial(_views_of, self._scratch))
+
+    def payload_of(self, tensor: torch.Tensor, start: int = 0, stop: int = 0) -> bytes | None:
+        """Return a CPU tensor's bytes without those from `start` to `stop`, or None if they are too many."""
+        if tensor.nbytes - (stop - start) > self._most_bytes:
+            return None
+        plain = tensor if is_plain_memory(tensor) else flatten(tensor)
+        address = plain.data_ptr()
+        rest = string_at(address + stop, plain.nbytes - stop)
+        return string_at(address, start) + rest if start else rest
+
+    def holding(self, payloads: Sequence[bytes]) -> InlineTransport:
+        """Use these payloads, which are in rank order, for the next collective."""
+        self._payloads = payloads
+        return self
+
+    def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
+        """`target` may have any shape and layout. A rank that is in join() has sent no payload, and is left out."""
+        joined, dtype = b"".join(self._payloads), target.dtype
+        if op == _SUM and target.numel() == 1 and dtype in _SCALARS:
+            # Python adds single floats, such as metrics, in double precision. @SCALAR@
+            # sum() is avoided because its rounding depends on the version of Python.
+            code, c_type = _SCALARS[dtype]
+            result = functools.reduce(operator.add, memoryview(joined).cast(code)) / divisor
+            c_type.from_address(target.data_ptr()).value = -result if target.is_neg() else result
+        else:
+            self._scratch[: len(joined)] = joined
+            combine(self._views(dtype, target.shape, len(self._payloads)), target, op, divisor)
 
     def broadcast(self, data: torch.Tensor, root: int) -> None:
         if self.rank != root:
@@ -46,6 +85,14 @@ class Carried(Mover):
                 assert len(part) == length
                 memmove(writing, part, length)
             writing += length
+
+    def close(self) -> None:
+        """There is no connection to close."""
+
+
+def _views_of(scratch: bytearray, dtype: torch.dtype, shape: torch.Size, count: int) -> Sequence[torch.Tensor]:
+    with torch.inference_mode(False):
+        return torch.frombuffer(scratch, dtype=dtype, count=count * shape.numel()).view(count, *shape).unbind()
 
 
 def _fill(target: torch.Tensor, data: bytes) -> None:

@@ -1,32 +1,60 @@
-"""How the ranks of one group reach each other before they have a transport."""
+"""How the ranks of one group exchange addresses before they have a transport."""
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from horovod._control.rpc import Client
 from horovod._errors import HorovodInternalError
+
+
+class Store(abc.ABC):
+    """A key-value store that all workers of a job can reach. Values are whatever JSON can hold.
+
+    A call that waits must call `keep_waiting` several times a second, which ends the wait by raising. A store that
+    cannot be reached raises OSError.
+    """
+
+    worker: int  # this process's number among the users of the store
+    address: str  # the address at which peers can reach this host
+    job: str  # an id of the job, which goes into the names of its shared memory
+    secret: str  # authenticates the TCP connections between workers
+
+    @abc.abstractmethod
+    def set(self, key: str, value: Any) -> None: ...
+
+    @abc.abstractmethod
+    def get(self, key: str, keep_waiting: Callable[[], None]) -> Any:
+        """Wait until `key` is set, and return its value."""
+
+    def gather(self, key: str, workers: Sequence[int], value: Any, keep_waiting: Callable[[], None]) -> list[Any]:
+        """Return the value that each of `workers` gave for `key`. A store that can do it in one call overrides this."""
+        self.set(f"{key}/{self.worker}", value)
+        return [self.get(f"{key}/{worker}", keep_waiting) for worker in workers]
 
 
 @dataclasses.dataclass(frozen=True)
 class Rendezvous:
-    client: Client
-    key: str  # unique to this group
-    workers: Sequence[int]  # the coordinator's number for each member
-    ranks: Sequence[int]  # the user's number for each member
-    keep_waiting: Callable[[], None]  # called during every long wait, which it ends by raising
+    """One group's view of a store. Its members are addressed by their index in the group."""
+
+    store: Store
+    key: str  # the prefix of this group's keys, which no other group uses
+    workers: Sequence[int]  # each member's number in the store
+    ranks: Sequence[int]  # each member's hvd.rank(), for messages
+    keep_waiting: Callable[[], None]  # is called during every long wait, and ends the wait by raising
 
     @property
     def index(self) -> int:
-        return self.workers.index(self.client.worker)
+        return self.workers.index(self.store.worker)
 
     @property
     def size(self) -> int:
         return len(self.workers)
 
     def among(self, indices: Sequence[int], purpose: str) -> Rendezvous:
+        """Return the rendezvous of a subgroup, whose keys are kept apart by `purpose`."""
         return dataclasses.replace(
             self,
             key=f"{self.key}/{purpose}",
@@ -34,27 +62,27 @@ class Rendezvous:
             ranks=[self.ranks[index] for index in indices],
         )
 
+    def set(self, topic: str, value: Any) -> None:
+        self.store.set(f"{self.key}/{topic}", value)
+
+    def get(self, topic: str) -> Any:
+        return self._wait_for(self.store.get, topic)
+
     def gather(self, topic: str, value: Any) -> list[Any]:
-        return list(self._ask("gather", topic, workers=list(self.workers), value=value))
+        return self._wait_for(self.store.gather, topic, self.workers, value)
 
-    def post(self, topic: str, value: Any) -> None:
-        self.client.tell("post", key=f"{self.key}/{topic}", value=value)
-
-    def read(self, topic: str) -> Any:
-        return self._ask("read", topic)
+    def _wait_for(self, call: Callable[..., Any], topic: str, *arguments: Any) -> Any:
+        try:
+            return call(f"{self.key}/{topic}", *arguments, self.keep_waiting)
+        except OSError as error:
+            raise HorovodInternalError(f"The ranks could not meet: {error}") from None
 
     def lost(self, index: int) -> HorovodInternalError:
         return HorovodInternalError(f"rank {self.ranks[index]} has exited or shut down")
 
     def unreachable(self, index: int, address: str, cause: object) -> HorovodInternalError:
         return HorovodInternalError(
-            f"rank {self.ranks[self.index]} at {self.client.address} cannot reach rank {self.ranks[index]} at "
+            f"rank {self.ranks[self.index]} at {self.store.address} cannot reach rank {self.ranks[index]} at "
             f"{address} ({cause}). If that rank is alive, open the firewall between the hosts, or choose "
             "another network with --network-interface."
         )
-
-    def _ask(self, kind: str, topic: str, **fields: Any) -> Any:
-        try:
-            return self.client.ask(kind, self.keep_waiting, key=f"{self.key}/{topic}", **fields)
-        except OSError as error:
-            raise HorovodInternalError(f"The ranks could not meet: {error}") from None

@@ -1,6 +1,6 @@
-"""Rounds over TCP, relayed by a group's first rank.
+"""ControlChannel over TCP, relayed by a group's first rank.
 
-Gloo cannot carry rounds: a rank could not listen for one without starting it. The hub decides nothing, and
+Gloo cannot carry rounds: a rank could not listen for one without starting it. The root decides nothing, and
 it need not serve while it is idle, because no operation can complete without it.
 """
 
@@ -15,22 +15,22 @@ import socket
 from collections.abc import Collection
 
 from horovod._control import rpc
-from horovod._core.transport.base import Rounds
+from horovod._core.transport.base import ControlChannel
 from horovod._core.transport.rendezvous import Rendezvous
 
-_KNOCK = b""
+_WAKE_UP = b""
 
 
-def connect_rounds(rendezvous: Rendezvous) -> Rounds:
-    secret = rendezvous.client.credentials.secret
+def connect_star(rendezvous: Rendezvous) -> ControlChannel:
+    secret = rendezvous.store.secret
     if rendezvous.index:
-        host, port = rendezvous.read("hub")
+        host, port = rendezvous.get("root")
         try:
             link = rpc.connect(host, port, secret)
             link.send_frame(str(rendezvous.index).encode())
         except OSError as error:
             raise rendezvous.unreachable(0, host, error) from None
-        return _Spoke(rendezvous, {0: link})
+        return _Leaf(rendezvous, {0: link})
 
     links: dict[int, rpc.Link] = {}
     early: dict[int, list[bytes]] = {}
@@ -44,28 +44,28 @@ def connect_rounds(rendezvous: Rendezvous) -> Rounds:
         def admit(link: rpc.Link) -> None:
             selector.register(link.socket, selectors.EVENT_READ, lambda: identify(link))
 
-        with contextlib.closing(rpc.Listener(rendezvous.client.address, 0, secret, selector, admit)) as gate:
-            rendezvous.post("hub", [rendezvous.client.address, gate.port])
+        with contextlib.closing(rpc.Listener(rendezvous.store.address, 0, secret, selector, admit)) as listener:
+            rendezvous.set("root", [rendezvous.store.address, listener.port])
             while len(links) < rendezvous.size - 1:
                 for key, _ in selector.select(rpc.TICK_SECONDS):
                     key.data()
                 rendezvous.keep_waiting()
-    return _Hub(rendezvous, links, early)
+    return _Root(rendezvous, links, early)
 
 
-class _Links(Rounds):
+class _Star(ControlChannel):
     def __init__(self, rendezvous: Rendezvous, links: dict[int, rpc.Link], early: dict[int, list[bytes]] | None = None):
-        # The hub sends every payload to every rank, except in a pair, where each just sends its own.
+        # The root sends every payload to every rank, except in a pair, where each just sends its own.
         self.payload_bytes = 2**16 if rendezvous.size == 2 else 2**16 // rendezvous.size**2
         self._rendezvous, self._links = rendezvous, links
         for link in links.values():
             link.probe_when_idle(is_always_read=False)
         self._frames = {peer: collections.deque((early or {}).get(peer, ())) for peer in links}
         self._peer_of = {link.socket.fileno(): peer for peer, link in links.items()}
-        self._bell, self._ear = socket.socketpair()
+        self._wake_writer, self._wake_reader = socket.socketpair()
         self._woken = False
         self._poller = select.poll()
-        for descriptor in (*self._peer_of, self._ear.fileno()):
+        for descriptor in (*self._peer_of, self._wake_reader.fileno()):
             self._poller.register(descriptor, select.POLLIN)
 
     def listen(self) -> None:
@@ -74,13 +74,13 @@ class _Links(Rounds):
         self._woken = False
 
     def wake(self) -> None:
-        self._bell.send(b"!")
+        self._wake_writer.send(b"!")
 
     def close(self) -> None:
         for link in self._links.values():
             link.close()
-        self._bell.close()
-        self._ear.close()
+        self._wake_writer.close()
+        self._wake_reader.close()
 
     def _send(self, peer: int, frame: bytes) -> None:
         try:
@@ -100,7 +100,7 @@ class _Links(Rounds):
         events, heard = self._poller.poll(rpc.TICK_SECONDS * 1000), []
         for descriptor, _ in events:
             if (peer := self._peer_of.get(descriptor)) is None:
-                self._ear.recv(4096)
+                self._wake_reader.recv(4096)
                 self._woken = True
             elif self._read(peer):
                 heard.append(peer)
@@ -117,11 +117,11 @@ class _Links(Rounds):
         return bool(frames)
 
 
-class _Spoke(_Links):
+class _Leaf(_Star):
     def exchange(self, message: bytes, listeners: Collection[int] = ()) -> list[bytes]:
         self._send(0, message)
         frames = self._frames[0]
-        while not frames or frames[0] == _KNOCK:
+        while not frames or frames[0] == _WAKE_UP:
             if frames:
                 frames.popleft()
             else:
@@ -129,12 +129,12 @@ class _Spoke(_Links):
         return unpack_table(frames.popleft(), self._rendezvous.size, self._rendezvous.index, message)
 
 
-class _Hub(_Links):
+class _Root(_Star):
     def exchange(self, message: bytes, listeners: Collection[int] = ()) -> list[bytes]:
         frames = self._frames
         missing = {peer for peer, queued in frames.items() if not queued}
         for peer in missing.intersection(listeners) if len(missing) > 1 else ():
-            self._send(peer, _KNOCK)
+            self._send(peer, _WAKE_UP)
             if frames[peer]:
                 missing.remove(peer)
         while len(missing) > 1:
@@ -155,7 +155,7 @@ class _Hub(_Links):
 
 
 def pack_table(messages: list[bytes]) -> bytes:
-    """Ranks mostly say the same, so send the hub's message once, and then the exceptions."""
+    """Ranks mostly say the same, so send the root's message once, and then the exceptions."""
     return marshal.dumps((messages[0], [(at, other) for at, other in enumerate(messages) if other != messages[0]]), 2)
 
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from horovod._control.rpc import TICK_SECONDS
 from horovod._core.transport.arithmetic import HALF_TYPES, ReduceOp, divide
-from horovod._core.transport.base import Transport, as_bytes
+from horovod._core.transport.base import COMPLETED, Transport, Work, as_bytes
 
 T = TypeVar("T")
 
@@ -74,64 +74,89 @@ def allreduce_as_int32(transport: Transport, source: torch.Tensor, target: torch
     target.copy_(wide)
 
 
+class GroupWork(Work):
+    """The work objects that one collective got from a process group. `then` finishes the result once they are done."""
+
+    def __init__(self, group: TorchGroup, handles: list[Any], then: Callable[[], object] | None = None) -> None:
+        self._group, self._handles, self._then = group, handles, then
+
+    def wait(self) -> None:
+        handles, then, self._handles, self._then = self._handles, self._then, [], None
+        for handle in handles:
+            self._group.wait(handle)
+        if then is not None:
+            then()
+
+
 class TorchGroup(Transport):
+    """The base of Gloo and NCCL. Its collectives are asynchronous, so the blocking forms start one and wait for it."""
+
     fuse_below = 2**20
     fuse_bytes = 2**23
-    part_bytes = 2**40  # the most of one rank's part that is sent at once
+    part_bytes = 2**40  # a rank's part of an allgather is sent in pieces of at most this size
 
     def __init__(self, group: Any) -> None:
         self._group, self.rank, self.size = group, group.rank(), group.size()
         _open.add(self)
 
     @abc.abstractmethod
-    def wait(self, work: Any) -> None: ...
+    def wait(self, work: Any) -> None:
+        """Wait for one of the process group's own work objects, and translate its errors."""
 
     def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
+        self.start_allreduce(source, target, op, divisor).wait()
+
+    def broadcast(self, data: torch.Tensor, root: int) -> None:
+        self.start_broadcast(data, root).wait()
+
+    def allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> None:
+        self.start_allgather(source, target, counts).wait()
+
+    def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
+        self.start_alltoall(source, target, counts).wait()
+
+    def start_allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> Work:
         if source.dtype in NO_ARITHMETIC:
             allreduce_as_int32(self, source, target, op)
-            return
+            return COMPLETED
         if target.data_ptr() != source.data_ptr():
             target.copy_(source)
         early, late = split_divisor(target.dtype, divisor)
-        self.wait(self.start_allreduce(divide(target, early), op))
-        divide(target, late)
-
-    def start_allreduce(self, data: torch.Tensor, op: ReduceOp) -> Any:
         options = dist.AllreduceOptions()
         options.reduceOp = TORCH_OPS[op]
-        return self._start(self._group.allreduce, options, [data])
+        handle = self._start(self._group.allreduce, options, [divide(target, early)])
+        return GroupWork(self, [handle], None if late == 1 else lambda: divide(target, late))
 
-    def broadcast(self, data: torch.Tensor, root: int) -> None:
-        self.wait(self._start_broadcast(data, root))
+    def start_broadcast(self, data: torch.Tensor, root: int) -> Work:
+        return GroupWork(self, [self._start_broadcast(data, root)])
 
     def _start_broadcast(self, data: torch.Tensor, root: int) -> Any:
         options = dist.BroadcastOptions()
         options.rootRank = root
         return self._start(self._group.broadcast, options, [as_bytes(data)])
 
-    def allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> None:
+    def start_allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> Work:
         # Gloo's own allgather refuses uneven parts, and copies even ones twice.
         parts = target.split(list(counts))
         parts[self.rank].copy_(source)
-        self._broadcast_each(parts)
+        return self._broadcast_each(parts)
 
-    def _broadcast_each(self, parts: Sequence[torch.Tensor]) -> None:
-        """Every rank is the root of one part."""
+    def _broadcast_each(self, parts: Sequence[torch.Tensor]) -> Work:
+        """Start to broadcast `parts[r]` from each rank r."""
         length = self.part_bytes // parts[0].itemsize
-        works = [
+        handles = [
             self._start_broadcast(part[start : start + length], root)
             for start in range(0, max(map(len, parts)), length)
             for root, part in enumerate(parts)
             if start < len(part)
         ]
-        for work in works:
-            self.wait(work)
+        return GroupWork(self, handles)
 
-    def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
+    def start_alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> Work:
         outgoing = [count * source.itemsize for count in counts[self.rank]]
         incoming = [row[self.rank] * source.itemsize for row in counts]
         arguments = (as_bytes(target), as_bytes(source), incoming, outgoing)
-        self.wait(self._start(self._group.alltoall_base, dist.AllToAllOptions(), *arguments))
+        return GroupWork(self, [self._start(self._group.alltoall_base, dist.AllToAllOptions(), *arguments)])
 
     def _start(self, collective: Any, options: Any, *arguments: Any) -> Any:
         options.timeout = NO_TIMEOUT

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from horovod._core import Mover, WriterStreams
+from horovod._core import FUSE_BELOW, WriterStreams
 from horovod.torch._gradients.slots import Slot
 from horovod.torch.compression import PowerSGD
 
@@ -60,7 +60,7 @@ def _by_size(slots: list[Slot], bucket_bytes: int) -> Iterator[list[Slot]]:
     filling: dict[bool, tuple[list[Slot], int]] = {}
     for slot in slots:
         nbytes = slot.parameter().nbytes
-        run, used = filling.pop(is_small := nbytes < Mover.fuse_below, ([], 0))
+        run, used = filling.pop(is_small := nbytes < FUSE_BELOW, ([], 0))
         run.append(slot)
         if used + nbytes >= bucket_bytes:
             yield run

@@ -42,8 +42,8 @@ class Segment:
 
 
 def share_memory(rendezvous: Rendezvous, length_for: Callable[[int], int]) -> tuple[list[list[int]], Segment | None]:
-    """Split the meeting into groups that share memory. Return them, and this rank's segment if it has company."""
-    name = shared_memory_prefix(rendezvous.client.credentials.job) + secrets.token_hex(8)
+    """Split the meeting into groups that share memory. Return them, and this rank's segment if it has local."""
+    name = shared_memory_prefix(rendezvous.store.job) + secrets.token_hex(8)
     segment, problem = None, ""
     with contextlib.ExitStack() as cleanup:  # no name outlives this function, so a kill leaves nothing behind
         try:
@@ -59,10 +59,10 @@ def share_memory(rendezvous: Rendezvous, length_for: Callable[[int], int]) -> tu
         leader = leaders[rendezvous.index]
         group = [index for index, other in enumerate(leaders) if other == leader]
         if len(group) > 1:
-            company = rendezvous.among(group, f"host{leader}")
+            local = rendezvous.among(group, f"host{leader}")
             cleanup.callback(_unlink, name)
             try:
-                segment = _attach(company, [names[index] for index in group], semaphore, length_for(len(group)))
+                segment = _attach(local, [names[index] for index in group], semaphore, length_for(len(group)))
             except OSError as error:
                 problem = str(error)
         problems = rendezvous.gather("attached", problem)
@@ -80,29 +80,29 @@ def share_memory(rendezvous: Rendezvous, length_for: Callable[[int], int]) -> tu
     return list(groups.values()), segment
 
 
-def _attach(company: Rendezvous, names: list[str], own_semaphore: Any, length: int) -> Segment:
+def _attach(local: Rendezvous, names: list[str], own_semaphore: Any, length: int) -> Segment:
     problem = ""
-    if company.index == 0:
+    if local.index == 0:
         try:
             _reserve(_path(names[0]), length)
         except OSError as error:
             problem = str(error)
-    if problem := company.gather("reserved", problem)[0]:
+    if problem := local.gather("reserved", problem)[0]:
         raise OSError(problem)
     descriptor = os.open(_path(names[0]), os.O_RDWR)
     try:
         memory = mmap.mmap(descriptor, length)
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, company.index)
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, local.index)
         semaphores = [
             own_semaphore
-            if index == company.index
+            if index == local.index
             else _SemLock._rebuild(0, _COUNTING, _SemLock.SEM_VALUE_MAX, f"/{name}")
             for index, name in enumerate(names)
         ]
     except BaseException:
         os.close(descriptor)
         raise
-    return Segment(company, memory, descriptor, semaphores)
+    return Segment(local, memory, descriptor, semaphores)
 
 
 def _reserve(path: str, length: int) -> None:
@@ -115,8 +115,8 @@ def _reserve(path: str, length: int) -> None:
 
 def _warn_once(rendezvous: Rendezvous, affected: list[int], problem: str) -> None:
     global _warned
-    is_news, _warned = affected and not _warned, _warned or bool(affected)
-    if is_news and affected[0] == rendezvous.index:
+    is_first, _warned = affected and not _warned, _warned or bool(affected)
+    if is_first and affected[0] == rendezvous.index:
         warnings.warn(
             f"{name_ranks(rendezvous.ranks[index] for index in affected)} cannot use {SHARED_MEMORY_FOLDER} ({problem}), "
             f"so Roundel falls back to Gloo, which is slower. Give {SHARED_MEMORY_FOLDER} more room "

@@ -1,4 +1,4 @@
-"""Rounds and collectives between the ranks of one host, streamed through a small ring of shared buffers."""
+"""ControlChannel and collectives between the ranks of one host, streamed through a small ring of shared buffers."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from ctypes import c_char, memmove
 import torch
 
 from horovod._core.transport.arithmetic import ReduceOp, combine
-from horovod._core.transport.base import Rounds, Transport, offsets
+from horovod._core.transport.base import ControlChannel, Transport, offsets
 from horovod._core.transport.shm.fence import Fence
 from horovod._core.transport.shm.segment import Segment
 
 _LENGTH = struct.Struct("I")
 _CACHE_LINE = 64
 _PAIR_SLOT_BYTES = 2**19
-_KEPT_WINDOW_BYTES = 2**21
+_CACHE_VIEWS_UP_TO = 2**21
 _Slot = c_char * _PAIR_SLOT_BYTES
 
 
@@ -38,13 +38,20 @@ def _round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-def _window(address: int, length: int, dtype: torch.dtype) -> torch.Tensor:
-    """A tensor that does not own its memory. It is quicker to make than a slice."""
+def _views(address: int, length: int, dtype: torch.dtype, count: int = 1, stride: int = 0) -> list[torch.Tensor]:
+    """Return tensors over `count` runs of `length` bytes, `stride` bytes apart. They do not own that memory.
+
+    Such a tensor is quicker to make than a slice.
+    """
+    elements = length // dtype.itemsize
     with torch.inference_mode(False):
-        return torch.frombuffer(_Slot.from_address(address), dtype=dtype, count=length // dtype.itemsize)
+        return [
+            torch.frombuffer(_Slot.from_address(address + at * stride), dtype=dtype, count=elements)
+            for at in range(count)
+        ]
 
 
-_kept_window = functools.lru_cache(maxsize=64)(_window)
+_cached_views = functools.lru_cache(maxsize=256)(_views)
 
 
 def segment_bytes(size: int) -> int:
@@ -52,7 +59,7 @@ def segment_bytes(size: int) -> int:
     return _round_up(Fence.header_bytes(size), mmap.PAGESIZE) + 2 * (size + 1) * _slot_bytes(size)
 
 
-class SharedMemory(Rounds, Transport):
+class SharedMemory(ControlChannel, Transport):
     payload_bytes = 2**12
 
     def __init__(self, segment: Segment) -> None:
@@ -68,7 +75,6 @@ class SharedMemory(Rounds, Transport):
             self._bytes = torch.frombuffer(segment.memory, dtype=torch.uint8)
         self._addresses = [[self._bytes.data_ptr() + start for start in side] for side in self._starts]
         self._peers = [peer for peer in range(self.size) if peer != self.rank]
-        self._typed: dict[tuple[torch.dtype, int, int, int], list[torch.Tensor]] = {}
 
     def exchange(self, message: bytes, listeners: Collection[int] = ()) -> list[bytes]:
         memory, room = self._memory, self._slot - _LENGTH.size
@@ -101,7 +107,7 @@ class SharedMemory(Rounds, Transport):
 
     def close(self) -> None:
         self._fence.close()
-        del self._fence, self._typed, self._bytes, self._memory  # the last reference unmaps the segment
+        del self._fence, self._bytes, self._memory  # the last reference unmaps the segment
 
     def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
         if source.nbytes > _sum_everywhere_bytes(self.size):
@@ -111,7 +117,12 @@ class SharedMemory(Rounds, Transport):
         if length:
             memmove(self._addresses[side][self.rank], source.data_ptr(), length)
             self._fence.cross()
-            combine(self._views(source.dtype, side, 0, length)[:-1], target, op, divisor)
+            combine(
+                _cached_views(self._addresses[side][0], length, source.dtype, self.size, self._slot),
+                target,
+                op,
+                divisor,
+            )
 
     def _allreduce_by_halves(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float) -> None:
         """Each of two ranks lends the other half of a chunk, in a slot that comes back with that half's result.
@@ -122,7 +133,7 @@ class SharedMemory(Rounds, Transport):
         lent, borrowed = self._addresses[me][-1], self._addresses[1 - me][-1]
         reading, writing = source.data_ptr(), target.data_ptr()
         # Addresses recur. But many kept windows would scatter small blocks over the heap, and raise its peak.
-        window = _kept_window if total <= _KEPT_WINDOW_BYTES else _window
+        views = _cached_views if total <= _CACHE_VIEWS_UP_TO else _views
         for first in range(0, total, self._slot):
             chunk = min(self._slot, total - first)
             lower = chunk // (2 * _CACHE_LINE) * _CACHE_LINE
@@ -130,8 +141,8 @@ class SharedMemory(Rounds, Transport):
             memmove(lent, reading + away, chunk - length)
             cross()
             if length:
-                own, other = window(reading + here, length, dtype), _kept_window(borrowed, length, dtype)
-                result = own if writing == reading else window(writing + here, length, dtype)
+                own, other = views(reading + here, length, dtype)[0], _cached_views(borrowed, length, dtype)[0]
+                result = own if writing == reading else views(writing + here, length, dtype)[0]
                 combine((other, own) if me else (own, other), result, op, divisor)
                 memmove(borrowed, writing + here, length)
             cross()
@@ -151,8 +162,11 @@ class SharedMemory(Rounds, Transport):
             width = _round_up(-(-length // self.size), _CACHE_LINE)
             start, stop = self.rank * width, min(length, (self.rank + 1) * width)
             if start < stop:
-                result = self._views(source.dtype, side ^ 1, start, stop)[-1]
-                combine(self._views(source.dtype, side, start, stop)[:-1], result, op, divisor)
+                (result,) = _cached_views(self._addresses[side ^ 1][-1] + start, stop - start, source.dtype)
+                parts = _cached_views(
+                    self._addresses[side][0] + start, stop - start, source.dtype, self.size, self._slot
+                )
+                combine(parts, result, op, divisor)
 
     def broadcast(self, data: torch.Tensor, root: int) -> None:
         fence, address, total = self._fence, data.data_ptr(), data.nbytes
@@ -182,7 +196,7 @@ class SharedMemory(Rounds, Transport):
         writing = [target.data_ptr() + start for start in offsets(incoming)]
         memmove(writing[me], reading[me], outgoing[me])
         for done in range(0, max(map(max, counts)) * item, lane):
-            slots = self._addresses[self._hand_out(reading, outgoing, done)]
+            slots = self._addresses[self._send_lanes(reading, outgoing, done)]
             for peer in self._peers:
                 if done < incoming[peer]:
                     memmove(writing[peer] + done, slots[peer] + me * lane, min(lane, incoming[peer] - done))
@@ -196,17 +210,18 @@ class SharedMemory(Rounds, Transport):
         own = source.narrow(0, offsets(counts)[me], counts[me])
         pieces = zip(self._pieces(own, lane), self._pieces(target, lane), strict=True)
         for done in range(0, max(outgoing), lane):
-            side = self._hand_out(reading, outgoing, done)
+            side = self._send_lanes(reading, outgoing, done)
             if done < outgoing[me]:
                 mine, piece = next(pieces)
-                parts = self._views(source.dtype, side, me * lane, me * lane + piece.nbytes)[:-1]
+                first = self._addresses[side][0] + me * lane
+                parts = list(_cached_views(first, piece.nbytes, source.dtype, self.size, self._slot))
                 parts[me] = mine
                 combine(parts, piece, op, divisor)
 
     def _lane(self) -> int:
         return self._slot // self.size // _CACHE_LINE * _CACHE_LINE
 
-    def _hand_out(self, addresses: list[int], lengths: list[int], done: int) -> int:
+    def _send_lanes(self, addresses: list[int], lengths: list[int], done: int) -> int:
         """Put each peer's next bytes into its lane of this rank's slot, cross the fence, and return the side used."""
         side, lane = self._fence.side, self._lane()
         slot = self._addresses[side][self.rank]
@@ -221,15 +236,3 @@ class SharedMemory(Rounds, Transport):
         if flat.nbytes > length:
             return flat.split(length // flat.itemsize)
         return (flat,) if flat.nbytes else ()
-
-    def _views(self, dtype: torch.dtype, side: int, start: int, stop: int) -> list[torch.Tensor]:
-        """The same bytes of every slot on one side, the results' slot last."""
-        key = (dtype, side, start, stop)
-        if (views := self._typed.get(key)) is None:
-            if len(self._typed) > 1024:
-                self._typed.clear()
-            with torch.inference_mode(False):
-                views = self._typed[key] = [
-                    self._bytes[at + start : at + stop].view(dtype) for at in self._starts[side]
-                ]
-        return views

@@ -13,14 +13,15 @@ import torch.distributed as dist
 
 from horovod import _torch_private
 from horovod._control.rpc import listen
-from horovod._core.transport import nccl_settings
 from horovod._core.transport.arithmetic import ReduceOp, divide
-from horovod._core.transport.base import as_bytes
+from horovod._core.transport.base import Work, as_bytes
+from horovod._core.transport.cuda import nccl_settings
 from horovod._core.transport.rendezvous import Rendezvous
 from horovod._core.transport.torch_group import (
     NO_ARITHMETIC,
     NO_TIMEOUT,
     TORCH_OPS,
+    GroupWork,
     TorchGroup,
     connect_interruptibly,
     leak,
@@ -39,15 +40,15 @@ def private_store(rendezvous: Rendezvous | None) -> dist.Store:
     if rendezvous is None or rendezvous.size == 1:
         return dist.HashStore()
     if rendezvous.index:
-        host, port, prefix = rendezvous.read("store")
+        host, port, prefix = rendezvous.get("store")
         return dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=_STORE_TIMEOUT))
-    host, prefix = rendezvous.client.address, secrets.token_hex(16)
+    host, prefix = rendezvous.store.address, secrets.token_hex(16)
     listener = listen(host)
     port = listener.getsockname()[1]
     # PyTorch 2.4's libuv server cannot take a socket.
     serving: Any = {"is_master": True, "master_listen_fd": listener.detach(), "use_libuv": False}
     store = dist.TCPStore(host, port, timeout=_STORE_TIMEOUT, wait_for_workers=False, **serving)
-    rendezvous.post("store", [host, port, prefix])
+    rendezvous.set("store", [host, port, prefix])
     return dist.PrefixStore(prefix, store)
 
 
@@ -110,14 +111,13 @@ class Nccl(TorchGroup):
         options.reduceOp = dist.ReduceOp.AVG if is_average else TORCH_OPS[op]
         return 1 if is_average else divisor
 
-    def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
+    def start_allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> Work:
         options = dist.AllreduceOptions()
         if source.dtype in NO_ARITHMETIC or self._reduce_options(options, op, divisor) != 1:
-            super().allreduce(source, target, op, divisor)
-            return
+            return super().start_allreduce(source, target, op, divisor)
         if target.data_ptr() != source.data_ptr():
             target.copy_(source)
-        self.wait(self._start(self._group.allreduce, options, [target]))
+        return GroupWork(self, [self._start(self._group.allreduce, options, [target])])
 
     def allreduce_each(self, tensors: Sequence[torch.Tensor], op: ReduceOp, divisor: float = 1) -> None:
         options = dist.AllreduceCoalescedOptions()
@@ -126,12 +126,11 @@ class Nccl(TorchGroup):
         else:
             self.wait(self._start(self._group.allreduce_coalesced, options, list(tensors)))
 
-    def allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> None:
+    def start_allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> Work:
         if len(set(counts)) > 1:  # NCCL's allgather takes equal parts only
-            super().allgather(source, target, counts)
-        else:
-            collective, options = _torch_private.flat_allgather(self._group)
-            self.wait(self._start(collective, options, as_bytes(target), as_bytes(source)))
+            return super().start_allgather(source, target, counts)
+        collective, options = _torch_private.flat_allgather(self._group)
+        return GroupWork(self, [self._start(collective, options, as_bytes(target), as_bytes(source))])
 
     def reducescatter(
         self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int], op: ReduceOp, divisor: float = 1

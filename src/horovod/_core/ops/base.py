@@ -1,4 +1,4 @@
-"""Checking a caller's tensors, and describing them to other ranks."""
+"""The base class of the collectives on tensors, with its checks of the caller's arguments."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from horovod._core.engine import Operation
+from horovod._core.transport import Communicator, StreamOrder, Transport
 from horovod._errors import ArgumentError, TensorTypeError
 
 Form = tuple[str, str, tuple[int, ...]]  # dtype, kind of device, shape
@@ -14,6 +16,58 @@ Form = tuple[str, str, tuple[int, ...]]  # dtype, kind of device, shape
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items() if "qint" not in name and "quint" not in name}
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+class TensorOperation(Operation):
+    """Its result is a list of tensors."""
+
+    sources: list[torch.Tensor]
+
+    def _set_sources(self, tensors: Sequence[Any], name: str | None, in_place: bool = False) -> str:
+        """Check the caller's arguments, and return what to call this operation in an error."""
+        if name is not None and type(name) is not str:
+            if not isinstance(name, str):
+                raise ArgumentError(f"{self.kind} needs a string as its name, and got {name!r}.")
+            name = "".join(name)
+        self.name = name or None
+        what = f"{self.kind} '{name}'" if name else self.kind
+        self.sources = sources = sources_of(tensors, what, in_place)
+        if sources[0].is_cuda:
+            self.order = StreamOrder.after_current([sources[0].device], sources)
+        return what
+
+    def _set_targets(self, in_place: bool, what: str) -> None:
+        """Make the targets on the caller's thread, so that they belong to its stream."""
+        self.targets = targets_for(self.sources, in_place, what)
+        if self.order is not None and not in_place:
+            self.order = StreamOrder.after_current([self.sources[0].device], [*self.sources, *self.targets])
+
+    def _payload(self, communicator: Communicator, shares: Sequence[int] = ()) -> bytes | None:
+        """Return the source's bytes if they can go with the request. See [Note: Inline payloads].
+
+        If `shares` gives the number of rows meant for each rank, this rank's own rows are left out.
+        """
+        first, start, stop = self.sources[0], 0, 0
+        if len(self.sources) != 1 or not first.is_cpu:
+            return None
+        if shares and first.nbytes:
+            row_bytes = first.nbytes // len(first)
+            start = sum(shares[: communicator.rank]) * row_bytes
+            stop = start + shares[communicator.rank] * row_bytes
+        return communicator.inline.payload_of(first, start, stop)
+
+    def _transport(self, communicator: Communicator, payloads: Sequence[Any]) -> Transport:
+        """Use the inline payloads if every rank sent one, and otherwise the transport of the tensors' device."""
+        if None in payloads:
+            return communicator.transport(self.sources[0].device)
+        return communicator.inline.holding(payloads)
+
+    def _refuse_scalars(self, what: str) -> None:
+        if any(source.ndim == 0 for source in self.sources):
+            raise ArgumentError(f"{what} splits along the first dimension, which a scalar lacks. Use reshape(1).")
+
+    def _row_forms(self) -> tuple[Any, ...]:
+        return tuple((dtype, device, shape[1:]) for dtype, device, shape in map(form_of, self.sources))
 
 
 def usable(tensor: Any, what: str, in_place: bool = False) -> torch.Tensor:

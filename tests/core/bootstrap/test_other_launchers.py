@@ -18,10 +18,8 @@ from hypothesis import strategies as st
 from small_cluster import FIRST_ADDRESS, require
 
 from horovod._control.placement import place
-from horovod._core.bootstrap.detection import detect
-from horovod._core.bootstrap.layout import number_hosts
-from horovod._core.bootstrap.membership import meet
-from horovod._core.bootstrap.nodelist import first_node
+from horovod._core.bootstrap.launchers import detect, first_node
+from horovod._core.bootstrap.membership import meet, number_hosts
 from horovod._settings import Settings
 from ranks import HOROVODRUN
 

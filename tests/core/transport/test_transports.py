@@ -10,10 +10,10 @@ import torch
 import horovod.torch as hvd
 from horovod._control.rpc.addresses import is_loopback
 from horovod._core.runtime.process_sets import engine_of
+from horovod._core.transport.cuda.nccl import private_store
+from horovod._core.transport.cuda.staged import Staged
 from horovod._core.transport.gloo import Gloo
 from horovod._core.transport.hierarchical import Hierarchical
-from horovod._core.transport.nccl import private_store
-from horovod._core.transport.staged import Staged
 from ranks import GLOO2, HOSTS3, SHM2, on_ranks
 
 
@@ -35,7 +35,7 @@ def test_hosts_are_told_apart_by_their_memory_and_a_long_sum_is_pipelined():
 
 @on_ranks(GLOO2)
 def test_two_ranks_that_both_fill_their_sockets_go_on():
-    rounds = communicator().rounds
+    rounds = communicator().control
     (link,) = rounds._links.values()
     for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
         link.socket.setsockopt(socket.SOL_SOCKET, option, 2**16)

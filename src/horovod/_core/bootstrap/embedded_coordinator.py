@@ -1,4 +1,4 @@
-"""The coordinator that a rank runs in its own process when no horovodrun does, and the invitation to it."""
+"""The coordinator that a rank runs in its own process when no horovodrun does, and the connect_info to it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import NamedTuple
 from horovod._control import Credentials, new_job_id, new_secret, rpc
 from horovod._control.coordinator import Coordinator
 from horovod._control.rpc import Client, every_address, for_at_most, is_loopback, own_addresses
-from horovod._core.bootstrap.stores import Mailbox
+from horovod._core.bootstrap.stores import BootstrapStore
 from horovod._errors import ArgumentError
 
 _CONNECT_SECONDS = 3.0  # for each of the host's addresses
@@ -31,13 +31,13 @@ def _job_secret(secret: str, job: str) -> str:
     return hmac.digest(secret.encode(errors="surrogateescape"), job.encode(), "sha256").hex()
 
 
-class Invitation(NamedTuple):
+class ConnectInfo(NamedTuple):
     addresses: Sequence[str]
     port: int
     job: str
     secret: str | None  # None when the user has given it to every rank
 
-    def accept(self) -> Credentials:
+    def find_credentials(self) -> Credentials:
         """Find the address that answers from here. Raises LookupError if none does."""
         if not (secret := given_secret() or self.secret):
             raise ArgumentError(f"Rank 0 has ROUNDEL_SECRET, and this rank does not. {_SAME_SECRET}")
@@ -55,7 +55,7 @@ class Invitation(NamedTuple):
         raise LookupError(f"its port {self.port} cannot be reached at {'; '.join(failures)}")
 
 
-class Host:
+class EmbeddedCoordinator:
     """Lives as long as the process, and so serves every init()."""
 
     def __init__(self, on_one_host: bool, preferred: Sequence[str]) -> None:
@@ -65,48 +65,48 @@ class Host:
         self._coordinator = Coordinator(_job_secret(secret, job), "127.0.0.1" if on_one_host else every_address())
         self.credentials = Credentials("127.0.0.1", self._coordinator.port, _job_secret(secret, job), job)
         addresses = ["127.0.0.1"] if on_one_host else list(dict.fromkeys([*preferred, *outward])) or ["127.0.0.1"]
-        self.invitation = Invitation(addresses, self.credentials.port, job, None if given_secret() else secret)
-        self._mailbox: Mailbox | None = None
-        self._invited: set[int] = set()
-        self._last_step: tuple[Client, list[str]] | None = None
+        self.connect_info = ConnectInfo(addresses, self.credentials.port, job, None if given_secret() else secret)
+        self._store: BootstrapStore | None = None
+        self._expected: set[int] = set()
+        self._last_connection: tuple[Client, list[str]] | None = None
         self._pid = os.getpid()
-        _hosts.append(self)
+        _embedded.append(self)
 
-    def invite(self, mailbox: Mailbox, size: int) -> None:
-        mailbox.put(json.dumps(self.invitation))
-        self._mailbox, self._invited = mailbox, set(range(size))
+    def publish(self, store: BootstrapStore, size: int) -> None:
+        store.put(json.dumps(self.connect_info))
+        self._store, self._expected = store, set(range(size))
 
-    def note_step(self, client: Client, key: str, workers: Sequence[int]) -> None:
-        if self._mailbox and self._invited:
-            self._invited -= set(workers)
-            if not self._invited:  # so that a later program under the same launcher cannot find it
-                self._mailbox.clear()
-        notices = [f"done/{key}/{worker}" for worker in workers] + [f"done/{worker}" for worker in self._invited]
-        self._last_step = client, notices
+    def note_connected(self, client: Client, key: str, workers: Sequence[int]) -> None:
+        if self._store and self._expected:
+            self._expected -= set(workers)
+            if not self._expected:  # so that a later program under the same launcher cannot find it
+                self._store.clear()
+        notices = [f"done/{key}/{worker}" for worker in workers] + [f"done/{worker}" for worker in self._expected]
+        self._last_connection = client, notices
 
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
         try:
-            if self._last_step and not hasattr(sys, "last_value"):  # a crash should reach the launcher at once
-                _await_notices(*self._last_step)
+            if self._last_connection and not hasattr(sys, "last_value"):  # a crash should reach the launcher at once
+                _await_notices(*self._last_connection)
         finally:
-            if self._mailbox and self._invited:
-                self._mailbox.clear()
+            if self._store and self._expected:
+                self._store.clear()
             self._coordinator.close()
 
 
-_hosts: list[Host] = []
+_embedded: list[EmbeddedCoordinator] = []
 
 
-def finish_step(client: Client, key: str, workers: Sequence[int]) -> None:
+def report_connected(client: Client, key: str, workers: Sequence[int]) -> None:
     """Say that this rank has connected a process set. A hosting rank does not exit before its peers have."""
     with contextlib.suppress(OSError):  # then nobody waits to hear it
         for notice in (f"done/{key}/{client.worker}", f"done/{client.worker}"):
             client.tell("post", key=notice, value=None)
-    for host in _hosts:
-        if host.credentials == client.credentials:
-            host.note_step(client, key, workers)
+    for coordinator in _embedded:
+        if coordinator.credentials == client.credentials:
+            coordinator.note_connected(client, key, workers)
 
 
 def _await_notices(client: Client, notices: Sequence[str]) -> None:
@@ -117,6 +117,6 @@ def _await_notices(client: Client, notices: Sequence[str]) -> None:
 
 
 @atexit.register  # at import, so that it runs after shutdown() has released the peers
-def _close_hosts() -> None:
-    for host in _hosts:
-        host.close()
+def _close_all() -> None:
+    for coordinator in _embedded:
+        coordinator.close()

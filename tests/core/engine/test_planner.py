@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from horovod._control.match_rules import JOIN, PLAIN, STRICT
-from horovod._core.engine.planner import ELSEWHERE, Mismatch, Planner, Ready, Withdrawn
+from horovod._core.engine.planner import ELSEWHERE, Matched, Mismatch, Planner, Withdrawn
 from horovod.torch._gradients.reports import BUCKET, PASS, STEP
 
 QUIET = ((), None)
@@ -41,7 +41,7 @@ def test_each_name_is_settled_once_in_the_round_of_its_last_request(schedule):
         for action in actions:
             specs = complete[action.key]
             if len(set(specs.values())) == 1:
-                assert action == Ready(action.key, specs[0], {rank: (rank, action.key[1]) for rank in range(size)})
+                assert action == Matched(action.key, specs[0], {rank: (rank, action.key[1]) for rank in range(size)})
             else:
                 assert {rank: spec for (_, spec), ranks in action.sides.items() for rank in ranks} == specs
     assert not planner.unmatched
@@ -63,7 +63,7 @@ def test_blocked_ranks_are_left_waiting_only_in_a_true_deadlock(rules):
         soft = {BUCKET, PASS} & set(rules)
         assert actions == ([Withdrawn(("op", min(soft)))] if soft else [])
     else:
-        assert [(type(action), action.key) for action in actions] == [(Ready, ("op", min(rules)))]
+        assert [(type(action), action.key) for action in actions] == [(Matched, ("op", min(rules)))]
 
 
 def test_a_rank_that_is_only_late_releases_nothing():

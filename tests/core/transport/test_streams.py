@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from horovod import _torch_private
-from horovod._core.transport import streams
-from horovod._core.transport.streams import SideStreams, StreamOrder, WriterStreams
+from horovod._core.transport.cuda import streams
+from horovod._core.transport.cuda.streams import SideStreams, StreamOrder, WriterStreams
 from simulated_cuda import CPU, Cuda, Stream
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from horovod._control import STRICT
-from horovod._core.ops.collectives import TensorOperation, gather_rows
+from horovod._core.ops.allgather import gather_rows
+from horovod._core.ops.base import TensorOperation, form_facts, form_of
 from horovod._core.ops.reduction import Reduction
-from horovod._core.ops.tensors import form_facts, form_of
 from horovod._core.transport import Communicator, ReduceOp, refuse_capture
 from horovod._errors import ArgumentError, TensorTypeError
 
@@ -42,7 +42,7 @@ class SparseAllreduce(TensorOperation):
             raise TensorTypeError(f"sparse_allreduce {name!r} needs a sparse COO tensor. Call to_sparse() on it.")
         _refuse_capture(tensor)
         self._tensor, self._reduction = tensor.detach().coalesce(), reduction
-        what = self._take([self._tensor.values()], name)
+        what = self._set_sources([self._tensor.values()], name)
         if reduction.op not in (ReduceOp.Average, ReduceOp.Sum):
             raise ArgumentError(f"{what} supports op=Average and op=Sum, not {reduction.op.name}.")
         self.spec = int(reduction.op), form_of(tensor), tensor.sparse_dim()

@@ -15,12 +15,12 @@ import horovod.torch as hvd
 from horovod._control.rpc.addresses import interface_addresses
 from horovod._core.engine.operation import Operation
 from horovod._core.runtime.process_sets import engine_of
-from horovod._core.transport import nccl, nccl_settings
+from horovod._core.transport.cuda import nccl, nccl_settings
+from horovod._core.transport.cuda.backend import CudaBackend, reason_to_stage
+from horovod._core.transport.cuda.launch_order import LaunchTurn
 from horovod._core.transport.fusion import Fuser
 from horovod._core.transport.gloo import Gloo
-from horovod._core.transport.gpu import GpuChannel, reason_to_stage
-from horovod._core.transport.launch_order import LaunchTurn
-from horovod._core.transport.solo import Solo
+from horovod._core.transport.single_rank import SingleRank
 from ranks import SHM2, SHM3, on_ranks, run_script
 
 
@@ -96,7 +96,7 @@ def test_the_reason_to_go_through_the_cpu(gpus, choice, reason):
 
 def test_a_capture_before_any_warm_up_is_refused():
     with pytest.raises(RuntimeError, match=r"CUDA graph.*warm-up"):
-        GpuChannel(None, Solo(), lambda value: [value], "nccl", is_elastic=False).check_capture()
+        CudaBackend(None, SingleRank(), lambda value: [value], "nccl", is_elastic=False).check_capture()
 
 
 @pytest.fixture
@@ -160,7 +160,7 @@ def test_process_sets_launch_in_one_order_on_all_ranks():
             engine_of(each).run(Launching((each.process_set_id, number), launched))
 
     mine = [hvd.global_process_set, *(each for each in sets if each.included())]
-    assert all(engine_of(each).communicator.gpu.takes_turns for each in mine)
+    assert all(engine_of(each).communicator.devices.orders_launches for each in mine)
     threads = [threading.Thread(target=launch_all, args=(each,)) for each in mine]
     for thread in threads:
         thread.start()
@@ -178,17 +178,19 @@ def test_process_sets_launch_in_one_order_on_all_ranks():
 
 
 SIMULATED_JOB = f"""
-    sys.path.append({str(Path(__file__).parents[1])!r})
-    from horovod._core.transport import streams
+    sys.path.append({str(Path(__file__).parents[2])!r})
+    from horovod._core.transport.cuda import streams
     from horovod._core.engine.operation import Operation
     from horovod._core.runtime.process_sets import engine_of
-    from horovod._core.transport import cuda_driver, gpu, nccl
+    from horovod._core.transport.cuda import backend, driver, nccl
+    from horovod._core.transport import register_device
     from simulated_cuda import CPU, Cuda
 
-    cuda = streams.cuda = gpu.cuda = Cuda()
-    cuda_driver.gpu_identity = lambda _: os.environ.get("GPU") or str(hvd.rank())
-    cuda_driver.allow_queries_during_capture = lambda: True
-    gpu.dist.is_nccl_available = lambda: True
+    cuda = streams.cuda = backend.cuda = Cuda()
+    register_device("cpu", backend.CudaBackend)  # The simulated streams are on the CPU.
+    driver.gpu_identity = lambda _: os.environ.get("GPU") or str(hvd.rank())
+    driver.allow_queries_during_capture = lambda: True
+    backend.dist.is_nccl_available = lambda: True
 
     class Kernels:
         has_failed = lambda _: False
@@ -203,7 +205,7 @@ SIMULATED_JOB = f"""
         kind, name = "allreduce", "gradients"
 
         def execute(self, communicator, details):
-            communicator.gpu.transport(CPU)
+            communicator.devices.transport(CPU)
             cuda.current.launch("allreduce")
 
     def allreduce():

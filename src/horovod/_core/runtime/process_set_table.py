@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 
-from horovod._core.bootstrap import Membership, finish_step, mpi
+from horovod._core.bootstrap import CoordinatorStore, Membership, mpi, report_connected
 from horovod._core.diagnostics import Watchdog
 from horovod._core.engine import Engine, tracing
 from horovod._core.ops import AnnounceProcessSet
@@ -16,7 +16,7 @@ from horovod._errors import ArgumentError
 from horovod._settings import Settings
 
 
-class Registrar:
+class ProcessSetTable:
     def __init__(self, settings: Settings, membership: Membership, watchdog: Watchdog | None) -> None:
         self._settings, self._membership, self._watchdog = settings, membership, watchdog
         self._placement = membership.placement
@@ -50,11 +50,11 @@ class Registrar:
                     self._watchdog.check(ranks)
 
             client, workers = self._membership.client, [self._membership.workers[rank] for rank in ranks]
-            rendezvous = Rendezvous(client, key, workers, ranks, keep_waiting) if client else None
+            rendezvous = Rendezvous(CoordinatorStore(client), key, workers, ranks, keep_waiting) if client else None
             communicator = Communicator(
                 rendezvous, self._settings.transport, self._membership.is_elastic, tracing.instrument
             )
-            communicator.gpu.takes_turns = process_set is not global_process_set
+            communicator.devices.orders_launches = process_set is not global_process_set
             return communicator
 
         if process_set is not global_process_set:
@@ -64,7 +64,7 @@ class Registrar:
             if self._watchdog:
                 self._watchdog.watch(process_set._engine)
         if self._membership.client:
-            finish_step(self._membership.client, key, self._membership.workers)
+            report_connected(self._membership.client, key, self._membership.workers)
 
     def add_communicator(self, process_set: ProcessSet) -> None:
         """Register the set of each rank's communicator. After a Split() they differ, and some may be COMM_NULL."""
@@ -73,7 +73,9 @@ class Registrar:
         groups = [members]
         if client:
             key, ranks = f"{self._membership.key}/{next(self._serials)}", range(len(workers))
-            groups = Rendezvous(client, key, workers, ranks, lambda: None).gather("communicators", members)
+            groups = Rendezvous(CoordinatorStore(client), key, workers, ranks, lambda: None).gather(
+                "communicators", members
+            )
         if not any(groups) or not {worker for group in groups for worker in group} <= set(workers):
             raise ArgumentError(
                 "A process set's communicator needs members, all from the communicator given to init()."

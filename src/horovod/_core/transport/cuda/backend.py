@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import logging
 import time
 from collections.abc import Callable
@@ -14,28 +13,18 @@ import torch.distributed as dist
 from torch import cuda
 
 from horovod._control import name_ranks
-from horovod._core.transport import cuda_driver, nccl, nccl_settings
 from horovod._core.transport.base import Transport
-from horovod._core.transport.launch_order import LaunchTurn
+from horovod._core.transport.cuda import driver, nccl, nccl_settings
+from horovod._core.transport.cuda.launch_order import LaunchTurn
+from horovod._core.transport.cuda.staged import Staged
+from horovod._core.transport.devices import DeviceBackend, Launch
 from horovod._core.transport.rendezvous import Rendezvous
-from horovod._core.transport.staged import Staged
 from horovod._errors import ArgumentError
 
 _log = logging.getLogger(__name__)
 _CPU = torch.device("cpu")
 _POLL_SECONDS = 1e-4
 _has_announced_staging = False
-
-
-@dataclasses.dataclass(eq=False)
-class Launch:
-    """One operation's kernels. The host moves on once they are queued, so only events tell how far they are."""
-
-    number: int  # the same on every rank
-    what: str
-    device: torch.device
-    reached: Any  # an event behind the kernels that write the inputs
-    finished: Any = None  # an event behind the operation's own kernels, once all are queued
 
 
 def reason_to_stage(gpus: list[str | None], ranks: list[int], choice: str) -> str | None:
@@ -54,7 +43,7 @@ def reason_to_stage(gpus: list[str | None], ranks: list[int], choice: str) -> st
     return None
 
 
-class GpuChannel:
+class CudaBackend(DeviceBackend):
     """Connects at the first operation on CUDA tensors: to NCCL, or else to the CPU's transport through copies."""
 
     def __init__(
@@ -65,49 +54,43 @@ class GpuChannel:
         choice: str,
         is_elastic: bool,
     ) -> None:
-        self._rendezvous, self._cpu, self._share, self._choice, self._is_elastic = (
-            rendezvous,
-            cpu,
-            share,
-            choice,
-            is_elastic,
-        )
+        super().__init__(rendezvous, cpu, share, choice, is_elastic)
         self._turn = LaunchTurn(cpu.rank, share, rendezvous.keep_waiting if rendezvous else lambda: None)
-        self._home: torch.device | None = None  # where tensors travel: NCCL's device, or the CPU
+        self._transport_device: torch.device | None = None  # where tensors travel: NCCL's device, or the CPU
         self._nccl: nccl.Nccl | None = None
         self._launches: collections.deque[Launch] = collections.deque()  # that were not yet seen to finish
         self._launch_count = 0
         self._open: Launch | None = None
         self._last_finished: Any = None  # the event behind the latest operation
-        self.takes_turns = False  # the job has other process sets
-        self.what = ""  # the operation that is running
+
+    @classmethod
+    def prepare(cls, address: str | None, rank: int, local_size: int, choice: str) -> None:
+        nccl_settings.prepare(address, rank, local_size, is_forced=choice == "nccl")
 
     @property
     def is_asynchronous(self) -> bool:
-        """Whether an operation can return before its result is there, and so before its failure is known."""
         return self._nccl is not None
 
     @property
     def is_used(self) -> bool:
-        return self._home is not None
+        return self._transport_device is not None
 
-    def transport(self, device: torch.device) -> Transport:
-        """From inside an operation, which must end with end_operation(). Its first call is a collective."""
+    def transport(self, device: torch.device, what: str, orders_launches: bool) -> Transport:
         if self._cpu.size == 1 and self._choice != "nccl":
             return self._cpu
         if self._open is None:
-            self._begin_operation(device)
-        assert self._home is not None
+            self._begin_operation(device, what, orders_launches)
+        assert self._transport_device is not None
         inner = self._nccl or self._cpu
-        return inner if device == self._home else Staged(inner, self._home)
+        return inner if device == self._transport_device else Staged(inner, self._transport_device)
 
-    def _begin_operation(self, device: torch.device) -> None:
-        if self.takes_turns and self._home != _CPU:
+    def _begin_operation(self, device: torch.device, what: str, orders_launches: bool) -> None:
+        if orders_launches and self._transport_device != _CPU:
             self._turn.acquire()
-        if self._home is None:
+        if self._transport_device is None:
             self._connect(device)
         self._launch_count += 1
-        self._open = Launch(self._launch_count, self.what, device, None)
+        self._open = Launch(self._launch_count, what, device, None)
         if not cuda.is_current_stream_capturing():
             self._open.reached = cuda.current_stream(device).record_event()
             if self._cpu.size > 1:  # a job of one rank may have no watchdog to take them out again
@@ -123,21 +106,21 @@ class GpuChannel:
 
     def _connect(self, device: torch.device) -> None:
         global _has_announced_staging
-        own = cuda_driver.gpu_identity(device) if dist.is_nccl_available() else None
+        own = driver.gpu_identity(device) if dist.is_nccl_available() else None
         gpus, choices = zip(*self._share((own, self._choice)), strict=True)
         choice = "gloo" if "gloo" in choices else choices[0]
         ranks = list(self._rendezvous.ranks) if self._rendezvous else [0]
         if reason := reason_to_stage(list(gpus), ranks, choice):
             if self._cpu.rank == 0 and not _has_announced_staging:
                 _log.warning("CUDA tensors go through the CPU, which is slower than NCCL, because %s.", reason)
-            _has_announced_staging, self._home = True, _CPU
+            _has_announced_staging, self._transport_device = True, _CPU
             return
         if self._rendezvous and len(set(gpus)) < len(gpus):
-            nccl_settings.allow_shared_gpus(self._rendezvous.client.address, ranks[self._cpu.rank])
-        self._nccl, self._home = nccl.connect(self._rendezvous, device, self._is_elastic), device
+            nccl_settings.allow_shared_gpus(self._rendezvous.store.address, ranks[self._cpu.rank])
+        self._nccl, self._transport_device = nccl.connect(self._rendezvous, device, self._is_elastic), device
+        _log.info("rank %d sends CUDA tensors through NCCL on %s", ranks[self._cpu.rank], device)
 
     def check_capture(self) -> None:
-        """Raise unless an operation can be captured in a CUDA graph. Call it before the request is sent."""
         if self._nccl is not None or (self._cpu.size == 1 and self._choice != "nccl"):
             return
         raise ArgumentError(
@@ -148,28 +131,26 @@ class GpuChannel:
         )
 
     def oldest_unfinished(self) -> tuple[Launch, bool] | None:
-        """For the watchdog's thread: the first operation that the GPU has not finished, and whether it has begun."""
         while self._launches:
             launch = self._launches[0]
             with cuda.device(launch.device):
-                can_query = cuda_driver.allow_queries_during_capture()  # not on ROCm
+                can_query = driver.allow_queries_during_capture()  # not on ROCm
                 if can_query and (launch.finished is None or not launch.finished.query()):
                     return launch, launch.reached.query()
             self._launches.popleft()
         return None
 
     def synchronize(self, keep_waiting: Callable[[], None]) -> None:
-        """Wait until the GPU has finished every operation so far. Unlike CUDA's waits, this one can be ended."""
         finished = self._last_finished
         while finished is not None and not finished.query():
             keep_waiting()
             time.sleep(_POLL_SECONDS)
 
-    def has_failed(self) -> bool:
-        return self._nccl is not None and self._nccl.has_failed()
+    def failure(self) -> str | None:
+        has_failed = self._nccl is not None and self._nccl.has_failed()
+        return "NCCL lost a peer or a link while its kernels ran" if has_failed else None
 
     def abort(self) -> None:
-        """From any thread, and without waiting, end the kernels that wait for a lost peer."""
         if self._nccl is not None:
             self._nccl.abort()
 

@@ -8,7 +8,7 @@ import torch
 
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._core.transport.base import Transport
-from horovod._core.transport.nccl import Nccl
+from horovod._core.transport.cuda.nccl import Nccl
 
 
 class Staged(Transport):

@@ -25,7 +25,7 @@ def usage() -> Usage:
 
 def unfinished_gpu_work(engine: Engine) -> tuple[Launch, bool] | None:
     try:
-        return engine.communicator.gpu.oldest_unfinished()
+        return engine.communicator.devices.oldest_unfinished()
     except RuntimeError:  # a CUDA error, which the training thread is about to raise
         return None
 
@@ -41,7 +41,7 @@ def _current_frames() -> dict[int, Any]:
         gc.enable()
 
 
-class Observer:
+class StatusSampler:
     def __init__(self) -> None:
         self._samples: collections.deque[bool] = collections.deque(maxlen=_WINDOW_SAMPLES)
         self._step_ends: collections.deque[tuple[float, int]] = collections.deque(maxlen=_WINDOW_SAMPLES // 4)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -16,6 +17,8 @@ HOROVODRUN, TORCHRUN, SRUN = "horovodrun", "torchrun", "srun"
 # Set beside the HOROVOD_* variables that init() exports, to tell them from those of the original horovodrun.
 EXPORTED = "ROUNDEL_LAUNCHER"
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers a batch script and salloc's shell from here
+_NUMBERS = r"[0-9]+(?:-[0-9]+)?"
+_NODES = rf"(?:[^\[\],\s]|\[{_NUMBERS}(?:,{_NUMBERS})*\])+"
 
 
 class Launch(NamedTuple):
@@ -153,3 +156,10 @@ def _refuse_original_horovodrun() -> None:
             f"when the original Horovod's horovodrun starts it. Use Roundel's ({sys.executable} -m horovod.runner), "
             "or unset both variables."
         )
+
+
+def first_node(nodelist: str) -> str:
+    """Raises ValueError if this is no list of nodes."""
+    if not (match := re.fullmatch(rf"({_NODES})(?:,{_NODES})*", nodelist.strip())):
+        raise ValueError(f"{nodelist!r} is not a list of Slurm nodes")
+    return re.sub(r"\[([0-9]+)[^\]]*\]", r"\1", match[1])

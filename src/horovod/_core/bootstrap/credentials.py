@@ -11,44 +11,43 @@ from typing import Any
 
 from horovod._control import Credentials
 from horovod._core.bootstrap import mpi
-from horovod._core.bootstrap.deadline import Patience
-from horovod._core.bootstrap.detection import HOROVODRUN, SRUN, TORCHRUN, Launch
-from horovod._core.bootstrap.hosting import Host, Invitation, given_secret
-from horovod._core.bootstrap.nodelist import first_node
-from horovod._core.bootstrap.stores import Mailbox, PrivateFile, Store
+from horovod._core.bootstrap.deadline import StartDeadline
+from horovod._core.bootstrap.embedded_coordinator import ConnectInfo, EmbeddedCoordinator, given_secret
+from horovod._core.bootstrap.launchers import HOROVODRUN, SRUN, TORCHRUN, Launch, first_node
+from horovod._core.bootstrap.stores import BootstrapStore, FileStore, TcpStore
 from horovod._errors import ArgumentError, HorovodInternalError
 
 _TORCH_PORT = 29500
 _STEP_PORTS = range(20000, 29000)  # below the ports that the kernel hands out
 
-_tickets: dict[Launch, Credentials] = {}  # one serves every init() of a process
+_credentials: dict[Launch, Credentials] = {}  # one serves every init() of a process
 
 
-def obtain_credentials(launch: Launch, comm: Any, address: str | None, patience: Patience) -> Credentials:
+def obtain_credentials(launch: Launch, comm: Any, address: str | None, deadline: StartDeadline) -> Credentials:
     """`address` is the one that the user has chosen for this rank, if any."""
     if launch.launcher == HOROVODRUN and (credentials := Credentials.from_environment(os.environ)):
         return credentials
     if mpi.is_communicator(comm):  # ranks outside it may never call init()
-        return _through_mpi(comm, launch, address, patience)
-    if launch not in _tickets:
-        if mailbox := _choose_mailbox(launch):
-            _tickets[launch] = _through_mailbox(mailbox, launch, address, patience)
+        return _through_mpi(comm, launch, address, deadline)
+    if launch not in _credentials:
+        if store := _choose_store(launch):
+            _credentials[launch] = _through_store(store, launch, address, deadline)
         else:
-            _tickets[launch] = _through_mpi(mpi.world(), launch, address, patience)
-    return _tickets[launch]
+            _credentials[launch] = _through_mpi(mpi.world(), launch, address, deadline)
+    return _credentials[launch]
 
 
-def _choose_mailbox(launch: Launch) -> Mailbox | None:
+def _choose_store(launch: Launch) -> BootstrapStore | None:
     """None stands for mpi4py."""
     job, master = f"{launch.launcher}/{launch.job}", os.environ.get("MASTER_ADDR")
     if launch.on_one_host:
-        return PrivateFile([tempfile.gettempdir()], job, "all ranks need the same host and writable TMPDIR")
+        return FileStore([tempfile.gettempdir()], job, "all ranks need the same host and writable TMPDIR")
     if launch.launcher == SRUN:
         if given_secret():
             port = _STEP_PORTS[zlib.crc32(job.encode()) % len(_STEP_PORTS)]
-            return Store(master or _first_node_of_step(), _master_port(port))
+            return TcpStore(master or _first_node_of_step(), _master_port(port))
         folders = [os.path.expanduser("~"), os.environ.get("SLURM_SUBMIT_DIR") or os.getcwd()]
-        return PrivateFile(folders, job, "if the nodes share no such folder, set ROUNDEL_SECRET to a random string")
+        return FileStore(folders, job, "if the nodes share no such folder, set ROUNDEL_SECRET to a random string")
     if launch.launcher != TORCHRUN and not (master and given_secret()):
         world = mpi.world()
         if world is not None and world.Get_size() == launch.size:
@@ -59,7 +58,7 @@ def _choose_mailbox(launch: Launch) -> Mailbox | None:
             "or install mpi4py, built for this MPI."
         )
     is_served = launch.launcher == TORCHRUN and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return Store(master.strip("[]"), _master_port(_TORCH_PORT), is_served)
+    return TcpStore(master.strip("[]"), _master_port(_TORCH_PORT), is_served)
 
 
 def _first_node_of_step() -> str:
@@ -77,36 +76,38 @@ def _master_port(default: int) -> int:
 
 
 @functools.cache
-def _host(on_one_host: bool, address: str | None) -> Host:
-    return Host(on_one_host, [each for each in (address, os.environ.get("MASTER_ADDR")) if each])
+def _embedded_coordinator(on_one_host: bool, address: str | None) -> EmbeddedCoordinator:
+    return EmbeddedCoordinator(on_one_host, [each for each in (address, os.environ.get("MASTER_ADDR")) if each])
 
 
-def _through_mailbox(mailbox: Mailbox, launch: Launch, address: str | None, patience: Patience) -> Credentials:
+def _through_store(store: BootstrapStore, launch: Launch, address: str | None, deadline: StartDeadline) -> Credentials:
     if launch.rank == 0:
-        host = _host(launch.on_one_host, address)
-        host.invite(mailbox, launch.size)
-        return host.credentials
+        coordinator = _embedded_coordinator(launch.on_one_host, address)
+        coordinator.publish(store, launch.size)
+        return coordinator.credentials
     while True:
-        # An invitation from before a restart leads nowhere, and is read again until the new one replaces it.
+        # An connect_info from before a restart leads nowhere, and is read again until the new one replaces it.
         # torchrun's restart count cannot tell them apart, since each host counts for itself.
         try:
-            return Invitation(*json.loads(mailbox.get())).accept()
+            return ConnectInfo(*json.loads(store.get())).find_credentials()
         except LookupError as error:
             state = f"rank {launch.rank} arrived, and rank 0 did not ({error})"
-        patience.pause(state, speaks=launch.rank == 1)
+        deadline.pause(state, should_log=launch.rank == 1)
 
 
-def _through_mpi(comm: Any, launch: Launch, address: str | None, patience: Patience) -> Credentials:
+def _through_mpi(comm: Any, launch: Launch, address: str | None, deadline: StartDeadline) -> Credentials:
     leads, everyone = comm.Get_rank() == 0, comm.Ibarrier()
     while not everyone.Test():
-        patience.pause(f"rank {launch.rank} arrived, and another rank of its MPI communicator did not", speaks=leads)
+        deadline.pause(
+            f"rank {launch.rank} arrived, and another rank of its MPI communicator did not", should_log=leads
+        )
     on_one_host = mpi.is_on_one_host(comm)
     if leads:
-        host = _host(on_one_host, address)
-        comm.bcast(json.dumps(host.invitation))
-        return host.credentials
+        coordinator = _embedded_coordinator(on_one_host, address)
+        comm.bcast(json.dumps(coordinator.connect_info))
+        return coordinator.credentials
     try:
-        return Invitation(*json.loads(comm.bcast(None))).accept()
+        return ConnectInfo(*json.loads(comm.bcast(None))).find_credentials()
     except LookupError as error:
         raise HorovodInternalError(
             f"rank {launch.rank} cannot reach the first rank: {error}. Open the firewall between the hosts, "

@@ -7,10 +7,10 @@ from collections.abc import Collection, Sequence
 import torch
 
 from horovod._core.transport.arithmetic import ReduceOp, combine
-from horovod._core.transport.base import Rounds, Transport
+from horovod._core.transport.base import ControlChannel, Transport
 
 
-class Solo(Rounds, Transport):
+class SingleRank(ControlChannel, Transport):
     rank, size = 0, 1
     fuse_below = 0
 

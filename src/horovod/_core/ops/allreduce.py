@@ -1,0 +1,102 @@
+"""Allreduce: every rank gets the reduction of all ranks' tensors.
+
+It runs in one of two ways. One small CPU tensor is reduced from inline payloads, and everything else goes through
+`Reduction.allreduce` and a transport.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from ctypes import string_at
+from typing import Any, NamedTuple
+
+import torch
+
+from horovod._core.engine import in_rank_order
+from horovod._core.ops.base import DTYPES, TensorOperation, form_facts, form_of
+from horovod._core.ops.reduction import Reduction, reduction_facts, reduction_of
+from horovod._core.transport import Communicator
+
+_MOST_PLANS = 256
+
+
+class _Plan(NamedTuple):
+    """What all allreduces of one CPU tensor with the same op, dtype and shape have in common.
+
+    Only a reduction that needs no scaling and no change of dtype has a plan.
+    """
+
+    reduction: Reduction
+    spec: Hashable
+    divisor: int
+    inline_bytes: int  # the size of the inline payload, or 0 if the tensor goes through a transport
+
+
+class Allreduce(TensorOperation):
+    kind = "allreduce"
+    _divisor = 1  # is used with inline payloads only
+
+    def __init__(
+        self, communicator: Communicator, tensors: Sequence[Any], name: str | None, reduction: Reduction, in_place: bool
+    ) -> None:
+        what = self._set_sources(tensors, name, in_place)
+        sources, first = self.sources, self.sources[0]
+        self.reduction = reduction
+        self._set_targets(in_place, what)
+        reduction.check(sources, what)
+        self.spec = reduction.spec, tuple(map(form_of, sources))
+        if len(sources) == 1 and first.is_cpu and first.dtype in reduction.direct_dtypes and first.numel():
+            self.detail, self._divisor = self._payload(communicator), reduction.divisor(communicator.size)
+            plans, key = communicator.allreduce_plans, (reduction.op, first.dtype, first.shape)
+            if key not in plans:
+                if len(plans) >= _MOST_PLANS:
+                    plans.clear()
+                plans[key] = _Plan(reduction, self.spec, self._divisor, len(self.detail or b""))
+
+    @staticmethod
+    def from_plan(communicator: Communicator, tensor: Any, name: Any, op: Any, in_place: bool) -> Allreduce | None:
+        """Build an unscaled allreduce from the plan of an earlier one. Return None if the constructor is needed.
+
+        This skips the constructor's checks, which cost more than a small reduction does. @PLAN@
+        """
+        if type(tensor) is not torch.Tensor or not (name is None or type(name) is str):
+            return None
+        try:
+            plan = communicator.allreduce_plans.get((op, tensor.dtype, tensor.shape))
+            if plan is None or not tensor.is_cpu or not tensor.is_contiguous():
+                return None
+        except (TypeError, RuntimeError):  # The op is not hashable, or the tensor is sparse or nested.
+            return None
+        if tensor.requires_grad or tensor.is_neg() or tensor.is_inference() or not (address := tensor.data_ptr()):
+            return None
+        if not in_place and torch.is_inference_mode_enabled():
+            return None
+        self = object.__new__(Allreduce)
+        self.reduction, self.spec, self._divisor, inline_bytes = plan
+        self.name, self.sources = name or None, [tensor]
+        self.targets = self.sources if in_place else [torch.empty_like(tensor)]
+        if inline_bytes:
+            self.detail = string_at(address, inline_bytes)
+        return self
+
+    @classmethod
+    def neutral(cls, communicator: Communicator, spec: Any, device_for: Callable[[str], torch.device]) -> Allreduce:
+        """The part of a rank that has nothing to add."""
+        reduction = reduction_of(*spec[0])
+        tensors = [
+            torch.full(shape, reduction.neutral(DTYPES[dtype]), dtype=DTYPES[dtype], device=device_for(device))
+            for dtype, device, shape in spec[1]
+        ]
+        return cls(communicator, tensors, None, reduction, in_place=True)
+
+    def execute(self, communicator: Communicator, details: dict[int, Any]) -> list[torch.Tensor]:
+        if self.detail is None:
+            self.reduction.allreduce(communicator, self.sources, self.targets)
+        else:
+            inline = communicator.inline.holding(in_rank_order(details))
+            inline.allreduce(self.sources[0], self.targets[0], self.reduction.fold, self._divisor)
+        return self.targets
+
+    @classmethod
+    def facts(cls, spec: Any) -> dict[str, str]:
+        return form_facts(spec[1]) | reduction_facts(spec[0])

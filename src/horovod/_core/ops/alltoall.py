@@ -1,0 +1,58 @@
+"""Alltoall: every rank sends some of its rows to each rank."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from horovod._control import STRICT
+from horovod._core.engine import in_rank_order
+from horovod._core.ops.base import TensorOperation, form_facts
+from horovod._core.transport import Communicator, flatten
+from horovod._errors import ArgumentError
+
+
+class Alltoall(TensorOperation):
+    """Its result is the tensor, and the rows that came from each rank."""
+
+    kind = "alltoall"
+    rule = STRICT
+
+    def __init__(self, communicator: Communicator, tensor: Any, name: str | None, splits: Any) -> None:
+        what = self._set_sources([tensor], name)
+        self._refuse_scalars(what)
+        self.spec = self._row_forms()
+        shares = _checked_splits(splits, len(self.sources[0]), communicator.size, what)
+        self.detail = shares, self._payload(communicator, shares)
+
+    def execute(self, communicator: Communicator, details: dict[int, Any]) -> list[torch.Tensor]:
+        (source,), (table, payloads) = self.sources, zip(*in_rank_order(details), strict=True)
+        received = [row[communicator.rank] for row in table]
+        target, width = source.new_empty((sum(received), *source.shape[1:])), math.prod(source.shape[1:])
+        if width and any(map(any, table)):
+            counts = [[rows * width for rows in row] for row in table]
+            self._transport(communicator, payloads).alltoall(flatten(source), target.view(-1), counts)
+        return [target, torch.tensor(received, dtype=torch.int32, device="cpu")]
+
+    @classmethod
+    def facts(cls, spec: Any) -> dict[str, str]:
+        return form_facts(spec, shape_label="shape after the first dimension")
+
+
+def _checked_splits(splits: Any, rows: int, size: int, what: str) -> tuple[int, ...]:
+    values = [] if splits is None else splits.tolist() if hasattr(splits, "tolist") else splits
+    if not isinstance(values, list | tuple) or not all(hasattr(value, "__index__") for value in values):
+        raise ArgumentError(f"{what} needs splits to be one whole number for each rank, and got {splits!r}.")
+    if not values:
+        if rows % size:
+            raise ArgumentError(f"{what} cannot share {rows} rows evenly between {size} ranks. Pass splits.")
+        return (rows // size,) * size
+    values = [int(value) for value in values]
+    if len(values) != size or min(values) < 0 or sum(values) != rows:
+        raise ArgumentError(
+            f"{what} got splits {values}. It needs {size} counts, none negative, "
+            f"that add up to the tensor's {rows} rows."
+        )
+    return tuple(values)

@@ -1,0 +1,50 @@
+"""Broadcast: every rank gets the root's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from horovod._control import STRICT
+from horovod._core.engine import in_rank_order
+from horovod._core.ops.base import TensorOperation, form_facts, form_of
+from horovod._core.transport import Communicator
+
+
+class Broadcast(TensorOperation):
+    kind = "broadcast"
+    rule = STRICT
+
+    def __init__(
+        self,
+        communicator: Communicator,
+        tensors: Sequence[Any],
+        name: str | None,
+        root: tuple[int, int],
+        in_place: bool,
+        labels: Sequence[str] = (),
+    ) -> None:
+        """`root` is the root's rank, and its place in the process set."""
+        what = self._set_sources(tensors, name, in_place)
+        self._set_targets(in_place, what)
+        self.root = root[1]
+        self.spec = root[0], tuple(map(form_of, self.sources)), tuple(labels)
+        self.detail = self._payload(communicator) if communicator.rank == self.root else b""
+
+    def execute(self, communicator: Communicator, details: dict[int, Any]) -> list[torch.Tensor]:
+        transport = self._transport(communicator, in_rank_order(details))
+
+        def move(source: torch.Tensor, target: torch.Tensor) -> None:
+            if communicator.rank == self.root and source is not target:
+                target.copy_(source)
+            if target.numel():
+                transport.broadcast(target, self.root)
+
+        communicator.fuser.move_all(transport, move, self.sources, self.targets)
+        return self.targets
+
+    @classmethod
+    def facts(cls, spec: Any) -> dict[str, str]:
+        return {"the root rank": str(spec[0])} | form_facts(spec[1], spec[2]) | {"the order": ", ".join(spec[2][:8])}
