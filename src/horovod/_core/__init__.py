@@ -1,4 +1,7 @@
-"""Collectives between ranks, for any framework. Code outside this package uses only the names below."""
+"""Collectives between ranks, for any framework. Code outside this package uses only the names below, and `exports`.
+
+Each layer uses only those after it, through their `__init__`: runtime, bootstrap, diagnostics, ops, engine, transport.
+"""
 
 from horovod._core.engine import Engine, Key, Operation, Steps, differences, tracing, uncompiled
 from horovod._core.ops import (

@@ -1,4 +1,4 @@
-"""NumPy arrays as the engine's tensors and back, without a copy."""
+"""Converting between NumPy arrays and the PyTorch tensors that the engine takes, without a copy."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ import torch
 
 from horovod._errors import TensorTypeError
 
-HostFunction = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]  # must not write to its inputs
+# A host function runs a collective on PyTorch tensors. It must not write to its inputs.
+HostFunction = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 Form = tuple[Any, Any]  # the dtype and shape of an output, which a graph must know beforehand
 
 
@@ -24,7 +25,7 @@ def to_torch(value: Any) -> torch.Tensor:
         raise TensorTypeError(
             f"A collective needs numbers, and got dtype {array.dtype}. Use broadcast_object() or allgather_object()."
         )
-    if not array.flags.writeable:  # PyTorch would warn, though nothing writes to it
+    if not array.flags.writeable:  # PyTorch would warn about a read-only array, though nothing writes to it.
         interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
         array = np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=array))
     return torch.from_numpy(array)
@@ -37,7 +38,7 @@ def to_numpy(tensor: torch.Tensor) -> Any:
 
 
 def as_array(value: Any) -> Any:
-    """Like np.asarray(), which refuses a PyTorch tensor that is on a GPU or requires a gradient."""
+    """Like np.asarray(), but it also takes a PyTorch tensor that is on a GPU or requires a gradient."""
     return to_numpy(value.detach().cpu()) if isinstance(value, torch.Tensor) else np.asarray(value)
 
 

@@ -69,7 +69,7 @@ class BroadcastGlobalVariablesCallback(Callback):
         own = model.built, hooks.is_built(model.optimizer)
         models, optimizers = zip(*allgather_object(own, "built", global_process_set), strict=True)
         if all(models):
-            if any(optimizers):  # as when the root alone has loaded a checkpoint
+            if any(optimizers):  # This happens, for example, when only the root has loaded a checkpoint.
                 hooks.build(model.optimizer, model.trainable_variables)
             self._broadcast_new()
 
@@ -167,14 +167,15 @@ class LearningRateScheduleCallback(Callback):
     def _set_rate(self, rate: float) -> None:
         optimizer, before = hooks.innermost(self.model.optimizer), self._rate()
         optimizer.learning_rate.assign(rate)
-        # Keras folds the rate into the velocities, and a traced step has its momentum as a constant.
+        # Keras multiplies the rate into the velocities, and a traced step holds the momentum as a constant. The
+        # correction therefore scales the velocities.
         if self.momentum_correction and before and (ratio := self._rate() / before) != 1:
             for velocity in _velocities(optimizer):
                 velocity.assign(velocity * ratio)
 
 
 def _schedule_of(optimizer: Any) -> Any:
-    """The learning rate as it was given. The legacy optimizers of Keras 2 have it in public."""
+    """Return the learning rate or schedule as it was given. Only Keras 2's legacy optimizers make it public."""
     return optimizer._learning_rate if hasattr(optimizer, "_learning_rate") else optimizer.learning_rate
 
 

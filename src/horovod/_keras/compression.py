@@ -1,4 +1,4 @@
-"""Making tensors smaller for the journey."""
+"""Compressing tensors before they are sent."""
 
 from __future__ import annotations
 

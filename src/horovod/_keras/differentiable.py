@@ -14,11 +14,14 @@ from horovod._keras.backends.tensorflow import BACKEND, tf
 from horovod._keras.explicit_graph import run
 
 Tensors = Sequence[Any]
-_serials = host.Tally()
+_serials = host.SyncedCounter()
 
 
 class _SameGradient(Barrier):
-    """Ranks whose graphs differ may reach unnamed collectives in different orders on the way back."""
+    """Checks that all ranks are about to differentiate the same unnamed collective.
+
+    Ranks whose graphs differ may reach them in different orders in the backward pass.
+    """
 
     def __init__(self, serial: int) -> None:
         self.spec = serial

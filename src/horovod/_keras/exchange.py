@@ -1,4 +1,4 @@
-"""The host's side of a step: adding up passes, reducing, and checking that the ranks still agree."""
+"""The part of a step that runs in Python: accumulating passes, reducing, and checking that the weights still agree."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ import torch
 
 from horovod._core import Allgather, Allreduce, Engine, ProcessSet, ReduceOp, Reduction, Steps, elastic, engine_of
 from horovod._errors import MismatchError
-from horovod._keras.host import Tally
+from horovod._keras.host import SyncedCounter
 
-_FIRST_COMPARISONS = (9, 100)  # late enough for a script that broadcasts after its first step
-_COMPARISON_PERIOD = 1001  # odd, so that two optimizers that take turns are both seen
-_FINGERPRINTS = 1021  # few, so that a float32 mean shows whether they differ
-_exchanges = Tally()
+_FIRST_COMPARISONS = (9, 100)  # These steps are late enough for a script that broadcasts after its first.
+_COMPARISON_PERIOD = 1001  # It is odd, so that two optimizers that take turns are both checked.
+_FINGERPRINTS = 1021  # There are so few values that a float32 mean shows whether the ranks' differ.
+_exchanges = SyncedCounter()
 
 
 class Source(NamedTuple):
@@ -28,7 +28,7 @@ class Source(NamedTuple):
     key: int
     label: str
     form: str  # its shape and dtype if its gradient goes into the allreduce, and otherwise empty
-    is_present: bool  # otherwise the gradient is None, and zeros stand for it
+    is_present: bool  # If false, the gradient is None, and zeros are sent in its place.
 
 
 class Slot(NamedTuple):
@@ -41,13 +41,13 @@ class Slot(NamedTuple):
 class Step(NamedTuple):
     sources: list[Source]
     slots: list[Slot]
-    is_traced: bool  # so a None cannot become a tensor
+    is_traced: bool  # In a traced step, a gradient that is None cannot become a tensor.
     skips_on_overflow: bool
     sample_weights: Callable[[list[torch.Tensor]], list[Any]]
 
 
 class _GradientAllreduce(Allreduce):
-    """The ranks also compare the sources' forms, which a tensor that holds several gradients hides."""
+    """An allreduce that also compares each gradient's shape and dtype, which a concatenation of gradients hides."""
 
     def __init__(
         self, engine: Engine, tensors: list[torch.Tensor], name: str, reduction: Reduction, sources: list[Source]
@@ -123,16 +123,17 @@ class Exchange:
         sparse = [at for at, slot in enumerate(slots) if not slot.is_local and slot.part != "dense"]
         shared = {at: source for at, source in enumerate(step.sources) if source.form}
 
-        # The census holds what the ranks must know about each other.
+        # The metadata is reduced like a gradient. It tells each rank which gradients exist on any rank, whether one has
+        # overflowed, and the mean of the weights' fingerprints.
         is_comparing = self.reduction.op != ReduceOp.Adasum and _is_time_to_compare(engine)
         fingerprint = _fingerprint(step.sample_weights(extras)) if is_comparing else 0
         has_overflow = step.skips_on_overflow and not all(tensors[at].isfinite().all() for at in local)
         facts = [1, is_comparing, fingerprint, has_overflow, *(present[at] for at in shared)]
         facts += [step.is_traced and not source.is_present for source in shared.values()]
-        census = torch.tensor(facts, dtype=torch.float32, device="cpu")
+        metadata = torch.tensor(facts, dtype=torch.float32, device="cpu")
         sent = [tensors[at].half() if self.is_fp16 and tensors[at].is_floating_point() else tensors[at] for at in dense]
-        reduced, census = self._allreduce(engine, sent, census, [*shared.values()])
-        everyone, comparing, fingerprints, overflows, *counts = census.tolist()
+        reduced, metadata = self._allreduce(engine, sent, metadata, [*shared.values()])
+        everyone, comparing, fingerprints, overflows, *counts = metadata.tolist()
 
         present = list(present)
         for at, given, refused in zip(shared, counts, counts[len(shared) :], strict=False):
@@ -152,7 +153,7 @@ class Exchange:
         for at in local:
             is_scaled = self.scales_local and slots[at].part != "indices"
             results[at] = tensors[at] / len(engine.ranks) if is_scaled else tensors[at].clone()
-        if overflows:  # of a local gradient, for which one rank alone would skip the step
+        if overflows:  # A local gradient has overflowed. All ranks get NaNs, or only that rank would skip the step.
             for result in filter(torch.is_floating_point, results):
                 result.fill_(math.nan)
         if is_comparing and math.isclose(comparing, everyone, rel_tol=1e-5):
@@ -160,17 +161,21 @@ class Exchange:
         return results, present
 
     def _allreduce(
-        self, engine: Engine, gradients: list[torch.Tensor], census: torch.Tensor, sources: list[Source]
+        self, engine: Engine, gradients: list[torch.Tensor], metadata: torch.Tensor, sources: list[Source]
     ) -> tuple[list[torch.Tensor], torch.Tensor]:
-        """Reduce the gradients and the census, which is a CPU tensor. On the CPU, one allreduce serves both."""
+        """Reduce the gradients and the metadata, which is a CPU tensor. On the CPU, one allreduce serves both."""
         if all(gradient.is_cpu for gradient in gradients):
-            *reduced, census = engine.run(
-                _GradientAllreduce(engine, [*gradients, census], self.name, self.reduction, sources)
+            *reduced, metadata = engine.run(
+                _GradientAllreduce(engine, [*gradients, metadata], self.name, self.reduction, sources)
             )
-            return reduced, census
-        # Reading the census back from a GPU would make the host wait for the backward pass in every step.
-        (census,) = engine.run(_GradientAllreduce(engine, [census], f"{self.name}.census", self.reduction, sources))
-        return engine.run(Allreduce(engine.communicator, gradients, self.name, self.reduction, in_place=False)), census
+            return reduced, metadata
+        # Reading the metadata back from a GPU would make the host wait for the backward pass in every step.
+        (metadata,) = engine.run(
+            _GradientAllreduce(engine, [metadata], f"{self.name}.metadata", self.reduction, sources)
+        )
+        return engine.run(
+            Allreduce(engine.communicator, gradients, self.name, self.reduction, in_place=False)
+        ), metadata
 
 
 def _is_time_to_compare(engine: Engine) -> bool:

@@ -1,4 +1,7 @@
-"""Collectives in a tf.Graph that a session runs. Nothing orders its ops, so each has a name and holds no thread."""
+"""Collectives in a tf.Graph that a session runs.
+
+Nothing orders such a graph's ops, so each collective is matched by a fixed name, and waits on a thread of its own.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,8 @@ _outcomes: dict[int, list[Any] | Exception] = {}
 
 
 def _once_per_graph(make: Callable[[], Any]) -> Any:
-    # A collection dies with its graph, and is not exported unless its key is a string.
+    # The names are kept in a graph collection. It is freed with its graph, and is not exported unless its key is a
+    # string.
     kept = tf.compat.v1.get_default_graph().get_collection_ref((make,))
     if not kept:
         kept.append(make())
@@ -57,9 +61,9 @@ def run(function: HostFunction, inputs: Sequence[Any], forms: Sequence[Form], na
 
 
 def _call_on_own_thread(ticket: Any) -> Any:
-    """A Python op that waited would hold an inter-op thread, which the op that a peer waits for may need.
+    """Run a function without holding an inter-op thread, which the op that a peer waits for may need.
 
-    Reading a dataset is asynchronous, and runs its map on a thread of the op's own.
+    It runs as the map function of a dataset, because reading a dataset is asynchronous and uses a thread of its own.
     """
     scalar = {"output_types": [tf.int64], "output_shapes": [[]]}
     dataset = tf.raw_ops.MapDataset(

@@ -16,7 +16,8 @@ from horovod._keras.backends import Backend
 from horovod._keras.compression import Compression
 from horovod._keras.exchange import Exchange, Slot, Source, Step
 
-accumulating: weakref.WeakSet[Reducer] = weakref.WeakSet()  # an elastic state must know of gradients that wait
+# An elastic state looks here for gradients that have been accumulated and not yet applied.
+accumulating: weakref.WeakSet[Reducer] = weakref.WeakSet()
 
 
 class Reducer:
@@ -35,7 +36,8 @@ class Reducer:
         average_passes: bool = False,
     ) -> None:
         op, is_fp16 = reduction_of(op).op, compression is Compression.fp16
-        self._compression = Compression.none if is_fp16 else compression  # fp16 comes after passes are added up
+        # The exchange applies fp16 itself, after it has accumulated the passes.
+        self._compression = Compression.none if is_fp16 else compression
         if op not in (ReduceOp.Average, ReduceOp.Sum, ReduceOp.Adasum):
             raise ArgumentError(f"Gradients are reduced with op=Average, Sum or Adasum, not {op.name}.")
         if not predivide > 0 or (predivide != 1 and op != ReduceOp.Average):
@@ -58,7 +60,7 @@ class Reducer:
         self.backend = backend
         self.exchange = Exchange(name, reduction, process_set, is_fp16, passes, average_passes, scale_local_gradients)
         self.local: dict[int, Any] = {}
-        self.is_applying = False  # an optimizer's methods call each other, and only the first is to reduce
+        self.is_applying = False  # An optimizer's methods call each other, and only the outermost may reduce.
         self._densifies = sparse_as_dense or passes > 1 or op == ReduceOp.Adasum
         if passes > 1:
             accumulating.add(self)
@@ -95,7 +97,7 @@ class Reducer:
                     form = f"{getattr(variable.dtype, 'name', variable.dtype)} of shape {variable.shape}"
             label = getattr(variable, "path", None) or getattr(variable, "name", f"source {at}")
             sources.append(Source(backend.key(variable), label, form, gradient is not None))
-        is_adasum = self.exchange.reduction.op == ReduceOp.Adasum  # whose weights are per tensor
+        is_adasum = self.exchange.reduction.op == ReduceOp.Adasum  # Adasum's weights are per tensor.
         bundles, unbundle = (shared, list) if is_adasum else backend.bundle(shared)
         slots, inputs = [Slot("dense", False)] * len(bundles) + slots, bundles + inputs
 

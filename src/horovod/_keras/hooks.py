@@ -14,7 +14,7 @@ from horovod._keras.backends import Backend
 from horovod._keras.gradients import Reducer
 from horovod._keras.library import keras
 
-# Kept outside the optimizers, which save and track their attributes.
+# This is kept outside the optimizers, because they save and track their attributes.
 _reducers: weakref.WeakKeyDictionary[Any, Reducer] = weakref.WeakKeyDictionary()
 
 
@@ -50,7 +50,7 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
 
 
 def distribute(optimizer: Any, reducer: Reducer) -> None:
-    """Change the optimizer in place, so that it keeps its state and no reference to it escapes the reduction."""
+    """Make an optimizer distributed in place, so that it keeps its state and every reference to it reduces."""
     _follow_loss_scaling(keras if is_keras_3(optimizer) else importlib.import_module("tf_keras"))
     for each in (optimizer, innermost(optimizer)):
         if each not in _reducers:
@@ -60,7 +60,10 @@ def distribute(optimizer: Any, reducer: Reducer) -> None:
 
 @functools.cache
 def _follow_loss_scaling(library: Any) -> None:
-    """compile() may wrap an optimizer in a LossScaleOptimizer, which would skip it on a rank that overflows."""
+    """Also distribute the LossScaleOptimizer in which compile() may wrap a distributed optimizer.
+
+    Otherwise a rank that overflows would skip the inner optimizer, and with it the reduction.
+    """
 
     def follow(wrapper: Any) -> None:
         initialize = wrapper.__init__
@@ -80,7 +83,7 @@ def _follow_loss_scaling(library: Any) -> None:
 
 @functools.cache
 def _distributed_class(base: Any, backend: Backend) -> type:
-    if "_is_distributed" in vars(base):  # a copy, as from from_config()
+    if "_is_distributed" in vars(base):  # The class is already distributed, as after from_config().
         return base
 
     def apply(self: Any, grads: Any, trainable_variables: Any = None) -> None:
@@ -120,7 +123,7 @@ def _distributed_class(base: Any, backend: Backend) -> type:
 
     hooks: list[Any] = [apply, stateless_apply] if is_keras_3(base) else [apply_gradients]
     members = {hook.__name__: backend.unconverted(hook) for hook in [*hooks, register_local_var]}
-    # With its base's name and module, it is saved as a plain optimizer.
+    # The subclass takes its base's name and module, so that it is saved as a plain optimizer.
     return type(base)(base.__name__, (base,), members | {"__module__": base.__module__, "_is_distributed": True})
 
 

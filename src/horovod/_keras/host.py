@@ -1,4 +1,7 @@
-"""Collectives as host functions. Each finds its engine when it runs, so a traced graph outlives an elastic reset."""
+"""Each collective as a Python function on PyTorch tensors, for a graph to call.
+
+A function looks up its engine each time that it runs, so a traced graph stays valid after an elastic reset.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +24,8 @@ from horovod._core import (
 from horovod._keras.arrays import HostFunction
 
 
-class Tally:
-    """Counts that agree across ranks: they start anew after an elastic reset, and after join()."""
+class SyncedCounter:
+    """A counter that is equal on all ranks, because it starts again after an elastic reset and after join()."""
 
     def __init__(self) -> None:
         self._counts: weakref.WeakKeyDictionary[Engine, tuple[int, int]] = weakref.WeakKeyDictionary()
@@ -36,7 +39,7 @@ class Tally:
 
 def _host_function(process_set: ProcessSet, make: Callable[[Engine, list], Operation]) -> HostFunction:
     def run(tensors: list) -> list:
-        engine = engine_of(process_set)  # at each call, since an elastic reset replaces it
+        engine = engine_of(process_set)  # An elastic reset replaces the engine, so it is not kept.
         return engine.run(make(engine, tensors))
 
     return run

@@ -108,5 +108,5 @@ def load_model(
         from horovod._keras.sync_batch_norm import synchronize_again
 
         synchronize_again(model)
-        model.jit_compile = False  # the file holds what "auto" meant where it was saved
+        model.jit_compile = False  # The file holds whatever "auto" resolved to where it was saved.
     return model

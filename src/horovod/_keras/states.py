@@ -49,7 +49,7 @@ class VariableState(ObjectState):
 
     def on_reset(self) -> None:
         super().on_reset()
-        library.backend().settle()  # a callback's step must run while steps are still local
+        library.backend().settle()  # A step that a reset callback dispatched must finish while steps are still local.
 
     def save(self) -> None:
         self._save_variables()
@@ -67,7 +67,7 @@ class VariableState(ObjectState):
 
     def _broadcast(self) -> None:
         library.backend().settle()
-        _drop_waiting_gradients()  # as a newcomer's, from its warm-up
+        _drop_waiting_gradients()  # A newcomer may have some left from its warm-up.
         variables.broadcast(self._shared_variables(), 0, global_process_set)
         super()._broadcast()
 
@@ -95,11 +95,11 @@ class KerasState(VariableState):
         self.optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
         for each in self._optimizers():
             if hooks.innermost(each) is hooks.innermost(self.optimizer):
-                hooks.build(each, model.trainable_variables)  # or a newcomer would lack the slots
+                hooks.build(each, model.trainable_variables)  # Otherwise a newcomer would lack the optimizer's slots.
         super().__init__(**kwargs)
 
     def _optimizers(self) -> list[Any]:
-        """Each once, inside its LossScaleOptimizer if it has one."""
+        """Return each optimizer once. One that has a LossScaleOptimizer is represented by that wrapper."""
         found = [each for each in (self.optimizer, *variables.optimizers_of(self.model)) if each is not None]
         found.sort(key=lambda each: hooks.innermost(each) is not each)
         return list({id(hooks.innermost(each)): each for each in found}.values())

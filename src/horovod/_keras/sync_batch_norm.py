@@ -29,7 +29,7 @@ class SyncBatchNormalization(_BatchNormalization):
         self.supports_jit = False
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"synchronized": True}  # which Keras 2 leaves out
+        return super().get_config() | {"synchronized": True}  # Keras 2 leaves this key out.
 
     @BACKEND.unconverted
     def _moments(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +45,7 @@ SyncBatchNormalization.__module__ = _BatchNormalization.__module__
 
 
 def _is_exporting() -> bool:
-    """A SavedModel cannot hold a call into Python."""
+    """Whether a SavedModel is being written, which cannot hold a call into Python."""
     from tensorflow.python.saved_model import save_context
 
     return save_context.in_save_context()
@@ -58,7 +58,8 @@ def _global_moments(inputs: Any, axes: Any, keep_dims: bool, mask: Any = None) -
     count = tf.reduce_sum(weights, axes, keepdims=True)
     mean = tf.math.divide_no_nan(tf.reduce_sum(inputs * weights, axes, keepdims=True), count)
     spread = tf.reduce_sum(tf.square(inputs - mean) * weights, axes, keepdims=True)
-    # Centred here and combined in double precision, the variance survives a mean that is far from zero.
+    # Each rank centres its own rows, and the results are combined in double precision. That keeps the variance accurate
+    # when the mean is far from zero.
     count, mean, spread = (tf.cast(each, tf.float64) for each in (count, mean, spread))
     count, total, squares = tf.unstack(_sum(tf.stack([count, count * mean, spread + count * mean * mean])), 3)
     mean = tf.math.divide_no_nan(total, count)

@@ -9,11 +9,11 @@ from horovod._core import Agreement, Broadcast, ProcessSet, engine_of, root_in
 from horovod._keras import hooks
 from horovod._keras.arrays import to_numpy, to_torch
 
-_BATCH_BYTES = 256 << 20  # the most that is copied to the host at once, but for one large variable
+_BATCH_BYTES = 256 << 20  # No more than this is copied to the host at once, unless one variable is larger.
 
 
 def variables_of(optimizer: Any) -> list[Any]:
-    """The property is a method in Keras 2, where the learning rate and the loss scale are kept apart."""
+    """Return an object's variables. In Keras 2, `variables` is a method, and omits the learning rate and loss scale."""
     if hooks.is_keras_3(optimizer):
         return list(optimizer.variables)
     inner = hooks.innermost(optimizer)
@@ -24,12 +24,12 @@ def variables_of(optimizer: Any) -> list[Any]:
 
 
 def optimizers_of(model: Any) -> list[Any]:
-    """The compiled one, and those that a model with its own train_step holds as attributes."""
+    """Return a model's compiled optimizer, and any that a model with its own train_step holds as attributes."""
     return list({id(each): each for _, each in sorted(vars(model).items()) if hooks.is_optimizer(each)}.values())
 
 
 def shared_variables(model: Any, optimizers: Sequence[Any], local: Iterable[Any] = ()) -> list[Any]:
-    """Those that are to be equal on all ranks: not random seeds, local variables, or their optimizer slots."""
+    """Return the variables that must be equal on all ranks. Seeds, local variables and their slots are left out."""
     reducers = filter(None, map(hooks.reducer_of, optimizers))
     local = [*local, *(each for reducer in reducers for each in reducer.local.values())]
     own = {id(each) for each in local} | {id(getattr(each, "value", each)) for each in local}

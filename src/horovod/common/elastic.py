@@ -28,7 +28,7 @@ class State:
     `bcast_object` and `get_rank` are the framework's broadcast_object() and rank().
     """
 
-    _is_watching_hosts = False  # only `run` can handle the interrupt
+    _is_watching_hosts = False  # It is true only under `run`, which alone can handle HostsUpdatedInterrupt.
     _is_saved_afterwards = False
     _steps_at_commit = 0
     _commits = 0
@@ -52,7 +52,8 @@ class State:
     def commit(self) -> None:
         """Save the state, then check_host_updates(). Every rank must call it.
 
-        Between a backward pass and its step it saves nothing, since the samples would count and their gradients not.
+        Between a backward pass and its step it saves nothing, because the state would count those samples as done while
+        their gradients had not been applied.
         """
         if self._is_watching_hosts:
             elastic.confirm_results()
@@ -92,7 +93,8 @@ class State:
         return True
 
     def _sync_and_save(self) -> None:
-        # A subclass may sync more after its base has. If that failed, an early save would hold a mix of two states.
+        # A subclass may sync more after its base class has. If that part failed, a save by the base class would hold a
+        # mix of two states, so the save is put off until all has been synced.
         self._is_saved_afterwards = True
         try:
             self.sync()
@@ -123,7 +125,7 @@ class ObjectState(State):
         self._assign(self._copy(self._saved_state))
 
     def sync(self) -> None:
-        if elastic.is_awaiting_sync():  # `run` will sync when the others do
+        if elastic.is_awaiting_sync():  # `run` will sync it together with the other ranks.
             return
         self._broadcast()
         if not self._is_saved_afterwards:
@@ -157,7 +159,7 @@ class ObjectState(State):
 
 
 def run_fn(func: Callable[..., Any], reset: Callable[[], object]) -> Callable[..., Any]:
-    """Build a framework's `run` decorator. `reset` is its own work each time that the ranks have met anew."""
+    """Build a framework's `run` decorator. `reset` is called each time that the ranks have met again."""
     if not callable(func):
         raise ArgumentError(f"hvd.elastic.run decorates a function, and got {func!r}.")
 
@@ -180,7 +182,7 @@ def run_fn(func: Callable[..., Any], reset: Callable[[], object]) -> Callable[..
     return run
 
 
-_has_state = False  # this worker has been in the first generation, or has completed a sync
+_has_state = False  # This worker has been in the first generation, or has completed a sync.
 
 
 class _RetryLimit:
@@ -207,7 +209,8 @@ class _RetryLimit:
 def _train_with_resets(train: Callable[[], Any], state: State, reset: Callable[[], object]) -> Any:
     global _has_state
     _has_state |= session.was_in_first_generation
-    state._save_as_commit()  # a checkpoint may have been loaded since the state was made, and the first sync may fail
+    # Save now, since a checkpoint may have been loaded after the state was made, and the first sync may fail.
+    state._save_as_commit()
     if elastic.is_newcomer():
         session.renew(_has_state)
     is_reset, loss = False, None
@@ -219,7 +222,7 @@ def _train_with_resets(train: Callable[[], Any], state: State, reset: Callable[[
                 # The old engines close first, so that nothing in flight writes over what is restored.
                 session.renew(_has_state)
                 if loss is None:
-                    state.save()  # check_host_updates() alone has not, and the sync may yet fail
+                    state.save()  # check_host_updates() does not save, and the sync may still fail.
                 else:
                     _roll_back(state, loss, has_roots_state)
                 reset()
@@ -229,7 +232,7 @@ def _train_with_resets(train: Callable[[], Any], state: State, reset: Callable[[
             _has_state = has_roots_state = True
             result = train()
             elastic.confirm_results()
-            # A rank that left early would be missed if the rest had to go back.
+            # Wait for all ranks, since one that had exited would be missing if the others had to roll back.
             engine_of(global_process_set).run(Agreement("return from hvd.elastic.run", {}))
             return result
         except HorovodInternalError as error:
@@ -237,7 +240,7 @@ def _train_with_resets(train: Callable[[], Any], state: State, reset: Callable[[
             is_reset, loss = True, str(error)
         except HostsUpdatedInterrupt:
             is_reset, loss = True, None
-            commit_tracker.missed = 0  # this rank goes on from its present state
+            commit_tracker.missed = 0  # This rank goes on from its present state, so it has missed no commit.
 
 
 def _roll_back(state: State, loss: str, has_roots_state: bool) -> None:

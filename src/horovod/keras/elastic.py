@@ -21,7 +21,7 @@ class CommitStateCallback(_Callback):
         self._batches = 0
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._batches = 0  # as on a newcomer
+        self._batches = 0  # A newcomer also counts from zero.
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._batches += 1

@@ -12,7 +12,7 @@ class JobEnvironment:
 
     def __init__(self) -> None:
         hvd.init()
-        # Kept, since Lightning's loggers may ask after shutdown().
+        # The values are kept, since Lightning's loggers may ask for them after shutdown().
         self._rank, self._size = hvd.rank(), hvd.size()
         self._local_rank, self._node_rank = hvd.local_rank(), hvd.cross_rank()
 
@@ -37,4 +37,4 @@ class JobEnvironment:
         return self._node_rank
 
     def teardown(self) -> None:
-        """The job outlasts a Trainer."""
+        """There is nothing to do, since the job outlasts a Trainer."""

@@ -14,7 +14,7 @@ import horovod.torch as hvd
 
 @functools.cache
 def sync_over_job() -> None:
-    """Change the class, not its instances: a metric may be made at any time, and live in a callback."""
+    """Patch the Metric class, not its instances, since a metric may be made at any time or live in a callback."""
     plain = torchmetrics.Metric.sync
     has_default_group = torchmetrics.metric.jit_distributed_available
 
@@ -36,7 +36,9 @@ def sync_over_job() -> None:
 
 
 def _gather(state: torch.Tensor, group: hvd.ProcessSet | None = None) -> list[torch.Tensor]:
-    """As objects, since ranks may differ in any dimension, and in dtype where one has seen no rows."""
+    """Gather a metric's state as objects, since ranks may differ in any dimension, and in dtype if one has seen no
+    rows.
+    """
     own = state.detach().to("cpu", copy=True)  # a view would be pickled with all its storage
     states = hvd.allgather_object(own, "torchmetrics", hvd.global_process_set if group is None else group)
     return [each.to(state.device) for each in states]

@@ -40,5 +40,5 @@ def class_for(strategy: type, package: str) -> type:
 
 
 def blank(strategy: type, package: str) -> Any:
-    """For pickle, which cannot find such a class by its name."""
+    """Create an empty strategy for pickle, which cannot find a class that was made at run time by its name."""
     return object.__new__(class_for(strategy, package))

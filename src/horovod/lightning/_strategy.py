@@ -1,4 +1,4 @@
-"""HorovodStrategy."""
+"""The Lightning strategy that trains through Roundel."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from horovod.torch.optimizer import _DistributedOptimizer
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import ParallelStrategy as _Base
 else:
-    _Base = object  # see _packages
+    _Base = object  # The real base class is chosen at run time, in _packages.py.
 
 _OPS = {"mean": hvd.Average, "avg": hvd.Average, "sum": hvd.Sum, "min": hvd.Min, "max": hvd.Max, "product": hvd.Product}
 _BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
@@ -34,7 +34,7 @@ class HorovodStrategy(_Base):
     """
 
     strategy_name = "horovod"
-    is_distributed = True  # or Lightning gives every rank all the data
+    is_distributed = True  # Without this, Lightning gives every rank all the data.
     parallel_devices: Any  # the Trainer fills it in
     _origin: tuple[type, str] | None = None
 
@@ -80,7 +80,8 @@ class HorovodStrategy(_Base):
     def root_device(self) -> torch.device:
         """The device at this rank's local rank. Where a host has more ranks than devices, ranks share them."""
         devices = self.parallel_devices
-        if len(devices) == 1 and devices[0].type == "cuda" and not devices[0].index:  # devices=1: one for each rank
+        # devices=1 means one GPU for each rank.
+        if len(devices) == 1 and devices[0].type == "cuda" and not devices[0].index:
             return torch.device("cuda", self.local_rank % torch.cuda.device_count())
         return devices[self.local_rank % len(devices)]
 
@@ -125,7 +126,7 @@ class HorovodStrategy(_Base):
         super().teardown()
 
     def on_validation_start(self) -> None:
-        """Judge the model that rank 0 will save: running statistics differ between ranks."""
+        """Copy rank 0's buffers, such as running statistics, so that all validate the model that it will save."""
         self._share_buffers()
 
     def on_train_end(self) -> None:
@@ -136,7 +137,7 @@ class HorovodStrategy(_Base):
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        """Lightning knows which passes only accumulate, in a leftover group and under a schedule too."""
+        """Keep a pass local. Lightning calls this for each pass that only accumulates, whatever the size of its group."""
         with contextlib.ExitStack() as stack:
             for optimizer in self.optimizers:
                 if isinstance(optimizer, _DistributedOptimizer):
@@ -150,7 +151,7 @@ class HorovodStrategy(_Base):
 
         def complete_closure() -> Any:
             loss = closure()
-            optimizer.synchronize()  # after a last pass that stayed local, one rank alone would see its overflow
+            optimizer.synchronize()  # If the last pass stayed local, only one rank would otherwise see its overflow.
             return loss
 
         with optimizer.skip_synchronize():

@@ -48,7 +48,7 @@ def allreduce(tensors: Tensors, reduction: Reduction, name: str | None, process_
 
 
 def _slope(stack: Any, reduction: Reduction) -> Any:
-    """How a Min, Max or Product over the first dimension moves with each of its inputs."""
+    """Return the derivative of a Min, Max or Product over the first dimension with respect to each input."""
     if not stack.dtype.is_floating:
         return tf.zeros_like(stack)
     fold = {ReduceOp.Min: tf.reduce_min, ReduceOp.Max: tf.reduce_max, ReduceOp.Product: tf.reduce_prod}[reduction.op]

@@ -16,7 +16,7 @@ _GradientTape: Any = tf.GradientTape
 
 
 class _DistributedTape(_GradientTape):
-    """A second face of a tape: the two share what is recorded, before or after this one is made."""
+    """A view of a tape. The two share everything that is recorded, before or after the view is made."""
 
     __slots__ = ("_reducer", "_source_tape")
 

@@ -1,4 +1,4 @@
-"""Making tensors smaller for the journey."""
+"""Compressing tensors before they are sent."""
 
 from horovod._keras.compression import Compression, Compressor, FP16Compressor, NoneCompressor
 

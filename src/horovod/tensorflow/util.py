@@ -1,4 +1,4 @@
-"""Horovod's path for a question that scripts and libraries ask."""
+"""`_executing_eagerly`, at the path from which scripts and libraries import it."""
 
 from horovod._keras.backends.tensorflow import tf as _tf
 

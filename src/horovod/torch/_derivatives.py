@@ -41,7 +41,7 @@ def _run(engine: Engine, operation: Any, inputs: Tensors, backward: Callable[[Te
         return engine.run(operation)
 
     def forward() -> Tensors:
-        # Aliases, or the graph would hold the operation, which holds the graph's own outputs.
+        # Return aliases. Otherwise the graph would hold the operation, which holds the graph's outputs, in a cycle.
         return [output.detach() for output in engine.run(operation)]
 
     return _Collective.apply(forward, backward, *inputs)
@@ -68,7 +68,7 @@ def allreduce(engine: Engine, tensors: Tensors, name: str | None, reduction: Red
 
 
 def _slope(stack: torch.Tensor, reduction: Reduction) -> torch.Tensor:
-    """How a Min, Max or Product over the first dimension moves with each of its inputs."""
+    """Return the derivative of a Min, Max or Product over the first dimension with respect to each input."""
     if not stack.is_floating_point():
         return torch.zeros_like(stack)
     fold: Any = {ReduceOp.Min: torch.amin, ReduceOp.Max: torch.amax, ReduceOp.Product: torch.prod}[reduction.op]

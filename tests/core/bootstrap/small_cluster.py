@@ -6,10 +6,11 @@ import shutil
 import socket
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
+
+from waiting import wait_until
 
 FIRST_ADDRESS = "10.79.0.1"
 
@@ -75,16 +76,18 @@ def slurm(enter):
             daemon = stack.enter_context(subprocess.Popen([*prefix, *command], stdout=log, stderr=log, cwd=folder))
             stack.callback(daemon.terminate)
 
-        def wait_until(is_ready):
-            deadline = time.monotonic() + 40
-            while not is_ready():
-                assert time.monotonic() < deadline, (folder / "log").read_text()
-                time.sleep(0.2)
+        def wait_for_daemon(is_ready):
+            try:
+                wait_until(is_ready, seconds=40)
+            except AssertionError:
+                pytest.fail((folder / "log").read_text())
 
         files = {"key-file": "key", "socket": "munge", "pid-file": "munged.pid", "seed-file": "seed"}
         start("munged", "--foreground", "--force", *(f"--{flag}={folder / file}" for flag, file in files.items()))
-        wait_until((folder / "munge").exists)
+        wait_for_daemon((folder / "munge").exists)
         start("slurmctld", "-D")
         start("slurmd", "-D")
-        wait_until(lambda: subprocess.run([*prefix, "sinfo", "-ho", "%t"], capture_output=True).stdout == b"idle\n")
+        wait_for_daemon(
+            lambda: subprocess.run([*prefix, "sinfo", "-ho", "%t"], capture_output=True).stdout == b"idle\n"
+        )
         yield prefix

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -22,6 +21,7 @@ from horovod._core.bootstrap.launchers import detect, first_node
 from horovod._core.bootstrap.membership import meet, number_hosts
 from horovod._settings import Settings
 from ranks import HOROVODRUN
+from waiting import wait_until
 
 RANK = [sys.executable, str(Path(__file__).with_name("launched_rank.py"))]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--monitor-interval=0.1"]
@@ -73,7 +73,7 @@ def run(*commands):
         return [(process.returncode, output) for process, output in zip(processes, outputs, strict=True)]
 
 
-def invitations():
+def published():
     return [path for folder in ("TMPDIR", "HOME") for path in Path(os.environ[folder]).glob(".roundel-*-" + "?" * 24)]
 
 
@@ -87,12 +87,12 @@ def check(places, *commands, on_one_host=False, leftovers=0):
         assert report["exported"] == report["place"]
         assert report["total"] == sum(range(report["place"][1] + 1))
         assert not on_one_host or set(report["listens"]) <= {"127.0.0.1"}
-    assert len(invitations()) <= leftovers
+    assert len(published()) <= leftovers
 
 
 def test_torchrun_on_one_host_with_a_restart():
     launcher = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
-    # PyTorch 2.4 restarts on another port, so the dead rank's invitation is not replaced.
+    # PyTorch 2.4 restarts on another port, so the dead rank's connect_info is not replaced.
     check(TWO_ON_ONE, [*launcher, *RANK, "die_once", "again"], on_one_host=True, leftovers=1)
 
 
@@ -161,24 +161,23 @@ def test_a_timeout_says_who_is_missing():
     first, other = run(*([*by_hand(at, 3, MASTER_PORT=1 + at, HOROVOD_START_TIMEOUT=0.3), *RANK] for at in (0, 1)))
     assert first[0] and "rank 0 arrived, and ranks 1, 2 did not" in first[1]
     assert other[0] and "rank 1 arrived, and rank 0 did not" in other[1]
-    assert not invitations()
+    assert not published()
 
 
 @pytest.mark.slow
 def test_a_given_secret_is_never_published_and_ctrl_c_ends_the_wait():
     with started([*by_hand(0, ROUNDEL_SECRET="swordfish"), *RANK]) as first:
-        while not invitations():
-            assert first.poll() is None, first.communicate()[0]
-            time.sleep(0.05)
-        (invitation,) = invitations()
-        assert invitation.stat().st_mode & 0o777 == 0o600
-        assert json.loads(invitation.read_text())[-1] is None
+        wait_until(lambda: published() or first.poll() is not None, seconds=200)
+        assert first.poll() is None, first.communicate()[0]
+        (connect_info,) = published()
+        assert connect_info.stat().st_mode & 0o777 == 0o600
+        assert json.loads(connect_info.read_text())[-1] is None
         wrong, missing = run([*by_hand(1, ROUNDEL_SECRET="other"), *RANK], [*by_hand(1), *RANK])
         assert "Rank 0 holds a different secret" in wrong[1]
         assert "this rank does not" in missing[1]
         first.send_signal(signal.SIGINT)
         assert "KeyboardInterrupt" in first.communicate(timeout=20)[0]
-    assert not invitations()
+    assert not published()
 
 
 def test_different_versions_are_refused(tmp_path):

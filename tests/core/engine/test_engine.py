@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import threading
@@ -9,6 +10,7 @@ import torch
 import horovod.torch as hvd
 from horovod.common.exceptions import MismatchError
 from ranks import GLOO2, SHM2, SHM3, on_ranks
+from waiting import wait_until
 
 
 def assert_usable():
@@ -44,8 +46,7 @@ def test_asynchronous_work_proceeds_without_a_waiter():
     hvd.barrier()
     if hvd.rank() != 0:
         handle = hvd.allreduce_async(torch.ones(50_000), name="alone", op=hvd.Sum)
-    while not hvd.poll(handle):
-        time.sleep(0.001)
+    wait_until(lambda: hvd.poll(handle))
     assert hvd.synchronize(handle)[-1] == hvd.size()
 
 
@@ -143,15 +144,13 @@ def test_init_again_after_shutdown():
 @on_ranks(SHM3, GLOO2)
 def test_a_waiting_or_idle_rank_uses_no_cpu():
     hvd.synchronize(hvd.allreduce_async(torch.ones(1)))
-
-    def most_used():
-        start = time.process_time()
-        if hvd.rank() == 0:
-            time.sleep(1)
-        hvd.barrier()
-        return max(hvd.allgather_object(time.process_time() - start))
-
-    assert any(most_used() < 0.1 for _ in range(3))  # a spin would show every time, and noise does not
+    gc.collect()  # A full collection takes longer than the allowance, so none must be due.
+    hvd.barrier()
+    start = time.process_time()
+    if hvd.rank() == 0:
+        time.sleep(3)
+    hvd.barrier()
+    assert max(hvd.allgather_object(time.process_time() - start)) < 0.3  # a tenth of the time
 
 
 @on_ranks(SHM2, GLOO2)

@@ -1,4 +1,4 @@
-"""Getting a ticket to the job's coordinator, by the most private means that the launcher offers."""
+"""Getting the address and the secret of the job's coordinator, by the most private means that the launcher offers."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ from horovod._errors import ArgumentError, HorovodInternalError
 _TORCH_PORT = 29500
 _STEP_PORTS = range(20000, 29000)  # below the ports that the kernel hands out
 
-_credentials: dict[Launch, Credentials] = {}  # one serves every init() of a process
+_credentials: dict[Launch, Credentials] = {}  # These are reused by every init() of the process.
 
 
 def obtain_credentials(launch: Launch, comm: Any, address: str | None, deadline: StartDeadline) -> Credentials:
     """`address` is the one that the user has chosen for this rank, if any."""
     if launch.launcher == HOROVODRUN and (credentials := Credentials.from_environment(os.environ)):
         return credentials
-    if mpi.is_communicator(comm):  # ranks outside it may never call init()
+    if mpi.is_communicator(comm):  # Ranks outside the communicator may never call init().
         return _through_mpi(comm, launch, address, deadline)
     if launch not in _credentials:
         if store := _choose_store(launch):
@@ -38,7 +38,7 @@ def obtain_credentials(launch: Launch, comm: Any, address: str | None, deadline:
 
 
 def _choose_store(launch: Launch) -> BootstrapStore | None:
-    """None stands for mpi4py."""
+    """Return the store through which rank 0 publishes its ConnectInfo, or None if mpi4py is to broadcast it."""
     job, master = f"{launch.launcher}/{launch.job}", os.environ.get("MASTER_ADDR")
     if launch.on_one_host:
         return FileStore([tempfile.gettempdir()], job, "all ranks need the same host and writable TMPDIR")
@@ -86,8 +86,9 @@ def _through_store(store: BootstrapStore, launch: Launch, address: str | None, d
         coordinator.publish(store, launch.size)
         return coordinator.credentials
     while True:
-        # An connect_info from before a restart leads nowhere, and is read again until the new one replaces it.
-        # torchrun's restart count cannot tell them apart, since each host counts for itself.
+        # The store may still hold the ConnectInfo from before a restart. Connecting then fails, and it is read again
+        # until the new one replaces it. torchrun's restart count cannot tell the two apart, since each host has its
+        # own.
         try:
             return ConnectInfo(*json.loads(store.get())).find_credentials()
         except LookupError as error:

@@ -18,7 +18,11 @@ class StartDeadline:
         self._start, self._reminders = time.monotonic(), 0
 
     def check(self, describe: Callable[[], str | None], should_log: Callable[[], bool]) -> None:
-        """Remind the user now and then, and in the end raise. `describe` gives None when the wait is about to end."""
+        """Log a reminder now and then, and raise TimeoutError once the time is up.
+
+        `describe` says what is being waited for, or returns None if the wait is about to end. `should_log` picks the
+        one rank that logs.
+        """
         waited = time.monotonic() - self._start
         if waited < min(self.seconds, (self._reminders + 1) * _REMINDER_SECONDS):
             return

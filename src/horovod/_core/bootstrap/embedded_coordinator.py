@@ -1,4 +1,4 @@
-"""The coordinator that a rank runs in its own process when no horovodrun does, and the connect_info to it."""
+"""The coordinator that rank 0 runs in its own process when the job was not started by horovodrun."""
 
 from __future__ import annotations
 
@@ -32,13 +32,15 @@ def _job_secret(secret: str, job: str) -> str:
 
 
 class ConnectInfo(NamedTuple):
+    """What rank 0 publishes, so that the other ranks can connect to its coordinator."""
+
     addresses: Sequence[str]
     port: int
     job: str
     secret: str | None  # None when the user has given it to every rank
 
     def find_credentials(self) -> Credentials:
-        """Find the address that answers from here. Raises LookupError if none does."""
+        """Try each address, and return the credentials for the first that answers. Raise LookupError if none does."""
         if not (secret := given_secret() or self.secret):
             raise ArgumentError(f"Rank 0 has ROUNDEL_SECRET, and this rank does not. {_SAME_SECRET}")
         secret, failures = _job_secret(secret, self.job), []
@@ -48,7 +50,8 @@ class ConnectInfo(NamedTuple):
                 with contextlib.closing(rpc.connect(address, self.port, secret, _CONNECT_SECONDS)) as link:
                     return Credentials(link.socket.getpeername()[0], self.port, secret, self.job)
             except OSError as error:
-                is_refused |= isinstance(error, PermissionError) and error.errno is None  # not a firewall's refusal
+                # A firewall's refusal would have an errno.
+                is_refused |= isinstance(error, PermissionError) and error.errno is None
                 failures.append(f"{address}: {error}")
         if is_refused and given_secret():
             raise ArgumentError(f"Rank 0 holds a different secret. {_SAME_SECRET}")
@@ -56,7 +59,7 @@ class ConnectInfo(NamedTuple):
 
 
 class EmbeddedCoordinator:
-    """Lives as long as the process, and so serves every init()."""
+    """Runs a coordinator for as long as the process lives, so that it serves every init()."""
 
     def __init__(self, on_one_host: bool, preferred: Sequence[str]) -> None:
         secret, job = given_secret() or new_secret(), new_job_id()
@@ -79,7 +82,7 @@ class EmbeddedCoordinator:
     def note_connected(self, client: Client, key: str, workers: Sequence[int]) -> None:
         if self._store and self._expected:
             self._expected -= set(workers)
-            if not self._expected:  # so that a later program under the same launcher cannot find it
+            if not self._expected:  # A later program under the same launcher must not find the old entry.
                 self._store.clear()
         notices = [f"done/{key}/{worker}" for worker in workers] + [f"done/{worker}" for worker in self._expected]
         self._last_connection = client, notices
@@ -88,7 +91,8 @@ class EmbeddedCoordinator:
         if os.getpid() != self._pid:
             return
         try:
-            if self._last_connection and not hasattr(sys, "last_value"):  # a crash should reach the launcher at once
+            # After a crash it does not wait, so that the launcher hears of it at once.
+            if self._last_connection and not hasattr(sys, "last_value"):
                 _await_notices(*self._last_connection)
         finally:
             if self._store and self._expected:
@@ -100,8 +104,11 @@ _embedded: list[EmbeddedCoordinator] = []
 
 
 def report_connected(client: Client, key: str, workers: Sequence[int]) -> None:
-    """Say that this rank has connected a process set. A hosting rank does not exit before its peers have."""
-    with contextlib.suppress(OSError):  # then nobody waits to hear it
+    """Report that this rank has connected a process set.
+
+    The rank that runs the coordinator waits at exit for these reports, so that it does not cut off a slower peer.
+    """
+    with contextlib.suppress(OSError):  # If the coordinator is gone, nobody waits for the report.
         for notice in (f"done/{key}/{client.worker}", f"done/{client.worker}"):
             client.tell("post", key=notice, value=None)
     for coordinator in _embedded:
@@ -116,7 +123,7 @@ def _await_notices(client: Client, notices: Sequence[str]) -> None:
             client.ask("read", keep_waiting, key=notice)
 
 
-@atexit.register  # at import, so that it runs after shutdown() has released the peers
+@atexit.register  # This is registered at import, so that it runs after shutdown() has released the peers.
 def _close_all() -> None:
     for coordinator in _embedded:
         coordinator.close()

@@ -1,4 +1,4 @@
-"""Telling from a process's variables which launcher started it, and as which rank."""
+"""Working out from the environment which launcher started this process, and as which rank."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ _NODES = rf"(?:[^\[\],\s]|\[{_NUMBERS}(?:,{_NUMBERS})*\])+"
 
 
 class Launch(NamedTuple):
+    """What a launcher says about this process."""
+
     launcher: str
     rank: int
     size: int
     local_rank: int | None = None
-    on_one_host: bool = False  # known to be
+    on_one_host: bool = False  # true only if the job is known to have one host
     job: str = ""  # the same on all ranks of one host, and different for jobs that run side by side
 
 
@@ -129,7 +131,7 @@ def _setter_of(variables: Sequence[str]) -> tuple[int, int]:
 
 
 def detect() -> Launch | None:
-    """The innermost launcher's word, or None in a plain process."""
+    """Return what the innermost launcher says, or None if no launcher started this process."""
     _refuse_original_horovodrun()
     if not (candidates := _candidates()):
         if os.environ.get("RANK") and (size := _optional("WORLD_SIZE") or 1) > 1:
@@ -159,7 +161,9 @@ def _refuse_original_horovodrun() -> None:
 
 
 def first_node(nodelist: str) -> str:
-    """Raises ValueError if this is no list of nodes."""
+    """Return the first node of a Slurm list such as `gpu[01-03,07],rack[1-2]n[1-4]`. Raise ValueError if it is
+    malformed.
+    """
     if not (match := re.fullmatch(rf"({_NODES})(?:,{_NODES})*", nodelist.strip())):
         raise ValueError(f"{nodelist!r} is not a list of Slurm nodes")
     return re.sub(r"\[([0-9]+)[^\]]*\]", r"\1", match[1])

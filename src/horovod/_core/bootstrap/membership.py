@@ -27,7 +27,7 @@ from horovod._settings import Settings
 
 @dataclasses.dataclass(frozen=True)
 class Membership:
-    """One generation of a job."""
+    """This process's place in a job. An elastic job has a new one for each generation of workers."""
 
     placement: Placement = dataclasses.field(default_factory=Placement)
     client: Client | None = None  # None in a job of one process
@@ -36,7 +36,9 @@ class Membership:
     is_homogeneous: bool = True
     launched: int = 1  # how many processes the launcher started
     generation: int | None = None  # None unless the job is elastic
-    is_provisional: bool = False  # a newcomer's, which sets itself up before it holds the others up
+    # A worker that is added to a running job starts with a provisional membership. It sets itself up alone, so that the
+    # others need not wait for that.
+    is_provisional: bool = False
 
     @property
     def is_elastic(self) -> bool:
@@ -44,9 +46,11 @@ class Membership:
 
 
 class _WorkerInfo(NamedTuple):
-    version: str  # stays first, so that any two versions can tell that they differ
+    """What each worker tells the others when they meet."""
+
+    version: str  # It must stay first, so that any two versions can tell that they differ.
     host: str
-    address: str  # empty on the coordinator's host, where it shows no route to the others
+    address: str  # It is empty on the coordinator's host, whose own connection shows no route to the others.
     local_rank: int | None
     nonce: str
 
@@ -80,7 +84,7 @@ def meet(comm: Any, settings: Settings) -> Membership:
     return membership
 
 
-_generations: list[int] = []  # that this process has been in
+_generations: list[int] = []  # the generations that this process has been in
 
 
 def meet_next_generation(settings: Settings, has_state: bool, missed_commits: int = 0) -> Membership:
@@ -93,7 +97,7 @@ def meet_next_generation(settings: Settings, has_state: bool, missed_commits: in
         return f"{name_ranks(absent)} did not arrive" if absent else None
 
     def keep_waiting() -> None:
-        if is_first:  # after that, the watchdog and the launcher's elastic timeout bound the wait
+        if is_first:  # Later waits are bounded by the watchdog and the launcher's elastic timeout.
             deadline.check(describe, should_log=lambda: client.worker == 0)
 
     # The local rank chooses a GPU, so it stays what the launcher made it.
@@ -147,7 +151,7 @@ def _chosen_address(settings: Settings, worker: int) -> str | None:
 
 @functools.cache
 def _connect(credentials: Credentials, worker: int, address: str | None) -> Client:
-    """One line serves every init() of a process."""
+    """Connect to the coordinator. The connection is reused by every init() of the process."""
     try:
         client = Client(credentials, worker, address)
     except OSError as error:
@@ -158,7 +162,7 @@ def _connect(credentials: Credentials, worker: int, address: str | None) -> Clie
     return client
 
 
-@functools.cache  # since the client's address changes afterwards
+@functools.cache  # The first answer is kept, because the client's address changes afterwards.
 def _is_beside_coordinator(client: Client) -> bool:
     return is_loopback(client.address) or client.address == client.credentials.host
 
@@ -195,7 +199,7 @@ def _membership_of(
 
 
 def _hosts_of(everyone: Sequence[_WorkerInfo], launch: Launch, is_whole: bool) -> Sequence[Hashable]:
-    if launch.launcher == HOROVODRUN:  # it names the hosts itself
+    if launch.launcher == HOROVODRUN:  # horovodrun names the hosts itself.
         return [each.host for each in everyone]
     labels = [(each.host, each.address) for each in everyone]
     local_ranks = [each.local_rank for each in everyone if each.local_rank is not None]
@@ -231,7 +235,7 @@ def _gather_at_start(client: Client, workers: list[int], value: Any, deadline: S
 
 
 def number_hosts(labels: Sequence[Hashable], local_ranks: Sequence[int]) -> list[int]:
-    """Give each rank a host. Labels may repeat between hosts, which the launcher's local ranks then tell apart."""
+    """Return the number of each rank's host. Hosts that have the same label are told apart by the local ranks."""
     hosts: list[int] = []
     label_of: list[Hashable] = []
     sizes: list[int] = []

@@ -1,4 +1,8 @@
-"""Where rank 0 leaves its invitation for the other ranks. No call here waits for another rank."""
+"""The stores through which ranks meet.
+
+A BootstrapStore holds one text, rank 0's ConnectInfo, and none of its calls waits for another rank. Once the ranks have
+reached the coordinator, they use the CoordinatorStore for everything else.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ class BootstrapStore(Protocol):
     def put(self, text: str) -> None: ...
 
     def get(self) -> str:
-        """Raises LookupError, saying where it looked, while there is nothing."""
+        """Return the text. While there is none, raise a LookupError that says where it was looked for."""
 
     def clear(self) -> None: ...
 
@@ -54,7 +58,8 @@ class FileStore:
     def get(self) -> str:
         for path in self._paths:
             with contextlib.suppress(OSError):
-                os.close(os.open(os.path.dirname(path), os.O_RDONLY))  # makes NFS forget that the file was missing
+                # This makes NFS forget that the file was missing.
+                os.close(os.open(os.path.dirname(path), os.O_RDONLY))
                 with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
                     if os.fstat(file.fileno()).st_uid == os.getuid():
                         return file.read()
@@ -93,7 +98,7 @@ class TcpStore:
         place = f"the store at {self._host}:{self._port}"
         try:
             if self._store is None:
-                # PyTorch's own retries are noisy, and deaf to Ctrl-C.
+                # Probe the port first, because PyTorch's own retries print warnings and ignore Ctrl-C.
                 socket.create_connection((self._host, self._port), _STORE_SECONDS).close()
                 self._store = self._open(serve=False)
             if self._store.check([_STORE_KEY]) and (text := self._store.get(_STORE_KEY)):
@@ -101,11 +106,11 @@ class TcpStore:
         except (OSError, RuntimeError) as error:
             self._store = None
             raise LookupError(f"{place}, which must be rank 0's host, does not answer: {error}") from None
-        raise LookupError(f"it has left no word in {place}")
+        raise LookupError(f"it has written nothing to {place}")
 
     def clear(self) -> None:
         if self._store is not None:
-            with contextlib.suppress(RuntimeError):  # the agent has gone
+            with contextlib.suppress(RuntimeError):  # torchrun's agent may have exited.
                 self._store.set(_STORE_KEY, "")
 
 

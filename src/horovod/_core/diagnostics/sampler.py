@@ -1,4 +1,4 @@
-"""Sampling what this rank is doing, from outside, so that the hot path records nothing."""
+"""Sampling this rank's engines and stacks from the watchdog's thread, so that collectives need not report anything."""
 
 from __future__ import annotations
 
@@ -26,12 +26,16 @@ def usage() -> Usage:
 def unfinished_gpu_work(engine: Engine) -> tuple[Launch, bool] | None:
     try:
         return engine.communicator.devices.oldest_unfinished()
-    except RuntimeError:  # a CUDA error, which the training thread is about to raise
+    except RuntimeError:  # This is a CUDA error, which the training thread is about to raise.
         return None
 
 
 def _current_frames() -> dict[int, Any]:
-    """Before Python 3.12, a collection inside this call can deadlock with a thread that starts or ends."""
+    """Return every thread's frame.
+
+    Before Python 3.12, a garbage collection inside sys._current_frames() can deadlock with a thread that starts or
+    ends.
+    """
     if sys.version_info >= (3, 12) or not gc.isenabled():
         return sys._current_frames()
     gc.disable()
@@ -42,6 +46,8 @@ def _current_frames() -> dict[int, Any]:
 
 
 class StatusSampler:
+    """Builds the status in each heartbeat: what this rank waits for, since when, and at which line."""
+
     def __init__(self) -> None:
         self._samples: collections.deque[bool] = collections.deque(maxlen=_WINDOW_SAMPLES)
         self._step_ends: collections.deque[tuple[float, int]] = collections.deque(maxlen=_WINDOW_SAMPLES // 4)
@@ -56,15 +62,16 @@ class StatusSampler:
 
     def status(self, engines: dict[str, Engine], now: float) -> Status:
         frames = _current_frames()
-        del frames[threading.get_ident()]  # or a cycle would keep every thread's locals, gradients among them
+        # This thread's own frame would form a reference cycle that keeps every thread's locals alive, gradients too.
+        del frames[threading.get_ident()]
         training = frames.get(Engine.training_thread or 0)
         waits, first_seen, waiting_threads = [], {}, set[int]()
         for group, engine in engines.items():
             waiters = {thread: each for thread, each in dict(engine.waiters).items() if not each.done}
             waiting_threads.update(waiters)
-            oldest = list(engine.pending.values())[:1]  # of a rank that only polls
+            oldest = list(engine.pending.values())[:1]  # This is reported for a rank that polls and never waits.
             for thread, operation in waiters.items() or [(0, each) for each in oldest]:
-                # A rank that serves the others while it waits, as in join(), is not stalled.
+                # A rank that shadows the others' operations while it waits, as in join(), is not stalled.
                 mark = operation, engine.shadowed if shadows_others(operation.rule) else 0
                 since = first_seen[mark] = self._first_seen.get(mark, now)
                 where = locate(frames.get(thread), training)
@@ -91,7 +98,7 @@ class StatusSampler:
         )
 
     def _gpu_waits(self, engines: dict[str, Engine], where: str, now: float) -> list[Wait]:
-        """The hosts have matched these operations, so only the GPUs' events can show which rank holds one up."""
+        """Report operations that were matched but that the GPU has not finished. Only events show who holds them up."""
         waits, seen = [], {}
         for group, engine in engines.items():
             if (unfinished := unfinished_gpu_work(engine)) is None:

@@ -1,4 +1,4 @@
-"""Where in the user's code a thread is."""
+"""Finding the line of the user's code that a thread is running."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _owner(path: str) -> int:
 
 
 def locate(*stacks: FrameType | None) -> str:
-    """The innermost `file:line` of the user's in the first stack that has one, or else a library's."""
+    """Return the innermost `file:line` of user code in the first stack that has any, or else a library's line."""
     fallback = ""
     for frame in stacks:
         while frame is not None:
@@ -53,7 +53,7 @@ def is_delegating(frame: FrameType, is_native_thread_blocked: bool) -> bool:
 
 
 def is_native(frame: FrameType) -> bool:
-    """Whether a library's own thread, and no Python thread, runs this stack."""
+    """Whether this stack runs on a thread that a native library started, and not on a Python thread."""
     while frame.f_back is not None:
         frame = frame.f_back
     return frame.f_code.co_name not in ("_bootstrap", "<module>", "_run_module_as_main")

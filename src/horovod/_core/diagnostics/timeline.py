@@ -22,7 +22,10 @@ _span_ids = itertools.count()
 
 
 class Timeline:
-    """The coordinator writes the file, so ranks need not share a disk. A job of one process writes it itself."""
+    """Starts and stops this rank's recording, at a local call or when another rank's call is relayed.
+
+    The coordinator writes the file, so ranks need not share a disk. A job of one process writes it itself.
+    """
 
     def __init__(self, client: Client | None, lane: int, title: str, is_reported: bool) -> None:
         self._client, self._lane, self._title, self._is_reported = client, lane, title, is_reported
@@ -35,7 +38,7 @@ class Timeline:
             client.handlers["trace"] = self._follow
 
     def start(self, path: str, marks_cycles: bool) -> None:
-        """The other ranks follow, if they do not start one themselves."""
+        """Start to record. Other ranks follow, unless they have started a recording themselves."""
         path = os.path.abspath(path)
         if self._client:
             problem = self._client.ask("trace_open", lambda: None, path=path, marks_cycles=marks_cycles)
@@ -52,12 +55,13 @@ class Timeline:
                 self._client.ask("trace_open", lambda: None, path=None, marks_cycles=False)
 
     def _follow(self, command: Message) -> None:
-        # On a thread, since a recording that ends waits for the coordinator, whose answer this thread delivers.
+        # This runs on the client's receiving thread. Ending a recording waits for an answer that only that thread can
+        # deliver, so the work goes to a new one.
         self._latest_command = command
         threading.Thread(target=self._apply_latest_command, name="roundel-timeline", daemon=True).start()
 
     def _apply_latest_command(self) -> None:
-        with self._lock:  # two orders' threads can get here in either command
+        with self._lock:  # The threads of two commands can get here in either order.
             command = self._latest_command
             self._switch(command["path"], command["marks_cycles"], is_local_call=False)
 
@@ -100,7 +104,7 @@ class _Recording:
                 is_last = self._is_over.wait(_FLUSH_SECONDS)
                 while count := min(len(self.spans), _SPANS_PER_MESSAGE):
                     self._send([event for _ in range(count) for event in self._events(self.spans.popleft())])
-        except OSError:  # the coordinator has gone, and nobody would take what piles up
+        except OSError:  # The coordinator has gone, so stop collecting spans that nobody would take.
             if tracing.recorder is not None and tracing.recorder.spans is self.spans:
                 tracing.recorder.spans = None
 
@@ -111,7 +115,7 @@ class _Recording:
             trace_file.append(self.path, events)
 
     def _clock_offset(self) -> float:
-        """From this host's clock to the coordinator's."""
+        """Return what to add to this host's clock to get the coordinator's, from the quickest of a few round trips."""
         if self._client is None:
             return 0.0
         readings = [(perf_counter(), self._client.ask("clock", lambda: None), perf_counter()) for _ in _CLOCK_READINGS]

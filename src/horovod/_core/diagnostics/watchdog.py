@@ -1,4 +1,7 @@
-"""This rank's heartbeat, and its obedience to the coordinator. Nothing here runs on the hot path."""
+"""The thread that sends this rank's heartbeats, and the handling of the coordinator's commands.
+
+Nothing here runs on the hot path.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +51,7 @@ class Watchdog:
         self._is_acknowledged = True
         self._between_generations_since: float | None = None
         self._gpu_stuck_since: float | None = None
-        self.outdated_generation = -1  # the latest of an elastic job's whose hosts have changed
+        self.outdated_generation = -1  # the latest generation whose hosts are known to have changed
         client.handlers |= dict.fromkeys(("heard", "change", "abort", "release"), self._on_command)
         client.on_loss = self._on_coordinator_loss
         error_report.address_to(client)
@@ -71,7 +74,7 @@ class Watchdog:
             engine.fail(error)
 
     def check(self, ranks: Sequence[int]) -> None:
-        """End the wait of a process set that is still connecting, if it cannot succeed."""
+        """Raise if a process set of these ranks, which is still connecting, can no longer succeed."""
         if error := self._abort_for(ranks):
             raise type(error)(str(error))
 
@@ -91,13 +94,13 @@ class Watchdog:
         for engine in self._engines.values():
             if rank is None or rank in engine.ranks:
                 engine.fail(error)
-        # The training thread may be waiting for kernels that wait for the lost rank. An abort lets it go on with half
-        # a sum, which is safe only in an elastic job, where the engines above now make the next commit() raise.
+        # The training thread may be waiting for kernels that wait for the lost rank. Aborting them lets it go on with a
+        # partial sum. That is safe only in an elastic job, where the failed engines make the next commit() raise.
         for engine in self._engines.values() if self._is_elastic else ():
             engine.communicator.devices.abort()
 
     def abort_if_broken(self) -> None:
-        """Before an elastic reset: end this rank's kernels, and those of peers that would wait for it for ever."""
+        """Before a reset that follows a failure, abort this rank's kernels and those of peers that wait for it."""
         engines = [each for each in self._engines.values() if each.communicator.devices.is_asynchronous]
         if failure := next((each.failure for each in self._engines.values() if engines and each.failure), None):
             with self._lock:
@@ -135,17 +138,19 @@ class Watchdog:
             self._abort(HorovodInternalError(text), None)
 
     def _ask_cause(self) -> str | None:
-        """A transport sees only its neighbour go, who may have gone because of a third."""
+        """Ask the coordinator which rank failed first. A transport sees only that a peer left, perhaps because of
+        another.
+        """
         with contextlib.suppress(OSError):
             return self._client.ask("cause", for_at_most(2))
         return None
 
     def _tell(self, kind: str, **fields: object) -> None:
-        with contextlib.suppress(OSError):  # the client's own thread reports the loss
+        with contextlib.suppress(OSError):  # The client's own thread reports a lost coordinator.
             self._client.tell(kind, **fields)
 
     def _run(self) -> None:
-        due, jitter = 0.0, random.Random()  # a fixed period could beat against the step's
+        due, jitter = 0.0, random.Random()  # A fixed period could always sample the same part of a step.
         while not self._client.is_over:
             time.sleep(_SAMPLE_SECONDS * jitter.uniform(0.5, 1.5))
             now, engines = time.monotonic(), {group: e for group, e in self._engines.items() if e.failure is None}
@@ -153,7 +158,7 @@ class Watchdog:
             if now >= due:
                 due, self._status = now + HEARTBEAT_SECONDS, self._observe(engines, now)
                 self._check_gpus(now)
-                if self._is_acknowledged:  # or a suspended coordinator's buffers would fill
+                if self._is_acknowledged:  # Unacknowledged heartbeats would fill a suspended coordinator's buffers.
                     self._is_acknowledged = False
                     self._tell("heartbeat", status=self._status)
 

@@ -1,4 +1,11 @@
-"""Running one process set's operations, in rounds."""
+"""The engine, which negotiates and runs the operations of one process set.
+
+[Note: Negotiation cycle]
+Ranks may request the same operations in different orders. In a cycle, every rank sends every other its request list,
+which holds the requests that it has made since the last cycle. Each rank gives the same lists to its own planner, so
+all ranks reach the same decision about what to run next, and run it. A rank with new requests starts a cycle, and a
+rank that has pending operations listens for one. An idle job runs no cycles.
+"""
 
 from __future__ import annotations
 
@@ -22,47 +29,52 @@ from horovod._core.transport import Communicator, SideStreams
 from horovod._errors import ArgumentError, DeadlockError, HorovodInternalError, MismatchError
 from horovod._torch_private import current_graph_task, is_profiling
 
-_MARSHAL_VERSION = 2  # the last in which equal values give equal bytes
-_REQUESTS_PER_CYCLE = 64  # with their payloads, they stay in the cache, and under the limit of a message
+_MARSHAL_VERSION = 2  # This is the last version in which equal values always give equal bytes.
+_REQUESTS_PER_CYCLE = 64  # With their inline payloads, this many requests fit in the cache and in one message.
 _UNTRACED = contextlib.nullcontext()
 _SHUT_DOWN = HorovodInternalError("Horovod has been shut down on this rank")
 
 
 def is_training_thread(thread: int) -> bool:
-    """For the calling thread. On a GPU, autograd runs the training thread's backward pass on a thread of its own."""
+    """Whether the calling thread, whose id is `thread`, does the training.
+
+    On a GPU, autograd runs the training thread's backward pass on a thread of its own, which counts too.
+    """
     return thread == Engine.training_thread or current_graph_task() >= 0
 
 
 class Engine:
-    """Safe from several threads. One of them at a time, the driver, runs rounds for all.
+    """Runs the operations of one process set. It may be used from several threads.
 
-    A thread that waits becomes the driver. A progress thread drives only while nobody waits.
+    One thread at a time, the driver, runs negotiation cycles on behalf of all. A thread that waits for an operation
+    becomes the driver. A background progress thread drives only while operations are pending and nobody waits.
     """
 
-    # The thread whose blocking means that the rank is blocked. A logging thread's says nothing about training.
+    # The rank counts as blocked when this thread is. Another thread, such as a logger's, may block while training goes
+    # on.
     training_thread = threading.main_thread().ident
 
     def __init__(self, ranks: Sequence[int], connect: Callable[[Callable[[], None]], Communicator]) -> None:
         self.ranks = ranks
-        self.joins = 0
+        self.joins = 0  # the number of completed join() calls
         self.failure: BaseException | None = None
         self.waiters: dict[int, Operation] = {}  # by thread
         self.pending: dict[Key, Operation] = {}
-        # For the watchdog.
+        # The watchdog reads the next three attributes, and sets the fourth.
         self.users: set[int] = set()  # the threads that have made requests
-        self.is_moving = False
-        self.shadowed = 0
+        self.is_moving = False  # an operation is executing
+        self.shadowed = 0  # the number of operations that this rank has shadowed
         self.explain_loss: Callable[[], str | None] = lambda: None
         self._planner = Planner(len(ranks))
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._has_work = threading.Condition(self._lock)
-        self._unsent: collections.deque[Operation] = collections.deque()
-        self._blocked_on: Key | None = None  # not yet told to the other ranks
-        self._uncollected: dict[Key, Operation] = {}  # done, but their names are still taken
-        self._numbers: collections.Counter[str] = collections.Counter()
+        self._unsent: collections.deque[Operation] = collections.deque()  # requests for the next cycle
+        self._blocked_on: Key | None = None  # the wait to announce in the next cycle
+        self._uncollected: dict[Key, Operation] = {}  # finished operations whose names are still taken
+        self._numbers: collections.Counter[str] = collections.Counter()  # the next unnamed number, by kind
         self._side_streams = SideStreams()
-        self._driver: int | None = None
+        self._driver: int | None = None  # the thread that is running a cycle
         self._listening = False
         self._closed = False
         self._progress: threading.Thread | None = None
@@ -70,7 +82,10 @@ class Engine:
         self._control = self.communicator.control
 
     def run(self, operation: Operation, is_traced: bool = False) -> Any:
-        """Submit and wait. With nothing else in flight, that is one exchange on the calling thread."""
+        """Submit an operation, wait for it, and return its result.
+
+        If nothing else is in flight, this takes one cycle on the calling thread.
+        """
         self.users.add(thread := get_ident())
         if (tracing.recorder or is_profiling()) and not is_traced:
             with tracing.calling(operation, is_blocking=True, is_training=is_training_thread(thread)):
@@ -95,6 +110,7 @@ class Engine:
         return operation.collect()
 
     def submit(self, operation: Operation, is_traced: bool = False) -> None:
+        """Queue an operation and return at once. The progress thread runs it unless another thread waits first."""
         self.users.add(get_ident())
         if (tracing.recorder or is_profiling()) and not is_traced:
             with tracing.calling(operation, is_blocking=False):
@@ -105,7 +121,7 @@ class Engine:
             self._start_progress()
 
     def declare_blocked_elsewhere(self) -> None:
-        """Let the planner withdraw soft waits, as if the training thread were blocked in this process set."""
+        """Report that training is blocked in another process set, so that the planner may withdraw requests."""
         with self._lock:
             if self.failure is None:
                 self._blocked_on = ELSEWHERE
@@ -120,6 +136,7 @@ class Engine:
         self._has_work.notify()
 
     def wait(self, operation: Operation) -> Any:
+        """Return the result of a submitted operation once it is done, or raise its error."""
         if not operation.done:
             thread = get_ident()
             self._refuse_reentry(thread)
@@ -133,6 +150,7 @@ class Engine:
         return operation.collect()
 
     def poll(self, operation: Operation) -> bool:
+        """Whether a submitted operation is done. If it is, its name may be used again."""
         if not operation.done:
             return False
         with self._lock:
@@ -141,14 +159,14 @@ class Engine:
         return True
 
     def fail(self, cause: BaseException) -> None:
-        """From any thread, make every present and future operation raise."""
+        """Make every pending and future operation raise. It may be called from any thread."""
         with self._lock:
             self.failure = self.failure or cause
-            if self._driver is None:  # otherwise the driver does this when it notices
+            if self._driver is None:  # Otherwise the driver does this when it notices the failure.
                 self._fail_pending()
 
     def wait_for_devices(self) -> None:
-        """Return once the GPU has finished this process set's operations so far, or raise why it may not have."""
+        """Wait until the GPU has finished this process set's operations so far. Raise if the engine has failed."""
         self.communicator.devices.synchronize(self._keep_waiting)
         self._keep_waiting()
 
@@ -159,8 +177,9 @@ class Engine:
                 self._changed.wait(TICK_SECONDS)
             self._disconnect()
         if self._progress is not None:
-            self._progress.join()  # a daemon thread that is inside PyTorch at exit aborts the process
-        self.communicator.devices.close(is_broken=self.failure is not _SHUT_DOWN)  # slow, so not under the lock
+            self._progress.join()  # A daemon thread that is inside PyTorch at exit would abort the process.
+        # Closing a device's transport is slow, so it is done outside the lock.
+        self.communicator.devices.close(is_broken=self.failure is not _SHUT_DOWN)
 
     def _traced_wait(self, operation: Operation) -> contextlib.AbstractContextManager[None]:
         if tracing.recorder or is_profiling():
@@ -168,6 +187,7 @@ class Engine:
         return _UNTRACED
 
     def _register(self, operation: Operation, blocking_thread: int | None) -> None:
+        """Give an operation its key and add it to `pending`, or raise. The caller holds the lock."""
         kind, name = operation.kind, operation.name
         if self.failure is not None:
             if self._driver is None:
@@ -235,7 +255,7 @@ class Engine:
 
     @uncompiled
     def _drive(self, thread: int, only: Operation | None = None) -> None:
-        """Run one round, and give up the driver's role."""
+        """Run one cycle, and then give up the driver's role. `only` is the operation, if no other is in flight."""
         try:
             if only is None:
                 self._run_planned(self._exchange_requests())
@@ -263,6 +283,7 @@ class Engine:
                     self._changed.notify_all()
 
     def _run_alone(self, operation: Operation, thread: int) -> None:
+        """Run a cycle for one blocking operation. If every rank asks for just that one, the planner is skipped."""
         key, spec, operation.posted = operation.key, operation.spec, True
         blocked = thread == self.training_thread or shadows_others(operation.rule) or is_training_thread(thread)
         request_list: Any = (((key, spec, operation.rule, operation.detail),), key if blocked else None)
@@ -278,7 +299,7 @@ class Engine:
                 self._run_planned([request_list if other == own else marshal.loads(other) for other in messages])
                 return
             details[rank] = requests[0][3]
-        # Unanimous: the planner would say "ready", and remember nothing.
+        # Every rank made the same request, so the planner would match it and keep no state.
         self._execute(operation, details)
         self._complete(operation)
 
@@ -301,7 +322,7 @@ class Engine:
         return [request_list if other == own else marshal.loads(other) for other in messages]
 
     def _run_planned(self, table: list[RequestList]) -> None:
-        # These operations may belong to other threads, so this one's modes must not rub off on them.
+        # These operations may belong to other threads, so this thread's autograd modes must not apply to them.
         with torch.inference_mode(False), torch.no_grad():
             for action in self._planner.advance(table):
                 operation = self._posted(action.key)
@@ -323,6 +344,7 @@ class Engine:
         return operation if operation is not None and operation.posted else None
 
     def _shadow(self, action: Matched) -> None:
+        """Take part in an operation that this rank has not requested, through its pending one of highest priority."""
         with self._lock:
             waiting = max(self.pending.values(), key=lambda operation: operation.rule)
         self.shadowed += 1
@@ -381,7 +403,7 @@ class Engine:
         self._has_work.notify()
 
     def _disconnect(self) -> None:
-        """Let peers know that this rank will not answer again."""
+        """Close the connections, so that peers know that this rank will not answer again."""
         if not self._closed:
             self._closed = True
             self.communicator.disconnect()

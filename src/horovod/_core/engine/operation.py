@@ -1,4 +1,4 @@
-"""What the engine needs to know about an operation."""
+"""The interface between the engine and a collective, and the error for ranks that disagree about one."""
 
 from __future__ import annotations
 
@@ -12,37 +12,39 @@ from horovod._errors import MismatchError
 
 
 class Operation:
-    """One rank's part in one collective, and in time its outcome."""
+    """One rank's part in one collective. When it is done, it also holds the result or the error."""
 
     kind: str
-    rule = PLAIN
-    name: Hashable = None  # None takes the next number of its kind
-    spec: Hashable = ()  # plain values that all ranks must agree on
-    detail: Any = None  # plain values that are this rank's own
+    rule = PLAIN  # See [Note: Shadowing] in _control/match_rules.py.
+    name: Hashable = None  # With None, the engine uses the next number for this kind.
+    spec: Hashable = ()  # plain values, such as shapes, on which all ranks must agree
+    detail: Any = None  # plain values that may differ between ranks, such as an inline payload
 
-    order: StreamOrder | None = None  # if it touches CUDA tensors
+    order: StreamOrder | None = None  # is set if the operation has CUDA tensors
 
+    # The engine sets the rest.
     key: Key
-    requested_at = 0.0  # if it is traced
-    posted = False
+    requested_at = 0.0  # is set only while tracing is on
+    posted = False  # the request has been sent
     done = False
-    withdrawn = False
+    withdrawn = False  # the planner cancelled it without an error
     result: Any = None
     error: BaseException | None = None
 
     def execute(self, communicator: Communicator, details: dict[int, Any]) -> Any:
-        """Run on every rank at once, on any thread. `details` has an item for each rank that made the request.
+        """Run the collective, and return its result. All ranks call this together, each on its driver thread.
 
-        A MismatchError must be raised by all ranks or none. Any other error ends the process set.
+        `details` maps each rank that made the request to its `detail`. A MismatchError must be raised by all ranks or
+        by none. Any other error makes the process set unusable.
         """
         raise NotImplementedError
 
     def shadow(self, key: Key, spec: Hashable) -> Operation:
-        """While this operation waits, play this rank's part in one of a lower rule."""
+        """Return an operation that takes this rank's part in another collective while this one waits."""
         raise NotImplementedError
 
     def collect(self) -> Any:
-        """Hand the outcome to the thread that waited for it."""
+        """Return the result, or raise the error, on the thread that waited."""
         if self.order is not None:
             self.order.collect(self.result)
         if self.error is not None:
@@ -55,7 +57,7 @@ class Operation:
 
     @classmethod
     def facts(cls, spec: Any) -> dict[str, str]:
-        """The parts of a spec in words, to show where ranks differ."""
+        """Label the parts of a spec, so that an error can show where ranks differ."""
         return {}
 
 
@@ -64,7 +66,7 @@ def in_rank_order(details: dict[int, Any]) -> list[Any]:
 
 
 def explain(mismatch: Mismatch, operation: Operation, ranks: Sequence[int]) -> MismatchError:
-    """`ranks` has the user's number for each member of the process set."""
+    """Build the error for a mismatch. `ranks` has the hvd.rank() of each member of the process set."""
     if mismatch.joined:
         return MismatchError(
             f"{operation.describe()} cannot run while {name_ranks(ranks[at] for at in mismatch.joined)} waits in "

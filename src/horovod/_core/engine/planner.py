@@ -1,4 +1,7 @@
-"""Deciding which requests are ready. It is pure: ranks that feed it the same rounds get the same plans."""
+"""The planner, which decides what to run after each negotiation cycle.
+
+It does no I/O and is deterministic, so ranks that give it the same request lists get the same plans.
+"""
 
 from __future__ import annotations
 
@@ -9,24 +12,31 @@ from typing import Any, NamedTuple
 from horovod._control import can_shadow, is_strict, is_withdrawable, priority_of, shadows_others
 
 Key = tuple[str, Hashable]  # the kind of operation, and its name or number
-Request = tuple[Key, Hashable, int, Any]  # key; the spec, which ranks must agree on; rule; the rank's own detail
-RequestList = tuple[Sequence[Request], Key | None]  # a rank's new requests, and the one that it has begun to block on
-ELSEWHERE: Key = ("elsewhere", 0)  # in place of that one: the rank is blocked in another process set
+Request = tuple[Key, Hashable, int, Any]  # A request is an Operation's key, spec, rule and detail.
+# A request list holds a rank's new requests, and the key of the one on which it has begun to block.
+RequestList = tuple[Sequence[Request], Key | None]
+ELSEWHERE: Key = ("elsewhere", 0)  # A rank gives this as that key when it is blocked in another process set.
 
 
 class Matched(NamedTuple):
+    """Every rank has made this request or can shadow it, and the specs agree."""
+
     key: Key
     spec: Hashable
-    details: dict[int, Any]  # of the ranks that asked, in the order in which they did; the others stand in
+    details: dict[int, Any]  # of the ranks that asked, in the order in which they did; the others shadow
 
 
 class Mismatch(NamedTuple):
+    """The ranks disagree about this request, so it fails on all that made it."""
+
     key: Key
     sides: dict[tuple[Key, Hashable], list[int]]  # the ranks behind each version of the request
-    joined: list[int]  # ranks that cannot stand in for it
+    joined: list[int]  # ranks that are in join() and cannot shadow it
 
 
 class Withdrawn(NamedTuple):
+    """This request is cancelled without an error, because every rank is blocked."""
+
     key: Key
 
 
@@ -44,14 +54,14 @@ class Planner:
     def __init__(self, size: int) -> None:
         self._size = size
         self.unmatched: dict[Key, _Entry] = {}
-        self._shadowing: dict[Key, _Entry] = {}  # those whose ranks shadow other operations
+        self._shadowing: dict[Key, _Entry] = {}  # the unmatched requests that can shadow others
         self._blocked: dict[int, Key] = {}
 
     def waiting_ranks(self) -> set[int]:
         return {rank for entry in self.unmatched.values() for rank in entry.specs}
 
     def advance(self, table: Sequence[RequestList]) -> list[Action]:
-        """Take one round, and return what to do, in the order in which to do it."""
+        """Take every rank's request list from one cycle, and return the actions to carry out, in order."""
         touched: dict[Key, _Entry] = {}
         for rank, (requests, blocked_on) in enumerate(table):
             for key, spec, rule, detail in requests:
@@ -105,7 +115,7 @@ class Planner:
         return sides
 
     def _resolve_standstill(self) -> list[Action]:
-        """Every rank is blocked and nothing matches, so waiting longer cannot help."""
+        """Withdraw requests or report a mismatch. Every rank is blocked and nothing matches, so waiting cannot help."""
         awaited = sorted({key for key in self._blocked.values() if key in self.unmatched}, key=repr)
         if withdrawable := [rule for key in awaited if is_withdrawable(rule := self.unmatched[key].rule)]:
             return [
@@ -114,6 +124,6 @@ class Planner:
                 if is_withdrawable(entry.rule) and entry.rule <= min(withdrawable)
             ]
         names = {name for _, name in self._blocked.values()}
-        if len(names) == 1 and isinstance(names.pop(), str):  # one name, in different collectives
+        if len(names) == 1 and isinstance(names.pop(), str):  # The ranks gave one name to different collectives.
             return [Mismatch(key, self._sides(awaited), []) for key in awaited]
         return []

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Steps:
-    """Each framework's optimizer counts here."""
+    """The number of optimizer steps that this process has taken. Each framework's optimizer adds to it."""
 
     taken = 0
 
@@ -38,8 +38,10 @@ class _ThreadState(threading.local):
 
 
 class Recorder:
+    """Collects spans for the timeline, and totals for the report."""
+
     def __init__(self) -> None:
-        self.spans: collections.deque[Span] | None = None  # while a timeline takes them
+        self.spans: collections.deque[Span] | None = None  # is set while a timeline is being recorded
         self.could_use_powersgd = False
         self._here = _ThreadState()
         self._moving_since: dict[int, float] = {}  # by thread
@@ -57,7 +59,8 @@ class Recorder:
     @contextlib.contextmanager
     def blocked_in(self, operation: Operation, is_training: bool) -> Iterator[None]:
         start = perf_counter()
-        if not self._is_warm and Steps.taken > self._first_step:  # the start and the first step are not typical
+        # The totals start again after the first step, since start-up and that step are not typical.
+        if not self._is_warm and Steps.taken > self._first_step:
             self._since = self._since + self._usage.seconds if self._usage.seconds else start
             self._usage, self._first_step, self._is_warm = Usage(), Steps.taken, True
         moved = self._moved_by(start)
@@ -125,7 +128,7 @@ recorder: Recorder | None = None
 
 
 class _TimedTransport:
-    """Stands in for a transport while a recorder is on."""
+    """Wraps a transport, and records each of its collectives as a span."""
 
     def __init__(self, transport: Any, recorder: Recorder) -> None:
         self._transport, self._recorder = transport, recorder

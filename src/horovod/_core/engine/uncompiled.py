@@ -1,4 +1,4 @@
-"""Keeping torch.compile out, which would otherwise follow a compiled step into raw copies and locks."""
+"""A decorator that keeps torch.compile from tracing a compiled step into the engine's raw copies and locks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def uncompiled(function: Function) -> Function:
-    """Unlike torch.compiler.disable, it does not import the compiler, which takes seconds."""
+    """Act like torch.compiler.disable, but without importing the compiler, which takes seconds."""
     is_compiling = torch.compiler.is_dynamo_compiling
 
     @functools.wraps(function)

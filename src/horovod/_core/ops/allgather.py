@@ -21,7 +21,7 @@ class Allgather(TensorOperation):
     def __init__(self, communicator: Communicator, tensors: Sequence[Any], name: str | None) -> None:
         self._set_sources(tensors, name)
         self.sources = [source if source.ndim else source.reshape(1) for source in self.sources]
-        self.rows: list[list[int]] = []  # once it has run: for each tensor, what each rank gave
+        self.rows: list[list[int]] = []  # after it has run, the rows that each rank gave, for each tensor
         self.spec = self._row_forms()
         self.detail = tuple([len(source) for source in self.sources]), self._payload(communicator)
 
@@ -45,6 +45,8 @@ def gather_rows(transport: Transport, source: torch.Tensor, rows: Sequence[int])
 
 
 class AllgatherBytes(Allgather):
+    """Gathers one string of bytes from each rank. The collectives on Python objects are built on it."""
+
     def __init__(
         self, communicator: Communicator, kind: str, data: bytes, name: str | None, facts: dict[str, str]
     ) -> None:

@@ -15,7 +15,7 @@ from horovod._errors import ArgumentError
 
 
 class Alltoall(TensorOperation):
-    """Its result is the tensor, and the rows that came from each rank."""
+    """Its result is the received tensor, and the number of rows that came from each rank."""
 
     kind = "alltoall"
     rule = STRICT

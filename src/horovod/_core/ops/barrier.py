@@ -14,7 +14,7 @@ class Barrier(Operation):
     kind = "barrier"
 
     def execute(self, communicator: Communicator, details: dict[int, Any]) -> None:
-        """The round that matched it was the barrier."""
+        """There is nothing to do, since matching the request showed that every rank has arrived."""
 
 
 class Agreement(Barrier):
@@ -31,7 +31,7 @@ class Agreement(Barrier):
 
 
 class AnnounceProcessSet(Barrier):
-    """Makes the global set take turns at launching kernels, from the same operation onwards on every rank."""
+    """Makes the global set order its kernel launches against other sets', from the same operation on every rank."""
 
     kind = "add_process_set"
     name = "connect"
@@ -42,15 +42,20 @@ class AnnounceProcessSet(Barrier):
 
 @dataclasses.dataclass
 class _CommitTracker:
-    is_unannounced: bool = False  # this rank has committed, and its next check is to say so
-    missed: int = 0  # that other ranks have made since this rank's last, while it waited in join()
+    """How this rank's elastic commits compare with those of the other ranks."""
+
+    is_unannounced: bool = False  # This rank has committed, and will say so in its next HostUpdateCheck.
+    missed: int = 0  # the commits that others have made since this rank's last, while it waited in join()
 
 
 commit_tracker = _CommitTracker()
 
 
 class HostUpdateCheck(Operation):
-    """A barrier, whose result says whether any rank has heard that workers are to come or go, and all are ready."""
+    """The barrier that follows each commit of an elastic job.
+
+    Its result is true if any rank has heard that workers are to be added or removed, and all are ready for a reset.
+    """
 
     kind = "check_host_updates"
 
@@ -59,7 +64,7 @@ class HostUpdateCheck(Operation):
 
     def execute(self, communicator: Communicator, details: dict[int, Any]) -> bool:
         have_heard, are_ready, have_saved = zip(*details.values(), strict=True)
-        is_reset_due = any(have_heard) and all(are_ready)  # and then they save
+        is_reset_due = any(have_heard) and all(are_ready)  # The other ranks save their state before a reset.
         if communicator.rank not in details and (is_reset_due or any(have_saved)):
             commit_tracker.missed += 1
         return is_reset_due

@@ -11,7 +11,7 @@ from horovod._core.engine import Operation
 from horovod._core.transport import Communicator, StreamOrder, Transport
 from horovod._errors import ArgumentError, TensorTypeError
 
-Form = tuple[str, str, tuple[int, ...]]  # dtype, kind of device, shape
+Form = tuple[str, str, tuple[int, ...]]  # a tensor's dtype, type of device and shape, as plain values
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items() if "qint" not in name and "quint" not in name}
@@ -19,12 +19,12 @@ _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 class TensorOperation(Operation):
-    """Its result is a list of tensors."""
+    """A collective on a list of tensors, whose result is also a list. A single tensor is a list of one."""
 
     sources: list[torch.Tensor]
 
     def _set_sources(self, tensors: Sequence[Any], name: str | None, in_place: bool = False) -> str:
-        """Check the caller's arguments, and return what to call this operation in an error."""
+        """Check and keep the caller's tensors and name. Return the words that name this operation in an error."""
         if name is not None and type(name) is not str:
             if not isinstance(name, str):
                 raise ArgumentError(f"{self.kind} needs a string as its name, and got {name!r}.")
@@ -37,7 +37,7 @@ class TensorOperation(Operation):
         return what
 
     def _set_targets(self, in_place: bool, what: str) -> None:
-        """Make the targets on the caller's thread, so that they belong to its stream."""
+        """Allocate the result tensors. This happens on the caller's thread, so that they belong to its stream."""
         self.targets = targets_for(self.sources, in_place, what)
         if self.order is not None and not in_place:
             self.order = StreamOrder.after_current([self.sources[0].device], [*self.sources, *self.targets])
@@ -79,7 +79,7 @@ def usable(tensor: Any, what: str, in_place: bool = False) -> torch.Tensor:
     if not tensor.data_ptr() and tensor.numel():
         if in_place or not tensor.untyped_storage().nbytes():
             raise TensorTypeError(f"{what} got a tensor that holds no memory. If it is a gradient, pass its clone().")
-        tensor = tensor.clone()  # autograd's shorthand for zeros
+        tensor = tensor.clone()  # Autograd may represent zeros by a tensor without memory.
     if tensor.is_inference():
         with torch.inference_mode(False):
             alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
@@ -120,7 +120,7 @@ def targets_for(sources: list[torch.Tensor], in_place: bool, what: str) -> list[
             if not source.is_contiguous() and overlaps_itself(source):
                 raise ArgumentError(f"{what} cannot write into an expanded tensor. Pass its clone().")
         return sources
-    if torch.is_inference_mode_enabled():  # another thread may have to fill them
+    if torch.is_inference_mode_enabled():  # Another thread, which is not in inference mode, may have to fill them.
         with torch.inference_mode(False):
             return targets_for(sources, in_place, what)
     return [torch.empty_like(source) for source in sources]

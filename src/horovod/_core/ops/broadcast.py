@@ -26,7 +26,7 @@ class Broadcast(TensorOperation):
         in_place: bool,
         labels: Sequence[str] = (),
     ) -> None:
-        """`root` is the root's rank, and its place in the process set."""
+        """`root` is the root's hvd.rank() and its index in the process set. `labels` name the tensors in errors."""
         what = self._set_sources(tensors, name, in_place)
         self._set_targets(in_place, what)
         self.root = root[1]

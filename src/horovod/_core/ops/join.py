@@ -15,7 +15,10 @@ from horovod._core.transport import Communicator, StreamOrder
 
 
 class Join(Operation):
-    """Stands in for this rank until all have joined. Its result is the rank that came last."""
+    """Waits until all ranks have joined. Its result is the rank that joined last.
+
+    `shadow_others` builds the shadow of any operation that the core does not know, such as an optimizer's.
+    """
 
     kind = "join"
     rule = JOIN

@@ -28,7 +28,7 @@ class Reducescatter(TensorOperation):
         reduction: Reduction,
         rows: Sequence[Sequence[int]] = (),
     ) -> None:
-        """`rows` says, for each tensor, how many each rank gets. By default the first ranks get the spare ones."""
+        """`rows` gives each rank's number of rows, for each tensor. By default the first ranks get the spare ones."""
         what = self._set_sources(tensors, name)
         self._refuse_scalars(what)
         if reduction.op == ReduceOp.Adasum:
@@ -37,7 +37,8 @@ class Reducescatter(TensorOperation):
         self.reduction = reduction
         self.rows = rows or [even_shares(len(source), communicator.size) for source in self.sources]
         self.spec = reduction.spec, tuple(map(form_of, self.sources))
-        if self.sources[0].dtype in reduction.direct_dtypes:  # any other is scaled or widened before it leaves
+        # A tensor of any other dtype is scaled or widened before it is sent, so it cannot go inline.
+        if self.sources[0].dtype in reduction.direct_dtypes:
             self.detail = self._payload(communicator, self.rows[0])
 
     def execute(self, communicator: Communicator, details: dict[int, Any]) -> list[torch.Tensor]:

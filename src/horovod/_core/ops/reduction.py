@@ -1,4 +1,4 @@
-"""Horovod's reductions in terms of a transport's: averages, scale factors and awkward dtypes."""
+"""Building Horovod's reductions from a transport's. It adds averages, scale factors, complex numbers and Adasum."""
 
 from __future__ import annotations
 
@@ -27,12 +27,15 @@ _DTYPES_OF = {
     ReduceOp.Product: _NUMBERS,
 }
 
-# source, target, op, divisor, and the real numbers in each of the caller's elements
+# The arguments are the source, the target, the op, the divisor, and the number of real values in each of the caller's
+# elements, which is 2 for a complex tensor.
 Collective = Callable[[torch.Tensor, torch.Tensor, ReduceOp, float, int], None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Reduction:
+    """An op with its scale factors."""
+
     op: ReduceOp
     prescale: float = 1.0
     postscale: float = 1.0
@@ -43,11 +46,12 @@ class Reduction:
 
     @functools.cached_property
     def fold(self) -> ReduceOp:
+        """The op that the transport applies. An average is a sum that is then divided."""
         return ReduceOp.Sum if self.op == ReduceOp.Average else self.op
 
     @functools.cached_property
     def direct_dtypes(self) -> set[torch.dtype]:
-        """Those for which the whole reduction is a fold and a division."""
+        """The dtypes that a transport can reduce as they are, with no scaling or conversion before or after."""
         if self.prescale != 1 or self.postscale != 1 or self.op == ReduceOp.Adasum:
             return set()
         return _FLOATS if self.op == ReduceOp.Average else _DTYPES_OF[self.op] - _COMPLEX
@@ -64,7 +68,7 @@ class Reduction:
                 )
 
     def neutral(self, dtype: torch.dtype) -> float:
-        """The value that leaves a result as it is."""
+        """The identity element, which a rank can contribute without changing the result."""
         if self.op not in (ReduceOp.Min, ReduceOp.Max):
             return int(self.op == ReduceOp.Product)
         if dtype == torch.bool:
@@ -76,10 +80,11 @@ class Reduction:
     def allreduce(
         self, communicator: Communicator, sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]
     ) -> None:
+        """Reduce tensors of one device into `targets`, which may be `sources`. Call it from inside an operation."""
         is_cpu = sources[0].is_cpu
         transport = communicator.transport(CPU if is_cpu else sources[0].device)
         move = functools.partial(self._allreduce_flat, transport)
-        if self.op == _ADASUM:  # its weights are per tensor, so tensors cannot be fused
+        if self.op == _ADASUM:  # Adasum's weights are per tensor, so tensors cannot be fused.
             for source, target in zip(sources, targets, strict=True):
                 move_one(move, source, target)
         elif is_cpu or not all(source.dtype in self.direct_dtypes for source in sources):
@@ -112,6 +117,7 @@ class Reduction:
             self._scale_around(collective, transport.size, source, target)
 
     def _scale_around(self, collective: Collective, size: int, source: torch.Tensor, target: torch.Tensor) -> None:
+        """Run `collective` on a tensor whose dtype is not direct, and scale or convert it before and after."""
         divisor = self.divisor(size)
         if source.is_floating_point() or source.is_complex():
             width = 1 + source.is_complex()
@@ -164,7 +170,7 @@ def reduction_facts(spec: tuple[int, float, float]) -> dict[str, str]:
 
 
 def choose_op(op: Any, average: bool | None) -> Any:
-    """Settle between `op` and the older `average` keyword."""
+    """Return the op that the caller chose, with either `op` or the older `average` keyword."""
     if average is None:
         return ReduceOp.Average if op is None else op
     if op is not None:

@@ -1,4 +1,4 @@
-"""Summing sparse tensors, by gathering their entries."""
+"""Sparse allreduce: the ranks gather each other's entries, and add those that have the same index."""
 
 from __future__ import annotations
 

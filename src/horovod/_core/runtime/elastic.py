@@ -1,4 +1,4 @@
-"""What every framework's elastic API stands on. Outside an elastic job, the membership never changes."""
+"""The parts of elastic training that every framework's API uses. In a fixed job, the membership never changes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from horovod._core.ops import Barrier, HostUpdateCheck
 from horovod._core.runtime import session
 from horovod._core.runtime.process_sets import connected_engines, engine_of, global_process_set
 
-_is_resetting = False  # not per thread, since a graph runs its collectives on threads of its own
+_is_resetting = False  # It is not per thread, since a graph runs its collectives on threads of its own.
 
 
 def is_elastic() -> bool:
@@ -22,9 +22,10 @@ def is_newcomer() -> bool:
 
 
 def is_awaiting_sync() -> bool:
-    """Whether this worker is a newcomer, or is in its reset callbacks.
+    """Whether this worker is a newcomer, or is running its reset callbacks.
 
-    Its peers may not be running the same code, and the sync will make all alike, so it sets up and warms up alone.
+    Its peers may not be running the same code, so it must set up and warm up without collectives. The state sync that
+    follows makes all ranks equal.
     """
     return is_newcomer() or _is_resetting
 
@@ -40,23 +41,26 @@ def resetting() -> Iterator[None]:
 
 
 def confirm_results() -> None:
-    """A collective to call before saving: raise unless every rank's GPU has finished its collectives unharmed.
+    """Raise unless every rank's GPU has finished its collectives without a fault. All ranks call it before saving.
 
-    NCCL's calls return before their work is done, and a peer that aborts its kernels can leave half a sum here.
+    A collective on a GPU returns before its work is done, and a peer that aborts its kernels can leave a partial sum
+    here.
     """
     engine = engine_of(global_process_set)
-    if (
-        engine.communicator.devices.is_asynchronous or engine.communicator.devices.orders_launches
-    ):  # both are the same on every rank
+    devices = engine.communicator.devices
+    if devices.is_asynchronous or devices.orders_launches:  # Both flags are the same on every rank.
         for each in connected_engines():
             each.wait_for_devices()
         engine.run(Barrier())
 
 
 def has_membership_changed(is_ready: bool = True) -> bool:
-    """A collective, with the same answer on every rank. The news waits until all of them are ready for a reset."""
+    """Whether workers are to be added or removed. All ranks call it together, and get the same answer.
+
+    The answer stays false until every rank passes `is_ready`.
+    """
     engine, current = engine_of(global_process_set), session.current()
     has_heard = current.watchdog is not None and current.watchdog.outdated_generation == current.membership.generation
     if has_changed := engine.run(HostUpdateCheck(has_heard, is_ready)):
-        confirm_results()  # the present state is about to be saved
+        confirm_results()  # The present state is about to be saved.
     return has_changed

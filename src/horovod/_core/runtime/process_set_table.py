@@ -36,7 +36,11 @@ class ProcessSetTable:
         process_set.process_set_id, registered[number] = number, process_set
 
     def has_set(self, ranks: list[int] | None) -> bool:
-        """A newcomer repeats the sets of the job's start, when the global one may have had another size."""
+        """Whether a set of these ranks is registered.
+
+        On a newcomer the global set does not count. A newcomer repeats the calls of the job's start, when the global
+        set may have had another size.
+        """
         sets = [each for number, each in registered.items() if number or not self._membership.is_provisional]
         return any(each.ranks == ranks for each in sets)
 
@@ -90,7 +94,7 @@ class ProcessSetTable:
                 self.add(each)
 
     def carry_over(self) -> None:
-        """Connect the last generation's sets. They keep their ranks, and go if the job has too few."""
+        """Reconnect the previous generation's sets. Each keeps its ranks, and is removed if the job now has too few."""
         global_process_set.ranks = list(range(size := self._placement.size))
         self.connect(global_process_set)
         # A newcomer has not seen the sets that were added or removed since the start.

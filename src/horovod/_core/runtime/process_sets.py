@@ -23,7 +23,7 @@ class ProcessSet:
         self.process_set_id: int | None = None
         self.ranks: list[int] | None = None
         self.mpi_comm: Any = None
-        self._engine: Engine | None = None  # on the set's members only
+        self._engine: Engine | None = None  # is set only on the set's members
         if is_communicator(ranks_or_comm):
             self.mpi_comm = ranks_or_comm
             return
@@ -57,7 +57,8 @@ class ProcessSet:
         return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks}, mpi_comm={self.mpi_comm})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy, or a closure shipped to a worker, means the set that is registered there.
+        # A copy, or a set that is pickled to another worker, refers to the set with these ranks that is registered
+        # there.
         return find_process_set, (None if self is global_process_set else self.ranks,)
 
 
@@ -67,10 +68,12 @@ global_process_set.process_set_id = 0
 registered: dict[int, ProcessSet] = {}
 own_rank: int | None = None
 is_fork = False
-join_job: Callable[[], None] | None = None  # set while a newcomer to an elastic job has yet to join it
+# This is set while a newcomer to an elastic job has yet to join it. Its first collective calls it.
+join_job: Callable[[], None] | None = None
 
 
 def find_process_set(ranks: list[int] | None) -> ProcessSet:
+    """Return the registered set with these ranks, or else a new one. None means the global set."""
     if ranks is None:
         return global_process_set
     return next((each for each in registered.values() if each.ranks == ranks), None) or ProcessSet(ranks)
@@ -93,6 +96,7 @@ def _outsider(process_set: ProcessSet) -> ArgumentError:
 
 
 def engine_of(process_set: ProcessSet) -> Engine:
+    """Return a process set's engine, or raise an error that says why this rank cannot use the set."""
     if (engine := getattr(process_set, "_engine", None)) is not None:
         return engine
     _own_rank()
@@ -114,7 +118,7 @@ def connected_engines() -> list[Engine]:
 
 
 def root_in(engine: Engine, root_rank: Any) -> tuple[int, int]:
-    """Return a root's rank, and its place in the process set."""
+    """Return a root's hvd.rank(), and its index in the process set."""
     try:
         rank = operator.index(root_rank)
         return rank, engine.ranks.index(rank)

@@ -27,6 +27,8 @@ _log = logging.getLogger(__name__)
 
 
 class Session:
+    """This process's state in one generation of a job."""
+
     def __init__(self, settings: Settings, membership: Membership, timeline: Timeline | None = None) -> None:
         self.settings, self.membership, self.placement = settings, membership, membership.placement
         client, title = membership.client, f"rank {self.placement.rank} on {own_host()}"
@@ -42,7 +44,7 @@ class Session:
 
 _session: Session | None = None
 _lifecycle = threading.RLock()
-was_in_first_generation = False  # this worker has been in an elastic job's first generation
+was_in_first_generation = False  # This worker has been in an elastic job's first generation.
 
 
 def current() -> Session:
@@ -75,7 +77,8 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
         settings = Settings.from_environment()
         _begin(Session(settings, meet(comm, settings)))
         try:
-            if settings.timeline not in (None, "DYNAMIC"):  # Horovod's word for "only on start_timeline()"
+            # In Horovod, DYNAMIC means that only start_timeline() starts it.
+            if settings.timeline not in (None, "DYNAMIC"):
                 start_timeline(str(settings.timeline), settings.marks_cycles)
             global_process_set.ranks = list(range(current().placement.size))
             global_process_set.mpi_comm = comm if mpi.is_communicator(comm) else None
@@ -110,7 +113,7 @@ def _begin(session: Session | None) -> None:
 
 
 def renew(has_state: bool) -> None:
-    """Move to the next generation of an elastic job that loses no worker while it connects."""
+    """Move to the next generation of an elastic job. If a worker is lost while it connects, try the one after."""
     while True:
         with contextlib.suppress(HorovodInternalError):
             return _try_next_generation(has_state)
@@ -203,7 +206,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
 
 def _agree(kind: str, described: str) -> None:
-    if not current().membership.is_provisional:  # a newcomer repeats what the others did when they started
+    if not current().membership.is_provisional:  # A newcomer only repeats what the others did when they started.
         engine_of(global_process_set).run(Agreement(kind, {"the set": described}))
 
 

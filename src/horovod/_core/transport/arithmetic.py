@@ -1,4 +1,7 @@
-"""The arithmetic of a reduction, in rank order, so that every rank gets the same bits."""
+"""The arithmetic of a reduction. Parts are combined in rank order, so that every rank gets the same bits.
+
+Old pickles name ReduceOp at this module's path, so it must stay importable from here. See [Note: Pickled names].
+"""
 
 from __future__ import annotations
 
@@ -35,12 +38,12 @@ _FOLDS: dict[int, Callable[..., torch.Tensor]] = {
 
 
 def combine(parts: Sequence[torch.Tensor], target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
-    """Fold `parts` into `target`, which may be one of the first two, and divide."""
+    """Reduce `parts` into `target`, and divide. `target` may be one of the first two parts."""
     fold = _FOLDS[op]
     if len(parts) == 1:
         target.copy_(parts[0])
     elif (len(parts) > 2 or divisor != 1) and target.dtype in HALF_TYPES:
-        # Round once, and let a mean that fits survive a sum that does not.
+        # Accumulating in float32 rounds only once, and keeps a sum from overflowing where the mean would fit.
         total = parts[0].float()
         for part in parts[1:]:
             fold(total, part, out=total)
@@ -64,10 +67,10 @@ def divide(tensor: torch.Tensor, divisor: float) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _division(dtype: torch.dtype, divisor: float) -> tuple[Callable[..., torch.Tensor], Any]:
-    """The in-place method, and its operand."""
-    is_power_of_two = math.frexp(divisor)[0] == 0.5  # then a product is exact, and faster
+    """Return the in-place method and the operand that divide a tensor of this dtype fastest."""
+    is_power_of_two = math.frexp(divisor)[0] == 0.5  # Multiplying by the inverse is then exact, and faster.
     method, number = (torch.Tensor.mul_, 1 / divisor) if is_power_of_two else (torch.Tensor.div_, divisor)
     if dtype not in (torch.float32, torch.float64):
         return method, number
-    with torch.inference_mode(False):  # a Python number would be wrapped and converted at every call
+    with torch.inference_mode(False):  # PyTorch would convert a Python number to a tensor at every call.
         return method, torch.tensor(number, dtype=dtype, device="cpu")

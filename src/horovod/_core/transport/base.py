@@ -128,7 +128,7 @@ def offsets(counts: Sequence[int]) -> list[int]:
 
 
 def as_bytes(flat: torch.Tensor) -> torch.Tensor:
-    # as_strided, because a tensor of one element or none counts as contiguous with any stride.
+    # as_strided is needed because a tensor of one element or none counts as contiguous with any stride.
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
 

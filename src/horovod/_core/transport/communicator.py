@@ -28,7 +28,7 @@ CPU = torch.device("cpu")
 
 
 class Communicator:
-    """Everything over which one process set talks. Building it is a collective."""
+    """The control channel and the transports of one process set. All members must construct it together."""
 
     control: ControlChannel
     _cpu: Transport
@@ -36,7 +36,7 @@ class Communicator:
     def __init__(
         self, rendezvous: Rendezvous | None, choice: str, is_elastic: bool, instrument: Callable[[Any], Transport]
     ) -> None:
-        """`choice` is the value of ROUNDEL_TRANSPORT."""
+        """`choice` is the value of ROUNDEL_TRANSPORT, and `instrument` may wrap a transport in order to time it."""
         self._rendezvous, self._only_gloo, self._instrument = rendezvous, choice == "gloo", instrument
         self.path = SHARED_MEMORY
         self.allreduce_plans: dict[Any, Any] = {}  # the cache of ops/allreduce.py
@@ -66,18 +66,19 @@ class Communicator:
         self.control = opened.enter_context(contextlib.closing(connect_star(rendezvous)))
         self._cpu = Hierarchical(rendezvous, hosts, local) if 0 < len(hosts) < rendezvous.size else Gloo(rendezvous)
         opened.callback(self._cpu.close)
-        self.share(None)  # a rank that left at once would make Gloo fail on one that is still connecting
+        # Wait for all ranks, since one that exited now would make Gloo fail on another that is still connecting.
+        self.share(None)
 
     def transport(self, device: torch.device) -> Transport:
-        """From inside an operation, the transport for tensors on `device`."""
+        """Return the transport for tensors on `device`. Call it only from inside an operation."""
         return self._instrument(self._cpu if device is CPU or device.type == "cpu" else self.devices.transport(device))
 
     def share(self, value: Any) -> list[Any]:
-        """From inside an operation, collect one plain value from every rank."""
+        """Gather one plain value from every rank over the control channel. Call it only from inside an operation."""
         own = marshal.dumps(value, 2)
         return [value if other == own else marshal.loads(other) for other in self.control.exchange(own)]
 
     def disconnect(self) -> None:
         """Close the CPU's transports, which tells the peers that this rank has gone. `devices` is closed separately."""
         self._opened.close()
-        self.fuser = Fuser()  # the old one holds descriptors
+        self.fuser = Fuser()  # Dropping the old one closes the file descriptors of its buffers.

@@ -19,13 +19,13 @@ from horovod._core.transport.rendezvous import Rendezvous
 
 @dataclasses.dataclass(eq=False)
 class Launch:
-    """One operation's kernels. The host moves on once they are queued, so only events tell how far they are."""
+    """The kernels of one operation. The host goes on once they are queued, so only events show their progress."""
 
     number: int  # the same on every rank
     what: str
     device: torch.device
-    reached: Any  # an event behind the kernels that write the inputs
-    finished: Any = None  # an event behind the operation's own kernels, once all are queued
+    reached: Any  # an event recorded after the kernels that write the inputs
+    finished: Any = None  # an event recorded after the operation's own kernels, once all are queued
 
 
 class DeviceBackend(abc.ABC):

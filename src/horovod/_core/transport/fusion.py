@@ -1,4 +1,10 @@
-"""Presenting a list of tensors to a transport as a few flat ones."""
+"""Tensor fusion: turning a list of tensors of any layout into the few flat ones that a transport takes.
+
+[Note: Fusion]
+A large tensor is sent where it lies. Small tensors of one dtype form a fusion group: they are copied end to end into a
+reused fusion buffer, sent in one call, and copied back. The groups depend only on sizes and dtypes, so they are the
+same on every rank and in every run.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +27,7 @@ from horovod._torch_private import copy_each
 Move = Callable[[torch.Tensor, torch.Tensor], None]
 _dtype_of = operator.attrgetter("dtype")
 
-_MOST_TENSORS = 1024  # IOV_MAX
+_MOST_TENSORS = 1024  # IOV_MAX, the most buffers that one preadv or pwritev takes
 
 _libc = ctypes.CDLL(None)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -57,10 +63,7 @@ def move_one(move: Move, source: torch.Tensor, target: torch.Tensor) -> None:
 
 
 class Fuser:
-    """Large tensors travel in place, small ones through one reused buffer.
-
-    The grouping depends on sizes and types alone, so it is the same on every rank and in every run.
-    """
+    """Applies [Note: Fusion] for one process set. It keeps the buffers, and the groups of recent lists of tensors."""
 
     def __init__(self) -> None:
         buffers = functools.cache(FusionBuffer)
@@ -74,17 +77,18 @@ class Fuser:
         targets: Sequence[torch.Tensor],
         move_each: Callable[[list[torch.Tensor]], None] | None = None,
     ) -> None:
-        """Apply `move` to tensors that are all on one device.
+        """Call `move(source, target)`, a collective on flat tensors, so as to cover these tensors of one device.
 
         `move_each`, if given, takes all the large tensors of one dtype in one call, and works in place.
         """
         if len(sources) == 1:
             move_one(move, sources[0], targets[0])
             return
-        # Not shapes, whose making would set off the garbage collector.
+        # The key has sizes and not shapes, because creating many shape objects would trigger the garbage collector.
         kinds = tuple(map(_dtype_of, sources)), tuple(map(torch.Tensor.numel, sources))
         transfers = self._transfers_for(*kinds, sources[0].device, transport.fuse_below, transport.fuse_bytes)
-        for pick, group in transfers:  # all first, since moving one pushes the tensors' records out of the cache
+        # Bind all groups first, because a transfer pushes the tensors' metadata out of the CPU's cache.
+        for pick, group in transfers:
             if group is not None:
                 group.bind(pick(sources))
         if move_each is not None:
@@ -104,7 +108,10 @@ class Fuser:
 def _move_together(
     move_each: Callable[[list[torch.Tensor]], None], pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]
 ) -> None:
-    """Every rank must make the same calls, so a tensor with another layout is copied, and not moved by itself."""
+    """Call `move_each` once for each dtype.
+
+    Every rank must make the same calls, so a tensor that is not contiguous is copied and stays in its call.
+    """
     for dtype in dict.fromkeys(source.dtype for source, _ in pairs):
         alike = [(source, target) for source, target in pairs if source.dtype == dtype and source.numel()]
         flats = [
@@ -128,7 +135,10 @@ def _plan_transfers(
     fuse_below: int,
     fuse_bytes: int,
 ) -> list[tuple[Callable[[Sequence[torch.Tensor]], Any], FusionGroup | None]]:
-    """For each trip, how to pick its tensor or tensors from the list, and the group of those that share one."""
+    """Return a pair for each transfer: a function that picks its tensors from the list, and their fusion group.
+
+    A tensor that is sent alone has no group, and its function returns just that tensor.
+    """
     batches: list[list[int]] = []
     filling: dict[torch.dtype, tuple[list[int], int]] = {}
     for position, dtype in enumerate(dtypes):
@@ -156,7 +166,7 @@ def _plan_transfers(
 
 
 class FusionBuffer:
-    """On the CPU it is also a file in memory, so that one system call can fill or empty it.
+    """The reused memory of fusion groups. On the CPU it is also a memfd, which one system call can fill or empty.
 
     For small tensors that takes a third of the time of PyTorch's copies, which are dispatched one by one.
     """
@@ -164,7 +174,7 @@ class FusionBuffer:
     def __init__(self, device: torch.device, length: int) -> None:
         self.descriptor: int | None = None
         self.bytes = torch.empty(length, dtype=torch.uint8, device=device)
-        with contextlib.suppress(AttributeError, OSError):  # PyTorch's copies still work
+        with contextlib.suppress(AttributeError, OSError):  # Without a memfd, PyTorch's copies are used.
             if device.type == "cpu":
                 self._back_with_file(length)
 
@@ -179,12 +189,13 @@ class FusionBuffer:
 
 
 class FusionGroup:
-    """Tensors of one dtype and these numbers of elements, end to end at the start of a staging buffer."""
+    """A run of tensors with one dtype and fixed sizes, laid end to end at the start of a fusion buffer."""
 
     def __init__(self, buffer: FusionBuffer, dtype: torch.dtype, counts: Sequence[int]) -> None:
         self.flat = buffer.bytes.view(dtype)[: sum(counts)]
         self._buffer, self._counts = buffer, list(counts)
-        self._iovecs = array.array("L", [field for count in counts for field in (0, count * dtype.itemsize)])  # iovecs
+        # The array holds one struct iovec, an address and a length, for each tensor.
+        self._iovecs = array.array("L", [field for count in counts for field in (0, count * dtype.itemsize)])
         self._is_bound = False
         self._shapes: list[torch.Size] = []
         self._views: list[torch.Tensor] = []
@@ -205,7 +216,7 @@ class FusionGroup:
         return self._views
 
     def bind(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Name the tensors of the pack() or unpack() that follows."""
+        """Record the addresses of the tensors that the next pack() or unpack() will be given."""
         self._is_bound = (
             self._buffer.descriptor is not None
             and not self.flat.is_complex()  # conjugation and negation can be lazy

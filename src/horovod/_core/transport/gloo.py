@@ -23,7 +23,10 @@ _UNUSED_TAG = 0x7EAD
 
 
 class _TorchStore(dist.Store):
-    """The store through which Gloo swaps addresses. Unlike a TCPStore it is authenticated, and can be interrupted."""
+    """Presents a rendezvous as the store through which Gloo exchanges addresses.
+
+    Unlike a TCPStore, it is authenticated, and its waits can be interrupted.
+    """
 
     def __init__(self, rendezvous: Rendezvous) -> None:
         super().__init__()
@@ -36,16 +39,17 @@ class _TorchStore(dist.Store):
         return bytes.fromhex(self._rendezvous.get(f"gloo/{key}"))
 
     def wait(self, keys: list[str], timeout: datetime.timedelta | None = None) -> None:
-        """get() waits."""
+        """There is nothing to do, since get() waits."""
 
 
 class Gloo(TorchGroup):
-    # A rank's word that it is ready queues behind its own data, so long parts would take turns on the link.
+    # Gloo's "ready to receive" message queues behind the same rank's outgoing data. With long parts, the two directions
+    # of a link would therefore take turns.
     part_bytes = 2**18
 
     def __init__(self, rendezvous: Rendezvous) -> None:
         self._rendezvous = rendezvous
-        self._store = _TorchStore(rendezvous)  # the group does not keep the Python object alive
+        self._store = _TorchStore(rendezvous)  # The group does not keep this Python object alive.
         self._unfinished: list[Any] = []
         super().__init__(self._connect())
 
@@ -67,7 +71,8 @@ class Gloo(TorchGroup):
         return connect_interruptibly(connect, rendezvous.keep_waiting, is_daemon=False)
 
     def start_alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> Work:
-        # Among more ranks, other connections fill the link while one waits for its turn.
+        # Two ranks split long parts for the reason given at `part_bytes`. More ranks need not, because other
+        # connections fill the link while one waits.
         if self.size != 2 or min(counts[0][1], counts[1][0]) * source.itemsize <= self.part_bytes:
             return super().start_alltoall(source, target, counts)
         me = self.rank
@@ -80,9 +85,9 @@ class Gloo(TorchGroup):
         return work
 
     def wait(self, work: Any) -> None:
-        # In slices, because no wait of Gloo's lets Ctrl-C through.
+        # Wait in short slices, because none of Gloo's waits lets Ctrl-C through.
         while not work.is_completed():
-            with contextlib.suppress(RuntimeError):  # a time-out, or a fault that the last wait below reports
+            with contextlib.suppress(RuntimeError):  # This is a time-out, or a fault that the last wait below reports.
                 work.wait(_TICK)
                 break
             self._rendezvous.keep_waiting()

@@ -13,8 +13,8 @@ from horovod._core.transport.gloo import Gloo
 from horovod._core.transport.rendezvous import Rendezvous
 from horovod._core.transport.torch_group import NO_ARITHMETIC, allreduce_as_int32, split_divisor
 
-_CHUNK_BYTES = 2**18  # for each host, since a ring cuts a chunk into that many pieces
-_CHUNKS_IN_FLIGHT = 8  # with fewer, the link idles while Gloo's ends confirm that they are ready
+_CHUNK_BYTES = 2**18  # This is multiplied by the number of hosts, since Gloo's ring cuts a chunk into that many pieces.
+_CHUNKS_IN_FLIGHT = 8  # With fewer, the link idles while Gloo's two ends confirm that they are ready.
 _BROADCAST_BYTES = 2**22
 
 
@@ -39,7 +39,8 @@ class Hierarchical(Transport):
             return
         early, late = split_divisor(source.dtype, divisor)
         length = _CHUNK_BYTES * len(self._hosts) // source.itemsize
-        # While some chunks are on the link, the next is summed on the host, and the last is handed round.
+        # This is a pipeline. While some chunks cross the link, the next is reduced inside the host, and the oldest is
+        # broadcast inside the host.
         in_flight: collections.deque[tuple[torch.Tensor, Work]] = collections.deque()
         for part, chunk in zip(source.split(length), target.split(length), strict=True):
             self._local.allreduce(part, chunk, op, early)
@@ -91,7 +92,7 @@ class Hierarchical(Transport):
         target.copy_(own.split(here)[self._local.rank])
 
     def _counts_by_host(self, counts: Sequence[int]) -> tuple[list[int], list[int]]:
-        """The counts of this host's ranks, and each host's total."""
+        """Return the counts of this host's ranks, and each host's total."""
         by_host = [[counts[rank] for rank in ranks] for ranks in self._hosts]
         return by_host[self._host], [sum(each) for each in by_host]
 

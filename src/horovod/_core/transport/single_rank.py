@@ -1,4 +1,4 @@
-"""The transport of a set with one rank."""
+"""The control channel and the transport of a process set that has one rank."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""ControlChannel over TCP, relayed by a group's first rank.
+"""The control channel between hosts: a star of TCP connections whose root, the group's first rank, relays messages.
 
-Gloo cannot carry rounds: a rank could not listen for one without starting it. The root decides nothing, and
-it need not serve while it is idle, because no operation can complete without it.
+Gloo cannot serve, because a rank could not listen for a cycle without starting one. The root decides nothing. It need
+not relay while it is idle, because no operation can complete without it.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ def connect_star(rendezvous: Rendezvous) -> ControlChannel:
 
 class _Star(ControlChannel):
     def __init__(self, rendezvous: Rendezvous, links: dict[int, rpc.Link], early: dict[int, list[bytes]] | None = None):
-        # The root sends every payload to every rank, except in a pair, where each just sends its own.
+        # The root sends every payload to every rank, except in a pair, where each rank sends only its own.
         self.payload_bytes = 2**16 if rendezvous.size == 2 else 2**16 // rendezvous.size**2
         self._rendezvous, self._links = rendezvous, links
         for link in links.values():
@@ -89,7 +89,7 @@ class _Star(ControlChannel):
             raise self._rendezvous.lost(peer) from None
 
     def _wait_for_room(self, peer: int) -> None:
-        """Go on receiving, since the peer may be stuck in a send of its own."""
+        """Keep receiving while the socket is full, since the peer may be stuck in a send of its own."""
         if self._links[peer].wait(select.POLLIN | select.POLLOUT, rpc.TICK_SECONDS):
             self._read(peer)
         else:
@@ -139,7 +139,7 @@ class _Root(_Star):
                 missing.remove(peer)
         while len(missing) > 1:
             missing.difference_update(self._receive())
-        # The last rank lacks only its own message, so it need not wait for a round trip.
+        # The last rank to arrive lacks only its own message, so it gets the others early and saves a round trip.
         last = min(missing, default=1)
         messages = [message if peer in (0, last) else frames[peer][0] for peer in range(self._rendezvous.size)]
         self._send(last, pack_table(messages))
@@ -155,7 +155,7 @@ class _Root(_Star):
 
 
 def pack_table(messages: list[bytes]) -> bytes:
-    """Ranks mostly say the same, so send the root's message once, and then the exceptions."""
+    """Encode all ranks' messages. Most are equal, so the root's is sent once, followed by those that differ."""
     return marshal.dumps((messages[0], [(at, other) for at, other in enumerate(messages) if other != messages[0]]), 2)
 
 

@@ -21,7 +21,8 @@ from horovod._core.transport.base import COMPLETED, Transport, Work, as_bytes
 
 T = TypeVar("T")
 
-NO_TIMEOUT = datetime.timedelta(days=365)  # timedelta.max overflows; finding a stall is not a transport's job
+# timedelta.max would overflow. Stalls are found by the watchdog, so a transport needs no time-out.
+NO_TIMEOUT = datetime.timedelta(days=365)
 NO_ARITHMETIC = (torch.int16, torch.bool)
 
 TORCH_OPS = {
@@ -34,6 +35,7 @@ _open: weakref.WeakSet[TorchGroup] = weakref.WeakSet()
 
 
 def leak(thing: object) -> None:
+    """Keep an object alive for good, so that its destructor never runs."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
@@ -47,7 +49,10 @@ os.register_at_fork(after_in_child=_leak_inherited_groups)
 
 
 def connect_interruptibly(connect: Callable[[], T], keep_waiting: Callable[[], None], is_daemon: bool) -> T:
-    """Run `connect` on another thread, since it would sit out its time-out for a rank that dies meanwhile."""
+    """Run `connect` on another thread, so that this one can give up.
+
+    If a rank dies meanwhile, `connect` itself would wait until its time-out.
+    """
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
 
     def run() -> None:
@@ -64,7 +69,7 @@ def connect_interruptibly(connect: Callable[[], T], keep_waiting: Callable[[], N
 
 
 def split_divisor(dtype: torch.dtype, divisor: float) -> tuple[float, float]:
-    """What to divide by before a sum, and after it. A half-precision sum may overflow where the mean does not."""
+    """Return what to divide by before a sum, and after it. A half-precision sum may overflow where the mean fits."""
     return (divisor, 1) if dtype in HALF_TYPES else (1, divisor)
 
 

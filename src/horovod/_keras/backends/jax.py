@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import io_callback
 
 from horovod._keras.arrays import Form, HostFunction, call_on_arrays, to_numpy
-from horovod._keras.backends import Backend, Sampler
+from horovod._keras.backends.base import Backend, Sampler
 
 _SAMPLED_ELEMENTS = 16
 

@@ -9,7 +9,7 @@ from typing import Any
 from horovod._errors import ArgumentError, MismatchError
 from horovod._extras import require
 from horovod._keras.arrays import Form, HostFunction, call_on_arrays
-from horovod._keras.backends import Backend, Sampler, Unbundler
+from horovod._keras.backends.base import Backend, Sampler, Unbundler
 
 tf = require("tensorflow", extra="tensorflow")
 
@@ -25,17 +25,17 @@ _NO_XLA = (
     "XLA cannot compile a Horovod operation. Leave out jit_compile=True here (in Model.compile, pass "
     'jit_compile="auto" or False), and put it on an inner tf.function that computes the loss or the local gradients.'
 )
-_MOST_BUNDLED_ELEMENTS = 1 << 15  # above this, the copies cost more than a tensor's trip through Python
+_MOST_BUNDLED_ELEMENTS = 1 << 15  # Above this, concatenating a tensor costs more than passing it to Python separately.
 _FailedPrecondition: Any = tf.errors.FailedPreconditionError
 _InvalidArgument: Any = tf.errors.InvalidArgumentError
 
 
 class _Mismatch(_FailedPrecondition, MismatchError):
-    """A handler for TensorFlow's type, which Horovod raises, or for Roundel's catches it."""
+    """It has both types, so a handler for TensorFlow's error, which Horovod raises, or for Roundel's catches it."""
 
 
 class _BadArgument(_InvalidArgument, ArgumentError):
-    """As _Mismatch."""
+    """Like _Mismatch, it has both TensorFlow's type and Roundel's."""
 
 
 def in_explicit_graph() -> bool:
@@ -52,17 +52,18 @@ def refuse_unsupported_graph() -> None:
 
 
 @functools.cache
-def _baton() -> Any:
+def _token() -> Any:
     with tf.init_scope(), tf.device("/cpu:0"):
-        baton = tf.Variable(False, trainable=False, name="horovod_baton")
-    _order_gradient_graphs(baton.handle)
-    return baton
+        token = tf.Variable(False, trainable=False, name="horovod_token")
+    _order_gradient_graphs(token.handle)
+    return token
 
 
 def _order_gradient_graphs(handle: Any) -> None:
-    """TensorFlow orders the uses of a variable in a traced function, but not in the graph of its gradient.
+    """Patch TensorFlow to chain the ops that use the token variable in the graph of a gradient.
 
-    Two collectives could then pair up crosswise. Nothing public sees that graph being built, so this chains them.
+    TensorFlow orders the uses of a variable in a traced function, but not in its gradient, so two ranks could run two
+    collectives in opposite orders. No public hook sees that graph being built.
     """
     create = tf.__internal__.FuncGraph._create_op_internal
 
@@ -80,8 +81,8 @@ def _order_gradient_graphs(handle: Any) -> None:
 
 
 def _handle_in(graph: Any) -> Any:
-    """The baton as a graph has captured it: directly, or from the graph around it."""
-    handle = _baton().handle
+    """Return the token variable's handle as a graph has captured it, directly or from the graph around it."""
+    handle = _token().handle
     if not isinstance(graph, tf.__internal__.FuncGraph):
         return handle
     if id(handle) not in graph.function_captures.by_val_internal:
@@ -89,24 +90,25 @@ def _handle_in(graph: Any) -> Any:
     return graph.capture(handle)
 
 
-def _touch_baton() -> Any:
+def _write_token() -> Any:
     # The gradient of a branch or a loop can reach a variable only through its forward graph.
     forward = getattr(tf.compat.v1.get_default_graph(), "_forward_graph", None)
     if forward is None:
-        return _baton().assign(True, read_value=False)
+        return _token().assign(True, read_value=False)
     return tf.raw_ops.AssignVariableOp(resource=_handle_in(forward), value=True)
 
 
 def _add_in_order(function: HostFunction, inputs: Sequence[Any], forms: Sequence[Form]) -> list[Any]:
-    """A collective blocks its thread, so every rank must run a graph's collectives in one order.
+    """Add a call of `function` to the graph, ordered after all earlier collectives.
 
-    Writing to one variable before and after each orders them, and the calls, branches and loops that contain them.
+    A collective blocks its thread, so every rank must run a graph's collectives in one order. A write to one token
+    variable before and after each orders them, and also the calls, branches and loops that contain them.
     """
-    with tf.control_dependencies([_touch_baton()]):
+    with tf.control_dependencies([_write_token()]):
         call = functools.partial(call_on_arrays, function)
         outputs = tf.numpy_function(call, list(inputs), [tf.as_dtype(dtype) for dtype, _ in forms], name="Horovod")
     with tf.control_dependencies(outputs[:1]):
-        _touch_baton()
+        _write_token()
     for output, (_, shape) in zip(outputs, forms, strict=True):
         output.set_shape(shape)
     return list(outputs)
@@ -180,7 +182,7 @@ class TensorFlow(Backend):
 
 
 def _unwrapped(variable: Any) -> Any:
-    """The tf.Variable inside one of Keras 3."""
+    """Return the tf.Variable inside a Keras 3 variable. Any other value is returned as it is."""
     value = getattr(variable, "value", None)
     return value if isinstance(value, tf.Variable) else variable
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from horovod._keras.arrays import Form, HostFunction, to_torch
-from horovod._keras.backends import Backend
+from horovod._keras.backends.base import Backend
 
 
 class Torch(Backend):

@@ -1,4 +1,4 @@
-"""A process set's way to move CUDA tensors, and its record of the operations that the GPU has yet to finish."""
+"""The device backend for CUDA tensors. It picks their transport, and tracks the operations that the GPU still runs."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ _has_announced_staging = False
 
 
 def reason_to_stage(gpus: list[str | None], ranks: list[int], choice: str) -> str | None:
-    """Why NCCL cannot be used, if it cannot. `gpus` names each rank's GPU, or is None where PyTorch has no NCCL."""
+    """Return why NCCL cannot be used, or None if it can.
+
+    `gpus` identifies each rank's GPU, and has None for a rank whose PyTorch has no NCCL.
+    """
     if choice == "gloo":
         return "ROUNDEL_TRANSPORT is gloo"
     if lacking := [rank for rank, gpu in zip(ranks, gpus, strict=True) if gpu is None]:
@@ -44,7 +47,7 @@ def reason_to_stage(gpus: list[str | None], ranks: list[int], choice: str) -> st
 
 
 class CudaBackend(DeviceBackend):
-    """Connects at the first operation on CUDA tensors: to NCCL, or else to the CPU's transport through copies."""
+    """Connects at the first operation on CUDA tensors. Without NCCL, it copies tensors to the CPU's transport."""
 
     def __init__(
         self,
@@ -56,12 +59,12 @@ class CudaBackend(DeviceBackend):
     ) -> None:
         super().__init__(rendezvous, cpu, share, choice, is_elastic)
         self._turn = LaunchTurn(cpu.rank, share, rendezvous.keep_waiting if rendezvous else lambda: None)
-        self._transport_device: torch.device | None = None  # where tensors travel: NCCL's device, or the CPU
+        self._transport_device: torch.device | None = None  # NCCL's device, or the CPU
         self._nccl: nccl.Nccl | None = None
-        self._launches: collections.deque[Launch] = collections.deque()  # that were not yet seen to finish
+        self._launches: collections.deque[Launch] = collections.deque()  # those not yet seen to finish
         self._launch_count = 0
         self._open: Launch | None = None
-        self._last_finished: Any = None  # the event behind the latest operation
+        self._last_finished: Any = None  # the event recorded after the latest operation
 
     @classmethod
     def prepare(cls, address: str | None, rank: int, local_size: int, choice: str) -> None:
@@ -93,7 +96,7 @@ class CudaBackend(DeviceBackend):
         self._open = Launch(self._launch_count, what, device, None)
         if not cuda.is_current_stream_capturing():
             self._open.reached = cuda.current_stream(device).record_event()
-            if self._cpu.size > 1:  # a job of one rank may have no watchdog to take them out again
+            if self._cpu.size > 1:  # A job of one rank may have no watchdog to remove finished launches.
                 self._launches.append(self._open)
         elif self._nccl:
             self._nccl.is_in_graph = True
@@ -134,7 +137,7 @@ class CudaBackend(DeviceBackend):
         while self._launches:
             launch = self._launches[0]
             with cuda.device(launch.device):
-                can_query = driver.allow_queries_during_capture()  # not on ROCm
+                can_query = driver.allow_queries_during_capture()  # This is false on ROCm.
                 if can_query and (launch.finished is None or not launch.finished.query()):
                     return launch, launch.reached.query()
             self._launches.popleft()

@@ -24,7 +24,7 @@ class LaunchTurn:
         self._is_held = False
 
     def acquire(self) -> None:
-        """A collective. It takes one exchange, unless another set is launching on some member."""
+        """Take the lock on all members, which must call this together. It takes one exchange if no lock is held."""
         self._is_held = _lock.acquire(blocking=False)
         holders = self._share(self._is_held)
         if all(holders):

@@ -60,7 +60,10 @@ def translate(error: dist.DistError) -> RuntimeError:
 
 
 def connect(rendezvous: Rendezvous | None, device: torch.device, is_elastic: bool) -> Nccl:
-    """A collective. A communicator that is starting cannot be aborted, so it starts on a thread that can be left."""
+    """Create the NCCL communicator. All ranks must call this together.
+
+    A communicator cannot be aborted while it starts, so it starts on a thread that the caller can abandon.
+    """
     rank, size = (rendezvous.index, rendezvous.size) if rendezvous else (0, 1)
 
     def start() -> Nccl:
@@ -148,7 +151,7 @@ class Nccl(TorchGroup):
         divide(target, late)
 
     def has_failed(self) -> bool:
-        """Whether PyTorch's watchdog has seen an error in a kernel that was queued. Before 2.7 it does not say."""
+        """Whether PyTorch's watchdog has seen an error in a queued kernel. PyTorch reports that only since 2.7."""
         return hasattr(self._group, "get_error") and self._group.get_error().name != "SUCCESS"
 
     def abort(self) -> None:

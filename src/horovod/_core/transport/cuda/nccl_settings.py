@@ -1,4 +1,4 @@
-"""The environment variables that Roundel sets for NCCL. Choices of the user's stay, unless a comment says why not."""
+"""The environment variables that Roundel sets for NCCL. The user's values are kept, unless a comment says why not."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def allow_shared_gpus(address: str | None, rank: int) -> None:
 
 
 def _set_default(variable: str, value: str) -> None:
-    """A variable would overrule NCCL's own configuration files, so a choice in one of those counts too."""
+    """Set a variable unless the user has set it, in the environment or in one of NCCL's configuration files."""
     for path in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
         with contextlib.suppress(OSError):
             if re.search(rb"^%b=" % variable.encode(), Path(path).read_bytes(), re.MULTILINE):
@@ -66,7 +66,7 @@ def error_handling(is_elastic: bool) -> Iterator[None]:
     if is_elastic:
         wanted |= {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
     wanted = {name: value for name, value in wanted.items() if name not in os.environ}
-    if is_elastic:  # torchrun and many images set another mode, which would end the process or keep half a sum
+    if is_elastic:  # torchrun and many images set another mode, which would end the process or keep a partial sum.
         wanted["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     before = {name: os.environ[name] for name in wanted if name in os.environ}
     os.environ.update(wanted)

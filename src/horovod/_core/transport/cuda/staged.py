@@ -1,4 +1,4 @@
-"""Tensors that a transport cannot reach where they are."""
+"""A transport for tensors that are not on the device that the real transport uses."""
 
 from __future__ import annotations
 
@@ -58,4 +58,4 @@ class Staged(Transport):
         self._through(source, target, lambda whole, part: self._inner.reducescatter(whole, part, counts, op, divisor))
 
     def close(self) -> None:
-        """The inner transport has its own owner."""
+        """The inner transport is closed by its owner."""

@@ -120,7 +120,7 @@ def order_for(tensors: Iterable[torch.Tensor | None]) -> StreamOrder | None:
 
 
 class HostCopy:
-    """A small tensor on its way to the host, which can be read later without a wait for the GPU."""
+    """An asynchronous copy of a small tensor to the host, which can be read later without waiting for the GPU."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._copy = tensor.to("cpu", non_blocking=True)

@@ -10,16 +10,16 @@ from horovod._control.rpc import TICK_SECONDS
 from horovod._core.transport.shm.segment import Segment
 
 _COUNT = struct.Struct("q")
-_QUICK_TRIES = range(60)  # a few microseconds, which is all that a peer in step is ever behind
+_QUICK_TRIES = range(60)  # These take a few microseconds, the most by which a peer in step lags.
 _LONGEST_SPIN = 1e-3
 _SHORTEST_SPIN = 2e-5
 
 
 class Fence:
-    """Each rank gives every peer one token and takes as many. The semaphores also order the memory.
+    """Each rank posts once to every peer's semaphore, and waits on its own once for each peer.
 
-    What a rank writes before fence k, its peers may read until they reach fence k + 1. So two buffers,
-    chosen by `side`, are enough.
+    The semaphores also act as memory barriers. What a rank writes before fence k, its peers may read until they reach
+    fence k + 1. Two sets of buffers, chosen by `side`, are therefore enough.
     """
 
     def __init__(self, segment: Segment) -> None:
@@ -62,7 +62,7 @@ class Fence:
         self._own.release()
 
     def close(self) -> None:
-        # A peer still at a fence that this rank has passed must not take its leaving for a fault.
+        # Record the fences passed. A peer that is still at one of them must not treat this rank's exit as a fault.
         _COUNT.pack_into(self._segment.memory, _COUNT.size * self._segment.rendezvous.index, self._passed)
         self._segment.leave()
 
@@ -73,10 +73,11 @@ class Fence:
         while clock() < deadline:
             if take(False):
                 return
-            os.sched_yield()  # the peer may need this very core
+            os.sched_yield()  # The peer may need this very core.
         while not take(True, TICK_SECONDS):
             self._check_peers()
-        # Spin for as long as spinning would have paid. Affinity masks and core counts mislead.
+        # Spin longer next time if a longer spin would have avoided this sleep, and shorter if not. Affinity masks and
+        # core counts do not show reliably whether spinning pays.
         would_have_paid = clock() - start < 2 * _LONGEST_SPIN
         self._spin = min(_LONGEST_SPIN, self._spin * 4) if would_have_paid else max(_SHORTEST_SPIN, self._spin * 0.8)
 

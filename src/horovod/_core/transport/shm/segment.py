@@ -18,7 +18,7 @@ from horovod._control import SHARED_MEMORY_FOLDER, name_ranks, shared_memory_pre
 from horovod._core.transport.rendezvous import Rendezvous
 
 _COUNTING = 1  # SemLock's kind for a plain semaphore
-_SemLock: Any = _multiprocessing.SemLock  # unlike multiprocessing's wrappers, it starts no resource tracker
+_SemLock: Any = _multiprocessing.SemLock  # Unlike multiprocessing's wrappers, this starts no resource tracker.
 _warned = False
 
 
@@ -30,7 +30,7 @@ class Segment:
     semaphores: list[Any]  # one for each rank
 
     def is_present(self, index: int) -> bool:
-        # kill(pid, 0) would call a zombie alive. A lock ends with its process, and a fork does not inherit it.
+        # kill(pid, 0) would report a zombie as alive. A lock ends with its process, and a fork does not inherit it.
         try:
             fcntl.lockf(self.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, index)
         except OSError:
@@ -42,10 +42,11 @@ class Segment:
 
 
 def share_memory(rendezvous: Rendezvous, length_for: Callable[[int], int]) -> tuple[list[list[int]], Segment | None]:
-    """Split the meeting into groups that share memory. Return them, and this rank's segment if it has local."""
+    """Split the ranks into groups that share memory. Return the groups, and this rank's segment unless it is alone."""
     name = shared_memory_prefix(rendezvous.store.job) + secrets.token_hex(8)
     segment, problem = None, ""
-    with contextlib.ExitStack() as cleanup:  # no name outlives this function, so a kill leaves nothing behind
+    # Every name is unlinked before this function returns, so that a later kill leaves nothing behind.
+    with contextlib.ExitStack() as cleanup:
         try:
             semaphore = _SemLock(_COUNTING, 0, _SemLock.SEM_VALUE_MAX, f"/{name}", False)
             cleanup.callback(_unlink, f"sem.{name}")
@@ -53,7 +54,7 @@ def share_memory(rendezvous: Rendezvous, length_for: Callable[[int], int]) -> tu
             semaphore, problem = None, str(error)
         names, hosts = zip(*rendezvous.gather("token", [name, socket.gethostname()]), strict=True)
 
-        # Host names and boot ids lie. Seeing a rank's randomly named semaphore does not.
+        # Host names and boot ids can mislead. Seeing a rank's randomly named semaphore proves that memory is shared.
         visible = (index for index, other in enumerate(names) if os.path.exists(_path(f"sem.{other}")))
         leaders = rendezvous.gather("leader", rendezvous.index if problem else next(visible, rendezvous.index))
         leader = leaders[rendezvous.index]
@@ -108,7 +109,8 @@ def _attach(local: Rendezvous, names: list[str], own_semaphore: Any, length: int
 def _reserve(path: str, length: int) -> None:
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     try:
-        os.posix_fallocate(descriptor, 0, length)  # a page that is not reserved is a SIGBUS when the folder fills
+        # Touching a page that was not reserved raises SIGBUS once the folder is full.
+        os.posix_fallocate(descriptor, 0, length)
     finally:
         os.close(descriptor)
 
@@ -118,8 +120,8 @@ def _warn_once(rendezvous: Rendezvous, affected: list[int], problem: str) -> Non
     is_first, _warned = affected and not _warned, _warned or bool(affected)
     if is_first and affected[0] == rendezvous.index:
         warnings.warn(
-            f"{name_ranks(rendezvous.ranks[index] for index in affected)} cannot use {SHARED_MEMORY_FOLDER} ({problem}), "
-            f"so Roundel falls back to Gloo, which is slower. Give {SHARED_MEMORY_FOLDER} more room "
+            f"{name_ranks(rendezvous.ranks[index] for index in affected)} cannot use {SHARED_MEMORY_FOLDER} "
+            f"({problem}), so Roundel falls back to Gloo, which is slower. Give {SHARED_MEMORY_FOLDER} more room "
             "(in Docker, --shm-size), or set ROUNDEL_TRANSPORT=gloo to silence this.",
             RuntimeWarning,
             stacklevel=1,

@@ -1,4 +1,8 @@
-"""ControlChannel and collectives between the ranks of one host, streamed through a small ring of shared buffers."""
+"""The control channel and the transport of one host's ranks, through a small segment of shared memory.
+
+The segment has two sides, which are used in turn (see Fence). Each side has one slot for every rank and one for
+results. A tensor that is larger than a slot is streamed through in chunks.
+"""
 
 from __future__ import annotations
 
@@ -23,12 +27,12 @@ _Slot = c_char * _PAIR_SLOT_BYTES
 
 
 def _sum_everywhere_bytes(size: int) -> int:
-    """Up to this, a second fence costs more than every rank adding everything."""
+    """The size up to which every rank reduces the whole tensor, because that is cheaper than a second fence."""
     return 2**17 if size == 2 else 2**15
 
 
 def _slot_bytes(size: int) -> int:
-    """Small enough to stay in a core's cache, and for the segment to stay under Docker's 64 MB."""
+    """The size of a slot. It fits in a core's cache, and keeps the segment under Docker's default of 64 MB."""
     if size == 2:
         return _PAIR_SLOT_BYTES
     return max(2**18 if size <= 32 else 2**16, _round_up(size * _CACHE_LINE, mmap.PAGESIZE))
@@ -125,14 +129,16 @@ class SharedMemory(ControlChannel, Transport):
             )
 
     def _allreduce_by_halves(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float) -> None:
-        """Each of two ranks lends the other half of a chunk, in a slot that comes back with that half's result.
+        """Reduce between two ranks. For each chunk, a rank lends its peer one half, and gets back that half's result.
 
-        A rank writes only where it has just read, so a cache line never has to be taken from the other core twice.
+        The result returns in the slot in which the half was lent. A rank thus writes only where it has just read, so a
+        cache line never has to be taken from the other core twice.
         """
         cross, me, dtype, total = self._fence.cross, self.rank, source.dtype, source.nbytes
         lent, borrowed = self._addresses[me][-1], self._addresses[1 - me][-1]
         reading, writing = source.data_ptr(), target.data_ptr()
-        # Addresses recur. But many kept windows would scatter small blocks over the heap, and raise its peak.
+        # The addresses of the caller's tensors recur, so their views are cached too. A large tensor's are not, because
+        # many cached views would scatter small blocks over the heap and raise its peak.
         views = _cached_views if total <= _CACHE_VIEWS_UP_TO else _views
         for first in range(0, total, self._slot):
             chunk = min(self._slot, total - first)
@@ -149,9 +155,12 @@ class SharedMemory(ControlChannel, Transport):
             memmove(writing + away, lent, chunk - length)
 
     def _allreduce_by_slices(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float) -> None:
-        """Each rank reduces its slice of a chunk. One fence hands in the next chunk and hands out the last result."""
+        """Reduce between more ranks. Each rank reduces its slice of a chunk into the slot for results.
+
+        One fence publishes both the next chunk's inputs and the previous chunk's result.
+        """
         fence, total, reading, writing = self._fence, source.nbytes, source.data_ptr(), target.data_ptr()
-        finished = 0  # bytes of result that wait behind the next fence
+        finished = 0  # the bytes of result that can be read after the next fence
         for done in range(0, total + self._slot, self._slot):
             side, length = fence.side, max(0, min(self._slot, total - done))
             memmove(self._addresses[side][self.rank], reading + done, length)
@@ -219,6 +228,7 @@ class SharedMemory(ControlChannel, Transport):
                 combine(parts, piece, op, divisor)
 
     def _lane(self) -> int:
+        """The size of a lane, the part of a rank's slot that is meant for one peer."""
         return self._slot // self.size // _CACHE_LINE * _CACHE_LINE
 
     def _send_lanes(self, addresses: list[int], lengths: list[int], done: int) -> int:

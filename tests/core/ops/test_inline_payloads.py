@@ -1,0 +1,35 @@
+"""Small tensors go with their requests, whichever collective they are for."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import horovod.torch as hvd
+from horovod._core import Allreduce, Communicator, engine_of
+from ranks import GLOO2, SHM3, on_ranks
+
+
+@on_ranks(SHM3, GLOO2)
+def test_a_small_collective_uses_no_transport():
+    size = hvd.size()
+    ones = torch.ones(size)
+    with mock.patch.object(Communicator, "transport", side_effect=AssertionError):
+        assert hvd.allreduce(ones, op=hvd.Sum).tolist() == [size] * size
+        assert hvd.allreduce(ones[0]).item() == 1
+        assert hvd.broadcast(ones * hvd.rank(), 1).tolist() == [1] * size
+        assert len(hvd.allgather(ones)) == size**2
+        assert hvd.alltoall(ones * hvd.rank()).tolist() == list(range(size))
+        assert hvd.reducescatter(ones, op=hvd.Sum).tolist() == [size]
+
+
+@on_ranks(SHM3)
+@pytest.mark.parametrize("length", [1, 13, 5003])
+def test_a_planned_allreduce_has_the_bits_of_the_first(length):
+    communicator = engine_of(hvd.global_process_set).communicator
+    communicator.allreduce_plans.clear()
+    tensor = torch.randn(length, generator=torch.Generator().manual_seed(hvd.rank()))
+    assert Allreduce.from_plan(communicator, tensor, None, hvd.Average, False) is None
+    first = hvd.allreduce(tensor)
+    assert Allreduce.from_plan(communicator, tensor, None, hvd.Average, False) is not None
+    assert torch.equal(hvd.allreduce(tensor), first) and torch.equal(hvd.allreduce_(tensor), first)
