@@ -137,7 +137,7 @@ class HorovodStrategy(_Base):
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        """Keep a pass local. Lightning calls this for each pass that only accumulates, whatever the size of its group."""
+        """Keep a pass local. Lightning calls this for each pass that only accumulates, in a group of any size."""
         with contextlib.ExitStack() as stack:
             for optimizer in self.optimizers:
                 if isinstance(optimizer, _DistributedOptimizer):

@@ -95,8 +95,15 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """allreduce() in place. Returns `tensor`."""
-    engine, operation = _prepare([tensor], average, name, op, prescale_factor, postscale_factor, process_set, True)
-    engine.run(operation)
+    engine, planned = engine_of(process_set), None
+    if op is None or average is not None:
+        op = choose_op(op, average)
+    if prescale_factor == 1 == postscale_factor:
+        planned = Allreduce.from_plan(engine.communicator, tensor, name, op, True)
+    engine.run(
+        planned
+        or Allreduce(engine.communicator, [tensor], name, reduction_of(op, prescale_factor, postscale_factor), True)
+    )
     return tensor
 
 

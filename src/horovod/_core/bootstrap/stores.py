@@ -21,7 +21,7 @@ from horovod._control.rpc import Client
 from horovod._core.transport import Store
 from horovod._errors import ArgumentError
 
-_STORE_KEY = "roundel/invitation"
+_STORE_KEY = "roundel/connect_info"
 _STORE_SECONDS = 5
 
 

@@ -104,7 +104,9 @@ class Engine:
             if not operation.done:
                 self._wait(operation, thread, announced=alone)
         finally:
-            self._stop_waiting(thread)
+            self.waiters.pop(thread, None)
+            if self.pending:
+                self._hand_over_to_progress()
         if self._uncollected:
             self._uncollected = {}
         return operation.collect()
@@ -145,7 +147,9 @@ class Engine:
                 with self._traced_wait(operation):
                     self._wait(operation, thread, announced=False)
             finally:
-                self._stop_waiting(thread)
+                self.waiters.pop(thread, None)
+                if self.pending:
+                    self._hand_over_to_progress()
         self.poll(operation)
         return operation.collect()
 
@@ -216,11 +220,9 @@ class Engine:
                 "Set a flag there, and make the call from the training loop."
             )
 
-    def _stop_waiting(self, thread: int) -> None:
-        self.waiters.pop(thread, None)
-        if self.pending:
-            with self._lock:
-                self._has_work.notify()
+    def _hand_over_to_progress(self) -> None:
+        with self._lock:
+            self._has_work.notify()
 
     def _wait(self, operation: Operation, thread: int, announced: bool) -> None:
         with self._lock:

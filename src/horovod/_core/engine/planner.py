@@ -93,7 +93,9 @@ class Planner:
         return sorted(entries, key=lambda entry: entry.rule)
 
     def _is_complete(self, entry: _Entry, shadowing: dict[int, int]) -> bool:
-        if (absent := self._size - len(entry.specs)) > len(shadowing):
+        if not (absent := self._size - len(entry.specs)):
+            return True
+        if absent > len(shadowing):
             return False
         return absent == sum(
             rank not in entry.specs and can_shadow(rule, entry.rule) for rank, rule in shadowing.items()
@@ -102,7 +104,7 @@ class Planner:
     def _decide(self, key: Key, entry: _Entry) -> Action:
         specs = list(entry.specs.values())
         agreed = specs.count(specs[0]) == len(specs)
-        if agreed and (not is_strict(entry.rule) or len(specs) == self._size):
+        if agreed and (len(specs) == self._size or not is_strict(entry.rule)):
             return Matched(key, specs[0], entry.details)
         joined = [rank for rank in range(self._size) if rank not in entry.specs] if agreed else []
         return Mismatch(key, self._sides([key]), joined)

@@ -1,7 +1,8 @@
 """Allreduce: every rank gets the reduction of all ranks' tensors.
 
-It runs in one of two ways. One small CPU tensor is reduced from inline payloads, and everything else goes through
-`Reduction.allreduce` and a transport.
+One CPU tensor that needs no scaling gets a plan. The plan says whether its bytes go as an inline payload or through the
+CPU's transport, and lets the next allreduce of the same form skip its checks. Everything else, such as a group or a
+CUDA tensor, goes through `Reduction.allreduce`.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import torch
 from horovod._core.engine import in_rank_order
 from horovod._core.ops.base import DTYPES, TensorOperation, form_facts, form_of
 from horovod._core.ops.reduction import Reduction, reduction_facts, reduction_of
-from horovod._core.transport import Communicator
+from horovod._core.transport import CPU, Communicator, Transport
 
 _MOST_PLANS = 256
 
@@ -34,7 +35,8 @@ class _Plan(NamedTuple):
 
 class Allreduce(TensorOperation):
     kind = "allreduce"
-    _divisor = 1  # is used with inline payloads only
+    _divisor = 1  # is set if the reduction has a plan
+    _is_planned = False  # from_plan() built it for a tensor that is too large to go inline
 
     def __init__(
         self, communicator: Communicator, tensors: Sequence[Any], name: str | None, reduction: Reduction, in_place: bool
@@ -78,6 +80,8 @@ class Allreduce(TensorOperation):
         self.targets = self.sources if in_place else [torch.empty_like(tensor)]
         if inline_bytes:
             self.detail = string_at(address, inline_bytes)
+        else:
+            self._is_planned = True
         return self
 
     @classmethod
@@ -91,11 +95,19 @@ class Allreduce(TensorOperation):
         return cls(communicator, tensors, None, reduction, in_place=True)
 
     def execute(self, communicator: Communicator, details: dict[int, Any]) -> list[torch.Tensor]:
-        if self.detail is None:
-            self.reduction.allreduce(communicator, self.sources, self.targets)
+        source, target = self.sources[0], self.targets[0]
+        if self.detail is not None:
+            transport: Transport = communicator.inline.holding(in_rank_order(details))
+        elif self._is_planned:
+            # The tensors are contiguous, and need neither scaling nor fusion. Going through Reduction.allreduce all
+            # the same would make a 64 KiB allreduce on one host about a tenth slower.
+            transport = communicator.transport(CPU)
+            if source.ndim != 1:
+                source, target = source.view(-1), target.view(-1)
         else:
-            inline = communicator.inline.holding(in_rank_order(details))
-            inline.allreduce(self.sources[0], self.targets[0], self.reduction.fold, self._divisor)
+            self.reduction.allreduce(communicator, self.sources, self.targets)
+            return self.targets
+        transport.allreduce(source, target, self.reduction.fold, self._divisor)
         return self.targets
 
     @classmethod

@@ -54,7 +54,7 @@ class InlineTransport(Transport):
     def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
         """`target` may have any shape and layout. A rank that is in join() has sent no payload, and is left out."""
         joined, dtype = b"".join(self._payloads), target.dtype
-        if op == _SUM and target.numel() == 1 and dtype in _SCALARS:
+        if len(self._payloads[0]) <= 8 and op == _SUM and dtype in _SCALARS and target.numel() == 1:
             # Python adds single floats, such as metrics, in double precision. With PyTorch's addition, a 4-byte
             # allreduce between two ranks of one host takes about 1.4 times as long. sum() is avoided because its
             # rounding depends on the version of Python.
