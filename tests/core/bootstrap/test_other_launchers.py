@@ -184,7 +184,8 @@ def test_different_versions_are_refused(tmp_path):
     record = tmp_path / "roundel-9.9.dist-info"
     record.mkdir()
     (record / "METADATA").write_text("Name: roundel\nVersion: 9.9\n")
-    for code, output in run([*by_hand(0), *RANK], [*by_hand(1, PYTHONPATH=tmp_path), *RANK]):
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    for code, output in run([*by_hand(0), *RANK], [*by_hand(1, PYTHONPATH=path), *RANK]):
         assert code and re.search("different versions of Roundel: .* on rank 0; 9.9 on rank 1", output), output
 
 
