@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import copy
 import functools
-import sys
+import logging
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from horovod._core import Agreement, Steps, elastic, engine_of, global_process_set, saves, session
+from horovod._core import Agreement, Steps, commit_tracker, elastic, engine_of, global_process_set, session
 from horovod._errors import ArgumentError, HorovodInternalError, HostsUpdatedInterrupt
 
 __all__ = ["ObjectState", "State", "run_fn"]
 
-_MOST_FRUITLESS_ATTEMPTS = 5
+_log = logging.getLogger(__name__)
+_MOST_ATTEMPTS_WITHOUT_PROGRESS = 5
 _UNSYNCED = (
     "WARNING: rank 0 was lost before it had shared its state, so a checkpoint that it alone loaded is NOT in use. "
     "Load the checkpoint on every rank to be safe from this. Training starts from another worker's own state"
@@ -27,7 +28,7 @@ class State:
     `bcast_object` and `get_rank` are the framework's broadcast_object() and rank().
     """
 
-    _is_watching_hosts = False  # only `run` can handle the interrupt
+    _is_watching_hosts = False  # It is true only under `run`, which alone can handle HostsUpdatedInterrupt.
     _is_saved_afterwards = False
     _steps_at_commit = 0
     _commits = 0
@@ -51,14 +52,15 @@ class State:
     def commit(self) -> None:
         """Save the state, then check_host_updates(). Every rank must call it.
 
-        Between a backward pass and its step it saves nothing, since the samples would count and their gradients not.
+        Between a backward pass and its step it saves nothing, because the state would count those samples as done while
+        their gradients had not been applied.
         """
         if self._is_watching_hosts:
             elastic.confirm_results()
         if self._is_between_steps():
             self._save_as_commit()
             self._commits += 1
-            saves.is_untold = True
+            commit_tracker.is_unannounced = True
         elif Steps.taken != self._steps_at_commit:
             warnings.warn(
                 "state.commit() saved nothing, because gradients are waiting for a step. Call it after "
@@ -91,7 +93,8 @@ class State:
         return True
 
     def _sync_and_save(self) -> None:
-        # A subclass may sync more after its base has. If that failed, an early save would hold a mix of two states.
+        # A subclass may sync more after its base class has. If that part failed, a save by the base class would hold a
+        # mix of two states, so the save is put off until all has been synced.
         self._is_saved_afterwards = True
         try:
             self.sync()
@@ -103,7 +106,7 @@ class State:
 
     def _save_as_commit(self) -> None:
         self.save()
-        self._steps_at_commit, saves.missed = Steps.taken, 0
+        self._steps_at_commit, commit_tracker.missed = Steps.taken, 0
 
 
 class ObjectState(State):
@@ -122,7 +125,7 @@ class ObjectState(State):
         self._assign(self._copy(self._saved_state))
 
     def sync(self) -> None:
-        if elastic.is_awaiting_sync():  # `run` will sync when the others do
+        if elastic.is_awaiting_sync():  # `run` will sync it together with the other ranks.
             return
         self._broadcast()
         if not self._is_saved_afterwards:
@@ -156,7 +159,7 @@ class ObjectState(State):
 
 
 def run_fn(func: Callable[..., Any], reset: Callable[[], object]) -> Callable[..., Any]:
-    """Build a framework's `run` decorator. `reset` is its own work each time that the ranks have met anew."""
+    """Build a framework's `run` decorator. `reset` is called each time that the ranks have met again."""
     if not callable(func):
         raise ArgumentError(f"hvd.elastic.run decorates a function, and got {func!r}.")
 
@@ -172,14 +175,14 @@ def run_fn(func: Callable[..., Any], reset: Callable[[], object]) -> Callable[..
             return func(state, *args, **kwargs)
         was_watching, state._is_watching_hosts = state._is_watching_hosts, True
         try:
-            return _see_through(lambda: func(state, *args, **kwargs), state, reset)
+            return _train_with_resets(lambda: func(state, *args, **kwargs), state, reset)
         finally:
             state._is_watching_hosts = was_watching
 
     return run
 
 
-_has_state = False  # this worker has been in the first generation, or has completed a sync
+_has_state = False  # This worker has been in the first generation, or has completed a sync.
 
 
 class _RetryLimit:
@@ -196,17 +199,18 @@ class _RetryLimit:
         has_progressed = state._commits - self._commits > 1 or state._steps_at_commit > self._steps
         self._failures = self._failures + 1 if workers == self._workers and not has_progressed else 1
         self._workers, self._commits, self._steps = workers, state._commits, Steps.taken
-        if self._failures == _MOST_FRUITLESS_ATTEMPTS:
+        if self._failures == _MOST_ATTEMPTS_WITHOUT_PROGRESS:
             raise RuntimeError(
                 f"Training failed {self._failures} times in a row with the same workers and no progress, so another "
                 f"reset would not help. The last error was: {error}"
             ) from None
 
 
-def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], object]) -> Any:
+def _train_with_resets(train: Callable[[], Any], state: State, reset: Callable[[], object]) -> Any:
     global _has_state
-    _has_state |= session.is_founder
-    state._save_as_commit()  # a checkpoint may have been loaded since the state was made, and the first sync may fail
+    _has_state |= session.was_in_first_generation
+    # Save now, since a checkpoint may have been loaded after the state was made, and the first sync may fail.
+    state._save_as_commit()
     if elastic.is_newcomer():
         session.renew(_has_state)
     is_reset, loss = False, None
@@ -218,7 +222,7 @@ def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], obj
                 # The old engines close first, so that nothing in flight writes over what is restored.
                 session.renew(_has_state)
                 if loss is None:
-                    state.save()  # check_host_updates() alone has not, and the sync may yet fail
+                    state.save()  # check_host_updates() does not save, and the sync may still fail.
                 else:
                     _roll_back(state, loss, has_roots_state)
                 reset()
@@ -228,7 +232,7 @@ def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], obj
             _has_state = has_roots_state = True
             result = train()
             elastic.confirm_results()
-            # A rank that left early would be missed if the rest had to go back.
+            # Wait for all ranks, since one that had exited would be missing if the others had to roll back.
             engine_of(global_process_set).run(Agreement("return from hvd.elastic.run", {}))
             return result
         except HorovodInternalError as error:
@@ -236,11 +240,11 @@ def _see_through(train: Callable[[], Any], state: State, reset: Callable[[], obj
             is_reset, loss = True, str(error)
         except HostsUpdatedInterrupt:
             is_reset, loss = True, None
-            saves.missed = 0  # this rank goes on from its present state
+            commit_tracker.missed = 0  # This rank goes on from its present state, so it has missed no commit.
 
 
 def _roll_back(state: State, loss: str, has_roots_state: bool) -> None:
     if session.current().placement.rank == 0:
         text = "going back to the last commit" if has_roots_state else _UNSYNCED
-        print(f"Roundel: {text}, since {loss}", file=sys.stderr, flush=True)
+        _log.warning("%s, since %s", text, loss)
     state.restore()

@@ -1,4 +1,4 @@
-"""Horovod's reductions in terms of a transport's: averages, scale factors and awkward dtypes."""
+"""Building Horovod's reductions from a transport's. It adds averages, scale factors, complex numbers and Adasum."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from horovod._core.ops.adasum import adasum
-from horovod._core.transport import Communicator, Mover, ReduceOp, Transport, move_one
+from horovod._core.transport import CPU, Communicator, ReduceOp, Transport, move_one
 from horovod._errors import ArgumentError, TensorTypeError
 
+_AVERAGE, _ADASUM = ReduceOp.Average, ReduceOp.Adasum  # Looking up a member of an enum is slow.
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _NUMBERS = _FLOATS | {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _COMPLEX = {torch.complex64, torch.complex128}
@@ -26,12 +27,15 @@ _DTYPES_OF = {
     ReduceOp.Product: _NUMBERS,
 }
 
-# source, target, op, divisor, and the real numbers in each of the caller's elements
+# The arguments are the source, the target, the op, the divisor, and the number of real values in each of the caller's
+# elements, which is 2 for a complex tensor.
 Collective = Callable[[torch.Tensor, torch.Tensor, ReduceOp, float, int], None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Reduction:
+    """An op with its scale factors."""
+
     op: ReduceOp
     prescale: float = 1.0
     postscale: float = 1.0
@@ -42,17 +46,18 @@ class Reduction:
 
     @functools.cached_property
     def fold(self) -> ReduceOp:
+        """The op that the transport applies. An average is a sum that is then divided."""
         return ReduceOp.Sum if self.op == ReduceOp.Average else self.op
 
     @functools.cached_property
     def direct_dtypes(self) -> set[torch.dtype]:
-        """Those for which the whole reduction is a fold and a division."""
+        """The dtypes that a transport can reduce as they are, with no scaling or conversion before or after."""
         if self.prescale != 1 or self.postscale != 1 or self.op == ReduceOp.Adasum:
             return set()
         return _FLOATS if self.op == ReduceOp.Average else _DTYPES_OF[self.op] - _COMPLEX
 
     def divisor(self, size: int) -> int:
-        return size if self.op == ReduceOp.Average else 1
+        return size if self.op == _AVERAGE else 1
 
     def check(self, tensors: Sequence[torch.Tensor], what: str) -> None:
         for tensor in tensors:
@@ -63,7 +68,7 @@ class Reduction:
                 )
 
     def neutral(self, dtype: torch.dtype) -> float:
-        """The value that leaves a result as it is."""
+        """The identity element, which a rank can contribute without changing the result."""
         if self.op not in (ReduceOp.Min, ReduceOp.Max):
             return int(self.op == ReduceOp.Product)
         if dtype == torch.bool:
@@ -75,12 +80,14 @@ class Reduction:
     def allreduce(
         self, communicator: Communicator, sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]
     ) -> None:
-        transport = communicator.transport(sources[0].device)
+        """Reduce tensors of one device into `targets`, which may be `sources`. Call it from inside an operation."""
+        is_cpu = sources[0].is_cpu
+        transport = communicator.transport(CPU if is_cpu else sources[0].device)
         move = functools.partial(self._allreduce_flat, transport)
-        if self.op == ReduceOp.Adasum:  # its weights are per tensor, so tensors cannot be fused
+        if self.op == _ADASUM:  # Adasum's weights are per tensor, so tensors cannot be fused.
             for source, target in zip(sources, targets, strict=True):
                 move_one(move, source, target)
-        elif sources[0].is_cpu or not all(source.dtype in self.direct_dtypes for source in sources):
+        elif is_cpu or not all(source.dtype in self.direct_dtypes for source in sources):
             communicator.fuser.move_all(transport, move, sources, targets)
         else:
             fold, divisor = self.fold, self.divisor(transport.size)
@@ -89,29 +96,30 @@ class Reduction:
             )
 
     def _allreduce_flat(self, transport: Transport, source: torch.Tensor, target: torch.Tensor) -> None:
-        def collective(source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float, _: int) -> None:
-            if op == ReduceOp.Adasum:
-                adasum(transport, source, target)
-            else:
-                transport.allreduce(source, target, op, divisor)
-
-        if source.numel():
-            self._apply(collective, transport.size, source, target)
+        if not source.numel():
+            return
+        if source.dtype in self.direct_dtypes:
+            transport.allreduce(source, target, self.fold, self.divisor(transport.size))
+        else:
+            self._scale_around(functools.partial(_allreduce_or_adasum, transport), transport.size, source, target)
 
     def reducescatter(
-        self, transport: Mover, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]
+        self, transport: Transport, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]
     ) -> None:
         def collective(source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float, width: int) -> None:
             transport.reducescatter(source, target, [count * width for count in counts], op, divisor)
 
-        if source.numel():
-            self._apply(collective, transport.size, source, target)
-
-    def _apply(self, collective: Collective, size: int, source: torch.Tensor, target: torch.Tensor) -> None:
-        divisor = self.divisor(size)
+        if not source.numel():
+            return
         if source.dtype in self.direct_dtypes:
-            collective(source, target, self.fold, divisor, 1)
-        elif source.is_floating_point() or source.is_complex():
+            collective(source, target, self.fold, self.divisor(transport.size), 1)
+        else:
+            self._scale_around(collective, transport.size, source, target)
+
+    def _scale_around(self, collective: Collective, size: int, source: torch.Tensor, target: torch.Tensor) -> None:
+        """Run `collective` on a tensor whose dtype is not direct, and scale or convert it before and after."""
+        divisor = self.divisor(size)
+        if source.is_floating_point() or source.is_complex():
             width = 1 + source.is_complex()
             if width == 2:
                 source, target = (torch.view_as_real(each).view(-1) for each in (source, target))
@@ -131,6 +139,15 @@ class Reduction:
                 target.copy_((total.double() * self.postscale / divisor).long())
 
 
+def _allreduce_or_adasum(
+    transport: Transport, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float, _: int
+) -> None:
+    if op == _ADASUM:
+        adasum(transport, source, target)
+    else:
+        transport.allreduce(source, target, op, divisor)
+
+
 @functools.lru_cache(maxsize=256)
 def _reduction(op: int, prescale: float, postscale: float) -> Reduction:
     if not (math.isfinite(prescale) and math.isfinite(postscale)):
@@ -148,8 +165,12 @@ def reduction_of(op: Any, prescale: Any = 1.0, postscale: Any = 1.0) -> Reductio
         ) from None
 
 
+def reduction_facts(spec: tuple[int, float, float]) -> dict[str, str]:
+    return {"the op": ReduceOp(spec[0]).name, "prescale_factor": str(spec[1]), "postscale_factor": str(spec[2])}
+
+
 def choose_op(op: Any, average: bool | None) -> Any:
-    """Settle between `op` and the older `average` keyword."""
+    """Return the op that the caller chose, with either `op` or the older `average` keyword."""
     if average is None:
         return ReduceOp.Average if op is None else op
     if op is not None:

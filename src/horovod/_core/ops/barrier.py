@@ -1,0 +1,70 @@
+"""Collectives that are complete once they are matched: the barrier, and barriers that carry a few values."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from horovod._control import STRICT
+from horovod._core.engine import Operation
+from horovod._core.transport import Communicator
+
+
+class Barrier(Operation):
+    kind = "barrier"
+
+    def execute(self, communicator: Communicator, details: dict[int, Any]) -> None:
+        """There is nothing to do, since matching the request showed that every rank has arrived."""
+
+
+class Agreement(Barrier):
+    """A barrier that fails unless all ranks state the same facts."""
+
+    rule = STRICT
+
+    def __init__(self, kind: str, facts: dict[str, str]) -> None:
+        self.kind, self.spec = kind, tuple(facts.items())
+
+    @classmethod
+    def facts(cls, spec: Any) -> dict[str, str]:
+        return dict(spec)
+
+
+class AnnounceProcessSet(Barrier):
+    """Makes the global set order its kernel launches against other sets', from the same operation on every rank."""
+
+    kind = "add_process_set"
+    name = "connect"
+
+    def execute(self, communicator: Communicator, details: dict[int, Any]) -> None:
+        communicator.devices.orders_launches = True
+
+
+@dataclasses.dataclass
+class _CommitTracker:
+    """How this rank's elastic commits compare with those of the other ranks."""
+
+    is_unannounced: bool = False  # This rank has committed, and will say so in its next HostUpdateCheck.
+    missed: int = 0  # the commits that others have made since this rank's last, while it waited in join()
+
+
+commit_tracker = _CommitTracker()
+
+
+class HostUpdateCheck(Operation):
+    """The barrier that follows each commit of an elastic job.
+
+    Its result is true if any rank has heard that workers are to be added or removed, and all are ready for a reset.
+    """
+
+    kind = "check_host_updates"
+
+    def __init__(self, has_heard: bool, is_ready: bool) -> None:
+        self.detail, commit_tracker.is_unannounced = (has_heard, is_ready, commit_tracker.is_unannounced), False
+
+    def execute(self, communicator: Communicator, details: dict[int, Any]) -> bool:
+        have_heard, are_ready, have_saved = zip(*details.values(), strict=True)
+        is_reset_due = any(have_heard) and all(are_ready)  # The other ranks save their state before a reset.
+        if communicator.rank not in details and (is_reset_due or any(have_saved)):
+            commit_tracker.missed += 1
+        return is_reset_due

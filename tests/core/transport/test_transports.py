@@ -1,0 +1,100 @@
+import contextlib
+import os
+import socket
+import time
+from unittest import mock
+
+import psutil
+import torch
+
+import horovod.torch as hvd
+from horovod._control.rpc.addresses import is_loopback
+from horovod._core.runtime.process_sets import engine_of
+from horovod._core.transport.cuda.nccl import private_store
+from horovod._core.transport.cuda.staged import Staged
+from horovod._core.transport.gloo import Gloo
+from horovod._core.transport.hierarchical import Hierarchical
+from ranks import GLOO2, HOSTS3, SHM2, on_ranks
+
+
+def communicator():
+    return engine_of(hvd.global_process_set).communicator
+
+
+def listening():
+    return [each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
+
+
+@on_ranks(HOSTS3)
+def test_hosts_are_told_apart_by_their_memory_and_a_long_sum_is_pipelined():
+    assert isinstance(communicator().transport(torch.device("cpu")), Hierarchical)
+    ramp = torch.arange(3_000_001, dtype=torch.float64)
+    assert torch.equal(hvd.allreduce(ramp + 3 * hvd.rank()), ramp + 3)
+    assert torch.equal(hvd.broadcast(ramp + hvd.rank(), 2), ramp + 2)
+
+
+@on_ranks(GLOO2)
+def test_two_ranks_that_both_fill_their_sockets_go_on():
+    rounds = communicator().control
+    (link,) = rounds._links.values()
+    for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+        link.socket.setsockopt(socket.SOL_SOCKET, option, 2**16)
+    messages = [bytes([rank]) * 2**22 for rank in range(2)]
+    assert rounds.exchange(messages[hvd.rank()]) == messages
+    hvd.shutdown()
+    hvd.init()  # so that later tests have the usual buffers
+
+
+@on_ranks(GLOO2)
+def test_init_returns_only_once_every_rank_has_connected(tmp_path):
+    rank, connect = hvd.rank(), Gloo._connect
+
+    def connect_slowly(gloo):
+        group = connect(gloo)
+        time.sleep(0.3 * rank)
+        (tmp_path / f"connected{rank}").touch()
+        return group
+
+    hvd.shutdown()
+    with mock.patch.object(Gloo, "_connect", connect_slowly):
+        hvd.init()
+    assert (tmp_path / f"connected{1 - rank}").exists()
+
+
+@on_ranks(SHM2)
+def test_staging_gives_the_same_results():
+    """With the CPU at both ends, so that it runs without a GPU."""
+    cpu, me = torch.device("cpu"), hvd.rank()
+    hvd.barrier()
+    staged = Staged(communicator().transport(cpu), cpu)
+    mine, results = torch.tensor([1.0, 2.0]) + 10 * me, [torch.empty(length) for length in (2, 3, 2, 1)]
+    staged.allreduce(mine, results[0], hvd.Sum, 2)
+    staged.allgather(mine[: 1 + me], results[1], [1, 2])
+    staged.alltoall(mine, results[2], [[1, 1], [1, 1]])
+    staged.reducescatter(mine, results[3], [1, 1], hvd.Max)
+    staged.broadcast(mine, 1)
+    assert [each.tolist() for each in (*results, mine)] == [[6, 7], [1, 11, 12], [1 + me, 11 + me], [11 + me], [11, 12]]
+
+
+@on_ranks(SHM2)
+def test_the_store_for_nccl_connects_the_ranks_on_their_own_address():
+    store = private_store(communicator()._rendezvous.among([0, 1], "test"))
+    store.set(str(hvd.rank()), f"from {hvd.rank()}")
+    assert store.get(str(1 - hvd.rank())).decode() == f"from {1 - hvd.rank()}"
+    assert all(is_loopback(address.ip) for address in listening())
+    hvd.barrier()
+
+
+@on_ranks(GLOO2, HOSTS3)
+def test_strangers_at_every_port_neither_end_nor_stall_the_job():
+    addresses = [address for each in hvd.allgather_object(listening()) for address in each]
+    host, port = os.environ["ROUNDEL_COORDINATOR"].split(":")
+    assert addresses and all(is_loopback(address.ip) for address in addresses)
+    with contextlib.ExitStack() as stack:
+        for address in [*addresses, (host, int(port))]:
+            for words in (b"", b"x", b"GET / HTTP/1.0\r\n\r\n", bytes(64), b"\xff" * 4096):
+                stack.enter_context(socket.create_connection(address)).sendall(words)
+            socket.create_connection(address).close()
+        for _ in range(20):
+            assert hvd.allreduce(torch.ones(9999), op=hvd.Sum)[0] == hvd.size()
+    assert hvd.allreduce(torch.ones(9999), op=hvd.Sum)[0] == hvd.size()
