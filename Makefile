@@ -48,6 +48,7 @@ lint: $(STAMP)
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
+	"$(BIN)/lint-imports" --no-cache
 
 bench: $(STAMP)
 	"$(BIN)/python" benchmarks/compare.py $(ARGS)

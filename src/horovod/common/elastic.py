@@ -110,19 +110,24 @@ class State:
 
 
 class ObjectState(State):
-    """Plain Python values, each an attribute named by its keyword. A restore or a sync replaces them with copies."""
+    """Plain Python values, each an attribute named by its keyword.
+
+    A restore or a sync writes into a list, dict or set that the state was made with, since the script may still hold
+    it. It replaces any other value with a copy.
+    """
 
     def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int], **kwargs: Any) -> None:
         super().__init__(bcast_object, get_rank)
         self._refuse_taken_names(kwargs)
         self._saved_state = self._copy(kwargs)
         self._assign(kwargs)
+        self._containers = {name: value for name, value in kwargs.items() if isinstance(value, list | dict | set)}
 
     def save(self) -> None:
         self._saved_state = self._copy(self._present_values())
 
     def restore(self) -> None:
-        self._assign(self._copy(self._saved_state))
+        self._write(self._copy(self._saved_state))
 
     def sync(self) -> None:
         if elastic.is_awaiting_sync():  # `run` will sync it together with the other ranks.
@@ -133,10 +138,19 @@ class ObjectState(State):
 
     def _broadcast(self) -> None:
         if self._saved_state:
-            self._assign(self._bcast_object(self._present_values()))
+            self._write(self._bcast_object(self._present_values()))
 
     def _present_values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._saved_state}
+
+    def _write(self, values: dict[str, Any]) -> None:
+        values = dict(values)
+        for name, held in self._containers.items():
+            if held is getattr(self, name) and held is not values[name] and type(held) is type(values[name]):
+                held.clear()
+                (held.extend if isinstance(held, list) else held.update)(values[name])
+                values[name] = held
+        self._assign(values)
 
     def _assign(self, values: dict[str, Any]) -> None:
         for name, value in values.items():

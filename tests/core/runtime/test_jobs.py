@@ -72,3 +72,31 @@ def test_a_peer_that_never_calls_init_is_an_error(tmp_path):
 def test_a_bad_setting_is_named(tmp_path):
     code, output = run_script(tmp_path, "hvd.init()", ranks=0, ROUNDEL_TRANSPORT="pigeon")
     assert code == 1 and "ROUNDEL_TRANSPORT is 'pigeon'; set it to auto or gloo" in output
+
+
+def test_a_workers_children_leave_its_rank_alone(tmp_path):
+    (tmp_path / "child.py").write_text(
+        "import horovod.torch as hvd, torch\nhvd.init()\n"
+        "print('alone', hvd.size(), hvd.allreduce(torch.ones(1)).item())\n"
+    )
+    body = """
+        import multiprocessing, subprocess
+        hvd.init()
+
+        def load():
+            try:
+                hvd.barrier()
+            except ValueError as error:
+                print("loader of rank", hvd.rank(), "of", hvd.size(), error)
+
+        if __name__ == "__main__":
+            if hvd.rank() == 0:
+                subprocess.run([sys.executable, "child.py"], check=True)
+            else:
+                (loader := multiprocessing.get_context("spawn").Process(target=load)).start()
+                loader.join()
+            print("total", hvd.allreduce(torch.ones(1), op=hvd.Sum).item())
+    """
+    code, output = run_script(tmp_path, body)
+    assert code == 0 and output.count("total 2.0") == 2 and "loader of rank 1 of 2" in output, output
+    assert "alone 1 1.0" in output and "rank 0 started this process" in output, output

@@ -81,7 +81,7 @@ def _likely_fix(members: Sequence[WorkerState], stuck: Collection[int]) -> str:
     waits = {rank: members[rank].status.waits[0] for rank in stuck}
     training = {rank for rank, wait in waits.items() if shadows_others(wait.rule) and wait.rule != JOIN}
     if any(wait.rule == JOIN for wait in waits.values()):
-        return "hvd.join() stands in for the global process set only. Finish the other sets' collectives before it."
+        return "hvd.join() covers the global process set only. Finish the other sets' collectives before it."
     if len({wait.group for wait in waits.values()}) > 1:
         return "Ranks that share several process sets must use them in the same order."
     conditional = "a collective under a condition such as `if hvd.rank() == 0`"

@@ -1,6 +1,7 @@
 """How the ranks of a job find each other, under each launcher."""
 
 from horovod._core.bootstrap import mpi
+from horovod._core.bootstrap.child_processes import hold_rank, is_multiprocessing_child, parents_placement
 from horovod._core.bootstrap.embedded_coordinator import report_connected
 from horovod._core.bootstrap.membership import Membership, meet, meet_next_generation, own_host
 from horovod._core.bootstrap.mpi import is_communicator

@@ -70,7 +70,7 @@ def explain(mismatch: Mismatch, operation: Operation, ranks: Sequence[int]) -> M
     if mismatch.joined:
         return MismatchError(
             f"{operation.describe()} cannot run while {name_ranks(ranks[at] for at in mismatch.joined)} waits in "
-            f"join(), which stands in for allreduce and barrier only. Move the {operation.kind} after join()."
+            f"join(), which takes part in allreduce and barrier only. Move the {operation.kind} after join()."
         )
     one_kind = len({key for key, _ in mismatch.sides}) == 1
     sides = [

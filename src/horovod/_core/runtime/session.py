@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -12,8 +13,18 @@ from collections.abc import Iterable
 from typing import Any
 
 from horovod import _logging
+from horovod._control import Placement
 from horovod._control.health import StallLimits, error_report
-from horovod._core.bootstrap import Membership, meet, meet_next_generation, mpi, own_host
+from horovod._core.bootstrap import (
+    Membership,
+    hold_rank,
+    is_multiprocessing_child,
+    meet,
+    meet_next_generation,
+    mpi,
+    own_host,
+    parents_placement,
+)
 from horovod._core.diagnostics import Timeline, watchdog_of
 from horovod._core.ops import Agreement, commit_tracker
 from horovod._core.runtime import process_sets
@@ -75,7 +86,16 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
                 )
             process_sets = None
         settings = Settings.from_environment()
-        _begin(Session(settings, meet(comm, settings)))
+        if (parent := parents_placement()) is None:
+            _begin(Session(settings, meet(comm, settings)))
+        elif is_multiprocessing_child():  # Like a forked one, it may ask for its rank, and runs no collectives.
+            _begin_as_loader(settings, parent)
+            return
+        else:
+            _log.warning(
+                "rank %d started this process, so hvd.init() makes it a job of its own, of size 1", parent.rank
+            )
+            _begin(Session(settings := dataclasses.replace(settings, timeline=None), Membership()))
         try:
             # In Horovod, DYNAMIC means that only start_timeline() starts it.
             if settings.timeline not in (None, "DYNAMIC"):
@@ -93,6 +113,11 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
         _log.info("rank %d of %d is initialized on %s", current().placement.rank, current().placement.size, own_host())
 
 
+def _begin_as_loader(settings: Settings, parent: Placement) -> None:
+    _begin(Session(settings, Membership(parent)))
+    global_process_set.ranks, process_sets.is_fork = list(range(parent.size)), True
+
+
 def _add_global_set() -> None:
     try:
         current().sets.add(global_process_set)
@@ -107,6 +132,7 @@ def _begin(session: Session | None) -> None:
     global _session, was_in_first_generation
     _session = session
     was_in_first_generation |= session is not None and session.membership.generation == 0
+    hold_rank(session.placement if session and session.membership.client else None)
     process_sets.own_rank = session.placement.rank if session else None
     is_provisional = session is not None and session.membership.is_provisional
     process_sets.join_job = functools.partial(renew, has_state=False) if is_provisional else None

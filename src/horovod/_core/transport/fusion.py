@@ -234,6 +234,10 @@ class FusionGroup:
 
 def _copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     """The multi-tensor copy has no CUDA kernel for some dtypes, such as uint32 and float8. Those go as integers."""
-    if (dtype := targets[0].dtype) not in _COPIED_AS_THEY_ARE and not dtype.is_complex:
+    if (dtype := targets[0].dtype).is_complex or any(map(torch.Tensor.is_neg, targets)):
+        for target, source in zip(targets, sources, strict=True):  # nor can it write through a lazy conjugation
+            target.copy_(source)
+        return
+    if dtype not in _COPIED_AS_THEY_ARE:
         targets, sources = ([each.view(_INTEGERS[dtype.itemsize]) for each in side] for side in (targets, sources))
     copy_each(targets, sources)

@@ -97,8 +97,12 @@ class GradientStepper(Stepper):
         refuse_dtensors(parameters)
         removed = set(self._parameter_ids).difference(ids)
         self.names = {parameter: name for parameter, name in self.names.items() if id(parameter) not in removed}
+        taken = set(self.names.values())
         for position, parameter in enumerate(parameters):
-            self.names.setdefault(parameter, f"parameter {position}")
+            name = f"parameter {position}"
+            while name in taken and parameter not in self.names:
+                name += "'"
+            self.names.setdefault(parameter, name)
         # They are sorted by name, since a script may list them in another order on each rank, as from a set.
         named = sorted(((self.names[parameter], parameter) for parameter in parameters), key=lambda pair: pair[0])
         self._tracker.registry.adopt(self._tracked, named, is_copy)

@@ -36,7 +36,8 @@ class TorchState(ObjectState):
     """Everything that training must agree on, each an attribute named by its keyword.
 
     Models, optimizers, samplers, parameters, and whatever else has a state_dict() or a registered handler are
-    changed in place. Other values are replaced with copies, so reach them through the state.
+    changed in place, as are the lists, dicts and sets that it was made with. Other values are replaced with copies,
+    so reach them through the state.
     """
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
