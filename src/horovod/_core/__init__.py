@@ -1,4 +1,7 @@
-"""Collectives between ranks, for any framework. Code outside this package uses only the names below."""
+"""Collectives between ranks, for any framework. Code outside this package uses only the names below, and `exports`.
+
+Each layer uses only those after it, through their `__init__`: runtime, bootstrap, diagnostics, ops, engine, transport.
+"""
 
 from horovod._core.diagnostics import user_line
 from horovod._core.engine import Engine, Key, Operation, Steps, differences, tracing, uncompiled
@@ -16,10 +19,9 @@ from horovod._core.ops import (
     Reduction,
     SparseAllreduce,
     choose_op,
-    express,
+    commit_tracker,
     overlaps_itself,
     reduction_of,
-    saves,
     sum_sparse,
     usable,
 )
@@ -30,6 +32,7 @@ from horovod._core.runtime import (
     basics,
     elastic,
     engine_of,
+    find_process_set,
     global_process_set,
     is_initialized,
     objects,
@@ -41,9 +44,9 @@ from horovod._core.runtime import (
     size,
 )
 from horovod._core.transport import (
+    FUSE_BELOW,
     Communicator,
     HostCopy,
-    Mover,
     ReduceOp,
     StreamOrder,
     WriterStreams,
@@ -52,5 +55,3 @@ from horovod._core.transport import (
     order_for,
     refuse_capture,
 )
-
-FUSE_BELOW = Mover.fuse_below

@@ -1,4 +1,8 @@
-"""Where rank 0 leaves its invitation for the other ranks. No call here waits for another rank."""
+"""The stores through which ranks meet.
+
+A BootstrapStore holds one text, rank 0's ConnectInfo, and none of its calls waits for another rank. Once the ranks have
+reached the coordinator, they use the CoordinatorStore for everything else.
+"""
 
 from __future__ import annotations
 
@@ -8,27 +12,29 @@ import hashlib
 import os
 import socket
 import tempfile
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch.distributed as dist
 
+from horovod._control.rpc import Client
+from horovod._core.transport import Store
 from horovod._errors import ArgumentError
 
-_STORE_KEY = "roundel/invitation"
+_STORE_KEY = "roundel/connect_info"
 _STORE_SECONDS = 5
 
 
-class Mailbox(Protocol):
+class BootstrapStore(Protocol):
     def put(self, text: str) -> None: ...
 
     def get(self) -> str:
-        """Raises LookupError, saying where it looked, while there is nothing."""
+        """Return the text. While there is none, raise a LookupError that says where it was looked for."""
 
     def clear(self) -> None: ...
 
 
-class PrivateFile:
+class FileStore:
     """A file that only this user can read, in each of `folders`. It is enough that the ranks share one."""
 
     def __init__(self, folders: Sequence[str], job: str, advice: str) -> None:
@@ -52,7 +58,8 @@ class PrivateFile:
     def get(self) -> str:
         for path in self._paths:
             with contextlib.suppress(OSError):
-                os.close(os.open(os.path.dirname(path), os.O_RDONLY))  # makes NFS forget that the file was missing
+                # This makes NFS forget that the file was missing.
+                os.close(os.open(os.path.dirname(path), os.O_RDONLY))
                 with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
                     if os.fstat(file.fileno()).st_uid == os.getuid():
                         return file.read()
@@ -64,7 +71,7 @@ class PrivateFile:
                 os.unlink(path)
 
 
-class Store:
+class TcpStore:
     """A key in a PyTorch TCPStore. Rank 0 serves it, unless torchrun's agent does."""
 
     def __init__(self, host: str, port: int, is_served: bool = False) -> None:
@@ -91,7 +98,7 @@ class Store:
         place = f"the store at {self._host}:{self._port}"
         try:
             if self._store is None:
-                # PyTorch's own retries are noisy, and deaf to Ctrl-C.
+                # Probe the port first, because PyTorch's own retries print warnings and ignore Ctrl-C.
                 socket.create_connection((self._host, self._port), _STORE_SECONDS).close()
                 self._store = self._open(serve=False)
             if self._store.check([_STORE_KEY]) and (text := self._store.get(_STORE_KEY)):
@@ -99,9 +106,27 @@ class Store:
         except (OSError, RuntimeError) as error:
             self._store = None
             raise LookupError(f"{place}, which must be rank 0's host, does not answer: {error}") from None
-        raise LookupError(f"it has left no word in {place}")
+        raise LookupError(f"it has written nothing to {place}")
 
     def clear(self) -> None:
         if self._store is not None:
-            with contextlib.suppress(RuntimeError):  # the agent has gone
+            with contextlib.suppress(RuntimeError):  # torchrun's agent may have exited.
                 self._store.set(_STORE_KEY, "")
+
+
+class CoordinatorStore(Store):
+    """The coordinator's key-value store, through which the transports of each process set connect."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self.worker, self.address = client.worker, client.address
+        self.job, self.secret = client.credentials.job, client.credentials.secret
+
+    def set(self, key: str, value: Any) -> None:
+        self._client.tell("post", key=key, value=value)
+
+    def get(self, key: str, keep_waiting: Callable[[], None]) -> Any:
+        return self._client.ask("read", keep_waiting, key=key)
+
+    def gather(self, key: str, workers: Sequence[int], value: Any, keep_waiting: Callable[[], None]) -> list[Any]:
+        return list(self._client.ask("gather", keep_waiting, key=key, workers=list(workers), value=value))

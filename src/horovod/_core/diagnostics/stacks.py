@@ -1,4 +1,4 @@
-"""Where in the user's code a thread is."""
+"""Finding the line of the user's code that a thread is running."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import gc
 import os
 import sys
 import sysconfig
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from horovod._core.engine import Engine
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _USER, _LIBRARY, _OURS = range(3)
 _JOINING = {"_wait_for_tstate_lock", "join", "_shutdown"}
@@ -28,7 +29,7 @@ def _owner(path: str) -> int:
 
 
 def locate(*stacks: FrameType | None) -> str:
-    """The innermost `file:line` of the user's in the first stack that has one, or else a library's."""
+    """Return the innermost `file:line` of user code in the first stack that has any, or else a library's line."""
     fallback = ""
     for frame in stacks:
         while frame is not None:
@@ -57,7 +58,7 @@ def is_delegating(frame: FrameType, is_native_thread_blocked: bool) -> bool:
 
 
 def is_native(frame: FrameType) -> bool:
-    """Whether a library's own thread, and no Python thread, runs this stack."""
+    """Whether this stack runs on a thread that a native library started, and not on a Python thread."""
     while frame.f_back is not None:
         frame = frame.f_back
     return frame.f_code.co_name not in ("_bootstrap", "<module>", "_run_module_as_main")
@@ -71,7 +72,7 @@ def user_line() -> str:
 
 
 def current_frames() -> dict[int, Any]:
-    """Before Python 3.12, a collection inside this call can deadlock with a thread that starts or ends."""
+    """Before Python 3.12, a garbage collection inside this call can deadlock with a thread that starts or ends."""
     if sys.version_info >= (3, 12) or not gc.isenabled():
         return sys._current_frames()
     gc.disable()

@@ -1,0 +1,146 @@
+"""The base class of the collectives on tensors, with its checks of the caller's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from horovod._core.engine import Operation
+from horovod._core.transport import Communicator, StreamOrder, Transport
+from horovod._errors import ArgumentError, TensorTypeError
+
+Form = tuple[str, str, tuple[int, ...]]  # a tensor's dtype, type of device and shape, as plain values
+
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items() if "qint" not in name and "quint" not in name}
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+class TensorOperation(Operation):
+    """A collective on a list of tensors, whose result is also a list. A single tensor is a list of one."""
+
+    sources: list[torch.Tensor]
+
+    def _set_sources(self, tensors: Sequence[Any], name: str | None, in_place: bool = False) -> str:
+        """Check and keep the caller's tensors and name. Return the words that name this operation in an error."""
+        if name is not None and type(name) is not str:
+            if not isinstance(name, str):
+                raise ArgumentError(f"{self.kind} needs a string as its name, and got {name!r}.")
+            name = "".join(name)
+        self.name = name or None
+        what = f"{self.kind} '{name}'" if name else self.kind
+        self.sources = sources = sources_of(tensors, what, in_place)
+        if sources[0].is_cuda:
+            self.order = StreamOrder.after_current([sources[0].device], sources)
+        return what
+
+    def _set_targets(self, in_place: bool, what: str) -> None:
+        """Allocate the result tensors. This happens on the caller's thread, so that they belong to its stream."""
+        self.targets = targets_for(self.sources, in_place, what)
+        if self.order is not None and not in_place:
+            self.order = StreamOrder.after_current([self.sources[0].device], [*self.sources, *self.targets])
+
+    def _payload(self, communicator: Communicator, shares: Sequence[int] = ()) -> bytes | None:
+        """Return the source's bytes if they can go with the request. See [Note: Inline payloads].
+
+        If `shares` gives the number of rows meant for each rank, this rank's own rows are left out.
+        """
+        first, start, stop = self.sources[0], 0, 0
+        if len(self.sources) != 1 or not first.is_cpu:
+            return None
+        if shares and first.nbytes:
+            row_bytes = first.nbytes // len(first)
+            start = sum(shares[: communicator.rank]) * row_bytes
+            stop = start + shares[communicator.rank] * row_bytes
+        return communicator.inline.payload_of(first, start, stop)
+
+    def _transport(self, communicator: Communicator, payloads: Sequence[Any]) -> Transport:
+        """Use the inline payloads if every rank sent one, and otherwise the transport of the tensors' device."""
+        if None in payloads:
+            return communicator.transport(self.sources[0].device)
+        return communicator.inline.holding(payloads)
+
+    def _refuse_scalars(self, what: str) -> None:
+        if any(source.ndim == 0 for source in self.sources):
+            raise ArgumentError(f"{what} splits along the first dimension, which a scalar lacks. Use reshape(1).")
+
+    def _row_forms(self) -> tuple[Any, ...]:
+        return tuple((dtype, device, shape[1:]) for dtype, device, shape in map(form_of, self.sources))
+
+
+def usable(tensor: Any, what: str, in_place: bool = False) -> torch.Tensor:
+    """Return an alias of `tensor` that any thread may read and write, outside autograd."""
+    if type(tensor) not in _ORDINARY or tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
+        _refuse_unless_dense(tensor, what)
+    if tensor.is_nested or tensor.dtype not in _DTYPE_NAMES:
+        raise TensorTypeError(f"{what} got a {'nested' if tensor.is_nested else 'quantized'} tensor; pass a plain one.")
+    if not tensor.data_ptr() and tensor.numel():
+        if in_place or not tensor.untyped_storage().nbytes():
+            raise TensorTypeError(f"{what} got a tensor that holds no memory. If it is a gradient, pass its clone().")
+        tensor = tensor.clone()  # Autograd may represent zeros by a tensor without memory.
+    if tensor.is_inference():
+        with torch.inference_mode(False):
+            alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+            return alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _refuse_unless_dense(tensor: Any, what: str) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TensorTypeError(
+            f"{what} needs a torch.Tensor, not {type(tensor).__name__}. Convert it with torch.as_tensor(), "
+            "or use broadcast_object() or allgather_object()."
+        )
+    if tensor.layout is not torch.strided:
+        raise TensorTypeError(
+            f"{what} needs a dense tensor, and got layout {tensor.layout}. "
+            "Call to_dense() on it, or use sparse_allreduce_async()."
+        )
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise TensorTypeError(f"{what} got a tensor on device '{tensor.device}'. Move it to the CPU or a CUDA device.")
+    if torch.nn.parameter.is_lazy(tensor):
+        raise TensorTypeError(f"{what} got a lazy parameter. Run one batch through the model first.")
+    if tensor.numel() and not tensor.data_ptr():
+        raise TensorTypeError(f"{what} got a {type(tensor).__name__}, which holds no memory; pass a plain tensor.")
+
+
+def sources_of(tensors: Sequence[Any], what: str, in_place: bool) -> list[torch.Tensor]:
+    sources = [usable(tensor, what, in_place) for tensor in tensors]
+    if len(sources) != 1 and len({source.device for source in sources}) != 1:
+        devices = " and ".join(sorted({str(source.device) for source in sources})) or "an empty list"
+        raise ArgumentError(f"{what} needs one or more tensors, all on one device, and got {devices}.")
+    return sources
+
+
+def targets_for(sources: list[torch.Tensor], in_place: bool, what: str) -> list[torch.Tensor]:
+    if in_place:
+        for source in sources:
+            if not source.is_contiguous() and overlaps_itself(source):
+                raise ArgumentError(f"{what} cannot write into an expanded tensor. Pass its clone().")
+        return sources
+    if torch.is_inference_mode_enabled():  # Another thread, which is not in inference mode, may have to fill them.
+        with torch.inference_mode(False):
+            return targets_for(sources, in_place, what)
+    return [torch.empty_like(source) for source in sources]
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    return any(stride == 0 and length > 1 for stride, length in zip(tensor.stride(), tensor.shape, strict=True))
+
+
+def form_of(tensor: torch.Tensor) -> Form:
+    return _DTYPE_NAMES[tensor.dtype], "cpu" if tensor.is_cpu else "cuda", (*tensor.shape,)
+
+
+def form_facts(forms: Sequence[Form], labels: Sequence[str] = (), shape_label: str = "shape") -> dict[str, str]:
+    facts = {"the number of tensors": str(len(forms))}
+    for at, (dtype, device, shape) in enumerate(forms):
+        whose = f" of {labels[at]!r}" if labels else f" of tensor {at}" if len(forms) > 1 else ""
+        facts |= {
+            f"the {shape_label}{whose}": str(list(shape)),
+            f"the dtype{whose}": dtype,
+            f"the device{whose}": device,
+        }
+    return facts

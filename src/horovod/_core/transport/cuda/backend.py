@@ -1,0 +1,163 @@
+"""The device backend for CUDA tensors. It picks their transport, and tracks the operations that the GPU still runs."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import cuda
+
+from horovod._control import name_ranks
+from horovod._core.transport.base import Transport
+from horovod._core.transport.cuda import driver, nccl, nccl_settings
+from horovod._core.transport.cuda.launch_order import LaunchTurn
+from horovod._core.transport.cuda.staged import Staged
+from horovod._core.transport.devices import DeviceBackend, Launch
+from horovod._core.transport.rendezvous import Rendezvous
+from horovod._errors import ArgumentError
+
+_log = logging.getLogger(__name__)
+_CPU = torch.device("cpu")
+_POLL_SECONDS = 1e-4
+_has_announced_staging = False
+
+
+def reason_to_stage(gpus: list[str | None], ranks: list[int], choice: str) -> str | None:
+    """Return why NCCL cannot be used, or None if it can.
+
+    `gpus` identifies each rank's GPU, and has None for a rank whose PyTorch has no NCCL.
+    """
+    if choice == "gloo":
+        return "ROUNDEL_TRANSPORT is gloo"
+    if lacking := [rank for rank, gpu in zip(ranks, gpus, strict=True) if gpu is None]:
+        return f"PyTorch has no NCCL on {name_ranks(lacking)}"
+    most_used, users = collections.Counter(gpus).most_common(1)[0]
+    if users > 1 and choice != "nccl":
+        sharers = name_ranks(rank for rank, gpu in zip(ranks, gpus, strict=True) if gpu == most_used)
+        return (
+            f"{sharers} share a GPU. Give each rank its own with torch.cuda.set_device(hvd.local_rank()), "
+            "or set ROUNDEL_TRANSPORT=nccl to use NCCL all the same"
+        )
+    return None
+
+
+class CudaBackend(DeviceBackend):
+    """Connects at the first operation on CUDA tensors. Without NCCL, it copies tensors to the CPU's transport."""
+
+    def __init__(
+        self,
+        rendezvous: Rendezvous | None,
+        cpu: Transport,
+        share: Callable[[Any], list[Any]],
+        choice: str,
+        is_elastic: bool,
+    ) -> None:
+        super().__init__(rendezvous, cpu, share, choice, is_elastic)
+        self._turn = LaunchTurn(cpu.rank, share, rendezvous.keep_waiting if rendezvous else lambda: None)
+        self._transport_device: torch.device | None = None  # NCCL's device, or the CPU
+        self._nccl: nccl.Nccl | None = None
+        self._launches: collections.deque[Launch] = collections.deque()  # those not yet seen to finish
+        self._launch_count = 0
+        self._open: Launch | None = None
+        self._last_finished: Any = None  # the event recorded after the latest operation
+
+    @classmethod
+    def prepare(cls, address: str | None, rank: int, local_size: int, choice: str) -> None:
+        nccl_settings.prepare(address, rank, local_size, is_forced=choice == "nccl")
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return self._nccl is not None
+
+    @property
+    def is_used(self) -> bool:
+        return self._transport_device is not None
+
+    def transport(self, device: torch.device, what: str, orders_launches: bool) -> Transport:
+        if self._cpu.size == 1 and self._choice != "nccl":
+            return self._cpu
+        if self._open is None:
+            self._begin_operation(device, what, orders_launches)
+        assert self._transport_device is not None
+        inner = self._nccl or self._cpu
+        return inner if device == self._transport_device else Staged(inner, self._transport_device)
+
+    def _begin_operation(self, device: torch.device, what: str, orders_launches: bool) -> None:
+        if orders_launches and self._transport_device != _CPU:
+            self._turn.acquire()
+        if self._transport_device is None:
+            self._connect(device)
+        self._launch_count += 1
+        self._open = Launch(self._launch_count, what, device, None)
+        if not cuda.is_current_stream_capturing():
+            self._open.reached = cuda.current_stream(device).record_event()
+            if self._cpu.size > 1:  # A job of one rank may have no watchdog to remove finished launches.
+                self._launches.append(self._open)
+        elif self._nccl:
+            self._nccl.is_in_graph = True
+
+    def end_operation(self) -> None:
+        self._turn.release()
+        launch, self._open = self._open, None
+        if launch is not None and launch.reached is not None:
+            launch.finished = self._last_finished = cuda.current_stream(launch.device).record_event()
+
+    def _connect(self, device: torch.device) -> None:
+        global _has_announced_staging
+        own = driver.gpu_identity(device) if dist.is_nccl_available() else None
+        gpus, choices = zip(*self._share((own, self._choice)), strict=True)
+        choice = "gloo" if "gloo" in choices else choices[0]
+        ranks = list(self._rendezvous.ranks) if self._rendezvous else [0]
+        if reason := reason_to_stage(list(gpus), ranks, choice):
+            if self._cpu.rank == 0 and not _has_announced_staging:
+                _log.warning("CUDA tensors go through the CPU, which is slower than NCCL, because %s.", reason)
+            _has_announced_staging, self._transport_device = True, _CPU
+            return
+        if self._rendezvous and len(set(gpus)) < len(gpus):
+            nccl_settings.allow_shared_gpus(self._rendezvous.store.address, ranks[self._cpu.rank])
+        self._nccl, self._transport_device = nccl.connect(self._rendezvous, device, self._is_elastic), device
+        _log.info("rank %d sends CUDA tensors through NCCL on %s", ranks[self._cpu.rank], device)
+
+    def check_capture(self) -> None:
+        if self._nccl is not None or (self._cpu.size == 1 and self._choice != "nccl"):
+            return
+        raise ArgumentError(
+            "A collective cannot be captured in a CUDA graph while tensors go through the CPU. Give each rank its own "
+            "GPU, or set ROUNDEL_TRANSPORT=nccl."
+            if self.is_used
+            else "The first collective on CUDA tensors cannot be captured in a CUDA graph. Run a warm-up step first."
+        )
+
+    def oldest_unfinished(self) -> tuple[Launch, bool] | None:
+        while self._launches:
+            launch = self._launches[0]
+            with cuda.device(launch.device):
+                can_query = driver.allow_queries_during_capture()  # This is false on ROCm.
+                if can_query and (launch.finished is None or not launch.finished.query()):
+                    return launch, launch.reached.query()
+            self._launches.popleft()
+        return None
+
+    def synchronize(self, keep_waiting: Callable[[], None]) -> None:
+        finished = self._last_finished
+        while finished is not None and not finished.query():
+            keep_waiting()
+            time.sleep(_POLL_SECONDS)
+
+    def failure(self) -> str | None:
+        has_failed = self._nccl is not None and self._nccl.has_failed()
+        return "NCCL lost a peer or a link while its kernels ran" if has_failed else None
+
+    def abort(self) -> None:
+        if self._nccl is not None:
+            self._nccl.abort()
+
+    def close(self, is_broken: bool) -> None:
+        transport, self._nccl = self._nccl, None
+        if transport is not None:
+            transport.close(is_broken)
