@@ -138,6 +138,8 @@ class _DistributedOptimizer(torch.optim.Optimizer):
                 "Roundel does not reduce twice, but Horovod would. Wrap step() in skip_synchronize() to silence this.",
                 stacklevel=3,
             )
+        if (checks := self._stepper.checks).detects_nan:
+            step = checks.refusing_nan(self, self._stepper.names, step)
         if (precision := precision_of(self)) is not None:
             step = functools.partial(precision.step, self, step)
         if (closure := args[0] if args else kwargs.get("closure")) is None or not callable(closure):
@@ -147,6 +149,7 @@ class _DistributedOptimizer(torch.optim.Optimizer):
         else:
             result = self._stepper.step(self, lambda wrapped: step(**{**kwargs, "closure": wrapped}), closure)
         Steps.taken += 1
+        checks.after_step(self, self._stepper.names)
         return result
 
     def synchronize(self) -> None:

@@ -67,7 +67,9 @@ class Coordinator:
 
     def describe_usage(self) -> str:
         """Return the text of `horovodrun --report`."""
-        return self._loop.call_and_wait(lambda: f"{self._monitor.describe_usage()}\n{self._mistakes.describe()}".rstrip())
+        return self._loop.call_and_wait(
+            lambda: f"{self._monitor.describe_usage()}\n{self._mistakes.describe()}".rstrip()
+        )
 
     def finish_checks(self) -> list[str]:
         """At the end of a job, wait briefly for samples that are on their way. Return every warning of the checks."""

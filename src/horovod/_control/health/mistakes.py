@@ -167,7 +167,9 @@ def _describe_weights(differences: dict[str, dict[Any, list[int]]]) -> str:
 def _describe_settings(differences: dict[str, dict[Any, list[int]]]) -> str:
     sentences = []
     for name, holders in list(differences.items())[:_MOST_VALUES]:
-        values = [f"{value} on {name_ranks(ranks)}" for value, ranks in sorted(holders.items(), key=lambda at: min(at[1]))]
+        values = [
+            f"{value} on {name_ranks(ranks)}" for value, ranks in sorted(holders.items(), key=lambda at: min(at[1]))
+        ]
         rest = ", and has other values elsewhere" * (len(values) > _MOST_VALUES)
         sentences.append(f"{name} is {' and '.join(values[:_MOST_VALUES])}{rest}")
     return f"{'; '.join(sentences)}."

@@ -94,6 +94,7 @@ class EmbeddedCoordinator:
             # After a crash it does not wait, so that the launcher hears of it at once.
             if self._last_connection and not hasattr(sys, "last_value"):
                 _await_notices(*self._last_connection)
+                self._coordinator.finish_checks()
         finally:
             if self._store and self._expected:
                 self._store.clear()

@@ -15,7 +15,7 @@ import marshal
 import threading
 from collections.abc import Callable, Sequence
 from threading import get_ident
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -53,6 +53,7 @@ class Engine:
     # The rank counts as blocked when this thread is. Another thread, such as a logger's, may block while training goes
     # on.
     training_thread = threading.main_thread().ident
+    kinds_run: ClassVar[set[str]] = set()  # by any engine of this process, for the check that nothing is ever reduced
 
     def __init__(self, ranks: Sequence[int], connect: Callable[[Callable[[], None]], Communicator]) -> None:
         self.ranks = ranks
@@ -357,6 +358,7 @@ class Engine:
 
     def _execute(self, operation: Operation, details: dict[int, Any]) -> None:
         self.is_moving = True
+        self.kinds_run.add(operation.kind)
         try:
             if operation.order is None and tracing.recorder is None:
                 operation.result = operation.execute(self.communicator, details)

@@ -25,7 +25,7 @@ from horovod._core.bootstrap import (
     own_host,
     parents_placement,
 )
-from horovod._core.diagnostics import Timeline, watchdog_of
+from horovod._core.diagnostics import SampleSender, Timeline, watchdog_of
 from horovod._core.ops import Agreement, commit_tracker
 from horovod._core.runtime import process_sets
 from horovod._core.runtime.process_set_table import ProcessSetTable, disconnect
@@ -45,6 +45,9 @@ class Session:
         client, title = membership.client, f"rank {self.placement.rank} on {own_host()}"
         self.timeline = timeline or Timeline(client, client.worker if client else 0, title, settings.is_reported)
         self.watchdog = watchdog_of(membership.client) if membership.client else None
+        self.samples: SampleSender | None = None  # None where the checks for mistakes are off
+        if client and settings.has_checks and self.placement.size > 1 and not membership.is_provisional:
+            self.samples = SampleSender(client, membership.key, self.placement.rank)
         address = client.address if client else None
         prepare_devices(address, self.placement.rank, self.placement.local_size, settings.transport)
         self.sets = ProcessSetTable(settings, membership, self.watchdog)
@@ -169,6 +172,8 @@ def _leave(how: str) -> None:
         if _session is not None:
             if not process_sets.is_fork:
                 _finish_gpu_work()
+                if _session.samples:
+                    _session.samples.finish()
                 _session.timeline.stop(for_followers_too=False)
                 if _session.watchdog:
                     _session.watchdog.leave(how)

@@ -52,6 +52,8 @@ class TrackedOptimizer:
     is_numbered: bool = True
     is_syncing: bool = True  # False inside no_sync()
     passes: int = 0  # backward passes since the last step
+    # The checks set this when they want to see local gradients. It gets a bucket's states, and the time.
+    before_reduction: Callable[[Sequence[ParameterState], int], None] | None = None
     # For [Note: Discarded passes]: each parameter's latest result that was thrown away, and the script's lines.
     discarded: dict[int, int] = dataclasses.field(default_factory=dict)
     backward_line: str = ""

@@ -141,6 +141,8 @@ class GradientSync:
         """Reduce one bucket in place. `gradients` are given if all are dense, and come from the latest pass."""
         options, size = options or states[0].owner.options, self._communicator.size
         graphs = None if gradients is not None or is_joined else _prepare(states)
+        if (before_reduction := states[0].owner.before_reduction) is not None and not is_joined:
+            before_reduction(states, self.time)
         with torch.no_grad(), _traced(states, options):
             if sparse_dim is not None and not options.sparse_as_dense:
                 own = special_cases.sparse_gradient(states[0], sparse_dim, is_joined)

@@ -12,6 +12,7 @@ import torch
 from horovod._core import Allreduce, Engine, ProcessSet, Reduction, Steps, engine_of, is_initialized, uncompiled
 from horovod.torch._gradients import ReduceOptions, StepExtras, tracker_of
 from horovod.torch._optimizer.arguments import parameters_of, refuse_dtensors
+from horovod.torch._optimizer.checks import OptimizerChecks
 from horovod.torch._optimizer.placeholders import drop_placeholders
 
 Closure = Callable[[], Any]
@@ -28,6 +29,7 @@ class Stepper(abc.ABC):
 
     def __init__(self, options: ReduceOptions, process_set: ProcessSet, names: dict[Any, str]) -> None:
         self.options, self.process_set, self.names = options, process_set, names
+        self.checks = OptimizerChecks(options, process_set)
 
     def _refuse_without_process_set(self) -> None:
         """After shutdown(), or the removal of the process set, a step would silently be local."""
@@ -79,6 +81,7 @@ class GradientStepper(Stepper):
         super().__init__(options, process_set, names)
         self._tracker = tracker_of(process_set)
         self._tracked = self._tracker.registry.add_optimizer(options, lifetime=self)
+        self.checks.follow(self._tracked)
         self._parameter_ids: list[int] = []
         self._handovers = -1
         self._steps = 0
