@@ -31,6 +31,7 @@ WORKLOADS = [
     "collectives",
     "tenfold",
     "memory",
+    "checks",
     "compression",
     "accuracy",
     "horovod",
@@ -78,6 +79,9 @@ class Bench:
     def memory(self) -> Table:
         trainers = (ROUNDEL, "ddp, default", "alone")
         return merge(self._run("train_step.py", "wide", "--steps", 1, "--memory", "--trainers", t) for t in trainers)
+
+    def checks(self) -> Table:
+        return self._run("check_cost.py", *MODELS)
 
     def compression(self) -> Table:
         trainers = [ROUNDEL, "bf16", "PowerSGD", "local SGD", "ddp, 5 MB buckets", "ddp's PowerSGD", "alone"]

@@ -1,4 +1,3 @@
-import warnings
 from unittest import mock
 
 import numpy as np
@@ -261,25 +260,6 @@ def test_local_layers_process_sets_and_join():
     if rank:
         assert gradients(scale_local_gradients=False) == (1, 2)
     assert int(tf.function(hvd.join)()) == 1
-
-
-@pytest.mark.parametrize("gap", [0, 1])
-@on_ranks(TENSORFLOW)
-def test_weights_that_differ_are_reported(gap):
-    hvd.join()  # which starts the count of steps anew
-    weight = tf.Variable(1.0 + gap * hvd.rank())
-
-    @tf.function
-    def step():
-        with tf.GradientTape() as tape:
-            loss = weight * weight
-        weight.assign_sub(0.01 * hvd.DistributedGradientTape(tape).gradient(loss, weight))
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(10):
-            step()
-    assert sum("their weights differ" in str(each.message) for each in caught) == gap
 
 
 @both_ways

@@ -1,25 +1,18 @@
-"""The part of a step that runs in Python: accumulating passes, reducing, and checking that the weights still agree."""
+"""The part of a step that runs in Python: accumulating passes and reducing."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-import warnings
-import zlib
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from horovod._core import Allgather, Allreduce, Engine, ProcessSet, ReduceOp, Reduction, Steps, elastic, engine_of
 from horovod._errors import MismatchError
-from horovod._keras.host import SyncedCounter
-
-_FIRST_COMPARISONS = (9, 100)  # These steps are late enough for a script that broadcasts after its first.
-_COMPARISON_PERIOD = 1001  # It is odd, so that two optimizers that take turns are both checked.
-_FINGERPRINTS = 1021  # There are so few values that a float32 mean shows whether the ranks' differ.
-_exchanges = SyncedCounter()
+from horovod._keras import checks
+from horovod._keras.backends.base import Sampler
 
 
 class Source(NamedTuple):
@@ -43,7 +36,9 @@ class Step(NamedTuple):
     slots: list[Slot]
     is_traced: bool  # In a traced step, a gradient that is None cannot become a tensor.
     skips_on_overflow: bool
-    sample_weights: Callable[[list[torch.Tensor]], list[Any]]
+    shared_labels: tuple[str, ...]  # of the variables that are not local
+    sample_weights: Sampler  # It selects from those variables.
+    refuses_nan: bool  # If true, no two gradients share a slot.
 
 
 class _GradientAllreduce(Allreduce):
@@ -89,6 +84,11 @@ class Exchange:
         if self.passes_per_step > 1:
             tensors, present, is_step = self._accumulate(step, tensors)
         if is_step:
+            if step.refuses_nan:
+                # The slots of the allreduce come first.
+                sources = sorted(step.sources, key=lambda source: not source.form)
+                values = [each for each, slot in zip(tensors, step.slots, strict=True) if slot.part != "indices"]
+                checks.refuse_nan(zip((source.label for source in sources), values, strict=True))
             if elastic.is_awaiting_sync() or not self.process_set.included() or self.process_set.size() == 1:
                 tensors = [tensor.clone() for tensor in tensors]
             else:
@@ -123,17 +123,19 @@ class Exchange:
         sparse = [at for at, slot in enumerate(slots) if not slot.is_local and slot.part != "dense"]
         shared = {at: source for at, source in enumerate(step.sources) if source.form}
 
-        # The metadata is reduced like a gradient. It tells each rank which gradients exist on any rank, whether one has
-        # overflowed, and the mean of the weights' fingerprints.
-        is_comparing = self.reduction.op != ReduceOp.Adasum and _is_time_to_compare(engine)
-        fingerprint = _fingerprint(step.sample_weights(extras)) if is_comparing else 0
+        own, read_weights = [tensors[at] for at in (*dense, *sparse)], functools.partial(step.sample_weights, extras)
+        compares_weights = self.reduction.op != ReduceOp.Adasum
+        checks.take_samples(engine, self.process_set, step.shared_labels, own, read_weights, compares_weights)
+
+        # The metadata is reduced like a gradient. It tells each rank which gradients exist on any rank, and whether one
+        # has overflowed.
         has_overflow = step.skips_on_overflow and not all(tensors[at].isfinite().all() for at in local)
-        facts = [1, is_comparing, fingerprint, has_overflow, *(present[at] for at in shared)]
+        facts = [has_overflow, *(present[at] for at in shared)]
         facts += [step.is_traced and not source.is_present for source in shared.values()]
         metadata = torch.tensor(facts, dtype=torch.float32, device="cpu")
         sent = [tensors[at].half() if self.is_fp16 and tensors[at].is_floating_point() else tensors[at] for at in dense]
         reduced, metadata = self._allreduce(engine, sent, metadata, [*shared.values()])
-        everyone, comparing, fingerprints, overflows, *counts = metadata.tolist()
+        overflows, *counts = metadata.tolist()
 
         present = list(present)
         for at, given, refused in zip(shared, counts, counts[len(shared) :], strict=False):
@@ -156,8 +158,6 @@ class Exchange:
         if overflows:  # A local gradient has overflowed. All ranks get NaNs, or only that rank would skip the step.
             for result in filter(torch.is_floating_point, results):
                 result.fill_(math.nan)
-        if is_comparing and math.isclose(comparing, everyone, rel_tol=1e-5):
-            _warn_if_apart(fingerprint, fingerprints / everyone)
         return results, present
 
     def _allreduce(
@@ -176,23 +176,3 @@ class Exchange:
         return engine.run(
             Allreduce(engine.communicator, gradients, self.name, self.reduction, in_place=False)
         ), metadata
-
-
-def _is_time_to_compare(engine: Engine) -> bool:
-    count = _exchanges.next(engine)
-    return count in _FIRST_COMPARISONS or count % _COMPARISON_PERIOD == 0
-
-
-def _fingerprint(arrays: list[Any]) -> int:
-    return sum(zlib.crc32(np.asarray(array).tobytes()) for array in arrays) % _FINGERPRINTS
-
-
-def _warn_if_apart(own: int, mean: float) -> None:
-    if abs(own - mean) > 0.01:
-        warnings.warn(
-            "The ranks share gradients, but their weights differ. Once every variable exists, and again after join(), "
-            "call hvd.broadcast_variables() or use BroadcastGlobalVariablesCallback. Register a variable that is "
-            "meant to differ as local.",
-            RuntimeWarning,
-            stacklevel=1,
-        )

@@ -12,6 +12,7 @@ import numpy as np
 from horovod._core import ProcessSet, ReduceOp, reduction_of
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
+from horovod._keras import checks
 from horovod._keras.backends import Backend
 from horovod._keras.compression import Compression
 from horovod._keras.exchange import Exchange, Slot, Source, Step
@@ -98,11 +99,13 @@ class Reducer:
             label = getattr(variable, "path", None) or getattr(variable, "name", f"source {at}")
             sources.append(Source(backend.key(variable), label, form, gradient is not None))
         is_adasum = self.exchange.reduction.op == ReduceOp.Adasum  # Adasum's weights are per tensor.
-        bundles, unbundle = (shared, list) if is_adasum else backend.bundle(shared)
+        refuses_nan = checks.detects_nan() and not skips_on_overflow
+        bundles, unbundle = (shared, list) if is_adasum or refuses_nan else backend.bundle(shared)
         slots, inputs = [Slot("dense", False)] * len(bundles) + slots, bundles + inputs
 
         extras, sample = backend.sampler([each for each in variables if not self.is_local(each)])
-        step = Step(sources, slots, backend.is_tracing(inputs), skips_on_overflow, sample)
+        labels = tuple(source.label for source in sources if source.key not in self.local)
+        step = Step(sources, slots, backend.is_tracing(inputs), skips_on_overflow, labels, sample, refuses_nan)
         forms = [
             (each.dtype, each.shape if slot.part == "dense" else _with_any_rows(each.shape))
             for each, slot in zip(inputs, slots, strict=True)

@@ -26,6 +26,10 @@ _FEWEST_SHARES, _MOST_SHARES = 2, 20
 _SHARE_BYTES = 2**27
 _GRADIENT_STEPS = frozenset((4, 12, 20, 50))  # One more than the coordinator needs, since a step may overflow.
 _LAST_DIGESTS_SECONDS = 1.0
+_NAN_FIX = (
+    "Run the job again with `horovodrun --detect-nan`, or with ROUNDEL_DETECT_NAN=1, which ends it at the first such "
+    "gradient and names the rank, the parameter and the step."
+)
 _SAMPLER_FIX = (
     "Give each rank its own part of the data, with a sampler such as DistributedSampler(dataset, hvd.size(), "
     "hvd.rank()), a shard of the dataset, or a seed of its own."
@@ -83,6 +87,7 @@ class SampleSeries:
         self._engine, self._joins, self._size = weakref.ref(engine), engine.joins, len(engine.ranks)
         self._first_visit = first_visit
         self._infinite_at_first: set[str] = set()
+        self._model_bytes = 0
         self.step = 0
 
     def is_current(self, engine: Engine) -> bool:
@@ -99,15 +104,17 @@ class SampleSeries:
     def samples_gradients_at(step: int) -> bool:
         return step in _GRADIENT_STEPS
 
-    def share_of(self, model_bytes: int) -> slice:
-        """Which of the weights this visit reads. The first reads them all."""
+    def share(self) -> slice:
+        """Which of the weights this visit reads. The first reads them all, which shows the size of the model."""
         if self.step == self._first_visit:
             return slice(None)
-        shares = min(max(math.ceil(model_bytes / _SHARE_BYTES), _FEWEST_SHARES), _MOST_SHARES)
+        shares = min(max(math.ceil(self._model_bytes / _SHARE_BYTES), _FEWEST_SHARES), _MOST_SHARES)
         return slice(self.step // _VISIT_PERIOD % shares, None, shares)
 
-    def send_weights(self, weights: dict[str, torch.Tensor], total_steps: int, fix: str | None, nan_fix: str) -> None:
+    def send_weights(self, weights: dict[str, torch.Tensor], total_steps: int, fix: str | None) -> None:
         """Have the weights checked for NaN. With a `fix`, also have them compared with the other ranks'."""
+        if self.step == self._first_visit:
+            self._model_bytes = sum(each.nbytes for each in weights.values())
         names, digests, steps = list(weights), Digests(list(weights.values())), (self.step, total_steps)
         # A CPU and a GPU have different digests, so ranks that place their weights differently are not compared.
         series = f"{self._name}/{sum(each.is_cpu for each in weights.values())}"
@@ -119,7 +126,7 @@ class SampleSeries:
             values = dict(zip(names, digests.digests, strict=True))
             for name, norm in norms.items() if not digests.are_finite() else ():
                 if math.isnan(norm) or (math.isinf(norm) and name not in self._infinite_at_first):
-                    self._sender.send(mistakes.NON_FINITE, series, self._size, steps, {name: None}, nan_fix)
+                    self._sender.send(mistakes.NON_FINITE, series, self._size, steps, {name: None}, _NAN_FIX)
                     return
             if fix is not None:
                 self._sender.send(mistakes.WEIGHTS, series, self._size, steps, values, fix)

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from horovod._keras.arrays import Form, HostFunction
+from horovod._keras.arrays import Form, HostFunction, to_torch
 
-Sampler = Callable[[list[torch.Tensor]], list[Any]]
+# From a host function's extra inputs, it reads a slice of the variables. None stands for a source that is no variable.
+Sampler = Callable[[list[torch.Tensor], slice], list[torch.Tensor | None]]
 Unbundler = Callable[[Sequence[Any]], list[Any]]
 
 
@@ -54,7 +55,7 @@ class Backend:
         """Return extra inputs for a host function, and a function that turns them into samples of the variables'
         values.
         """
-        return [], lambda _: [variable.numpy() for variable in variables]
+        return [], lambda _, share: [None if each is None else to_torch(each) for each in variables[share]]
 
     def outside_graph(self, function: Callable[[], None]) -> None:
         function()

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import io_callback
 
-from horovod._keras.arrays import Form, HostFunction, call_on_arrays, to_numpy
+from horovod._keras.arrays import Form, HostFunction, call_on_arrays
 from horovod._keras.backends.base import Backend, Sampler
 
 _SAMPLED_ELEMENTS = 16
@@ -47,7 +47,9 @@ class Jax(Backend):
     def sampler(self, variables: Sequence[Any]) -> tuple[list[Any], Sampler]:
         # While a step runs, the variables are empty: their values exist only inside it.
         heads = [variable.value.ravel()[:_SAMPLED_ELEMENTS].astype("float32") for variable in variables]
-        return [jnp.concatenate([jnp.zeros(1, "float32"), *heads])], lambda extras: [to_numpy(extras[0])]
+        sizes = [1, *(head.size for head in heads)]
+        joined = jnp.concatenate([jnp.zeros(1, "float32"), *heads])
+        return [joined], lambda extras, share: list(extras[0].split(sizes)[1:][share])
 
     def settle(self) -> None:
         jax.effects_barrier()

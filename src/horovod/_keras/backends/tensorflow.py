@@ -171,7 +171,7 @@ class TensorFlow(Backend):
         return id(_unwrapped(variable))
 
     def sampler(self, variables: Sequence[Any]) -> tuple[list[Any], Sampler]:
-        return super().sampler([each for each in map(_unwrapped, variables) if isinstance(each, tf.Variable)])
+        return super().sampler([each if isinstance(each, tf.Variable) else None for each in map(_unwrapped, variables)])
 
     def outside_graph(self, function: Callable[[], None]) -> None:
         with tf.init_scope():

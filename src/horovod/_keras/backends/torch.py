@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from horovod._keras.arrays import Form, HostFunction, to_torch
-from horovod._keras.backends.base import Backend
+from horovod._keras.backends.base import Backend, Sampler
 
 
 class Torch(Backend):
@@ -30,6 +30,9 @@ class Torch(Backend):
 
     def zeros_like(self, variable: Any) -> Any:
         return torch.zeros_like(variable.value)
+
+    def sampler(self, variables: Sequence[Any]) -> tuple[list[Any], Sampler]:
+        return [], lambda _, share: [variable.value.detach() for variable in variables[share]]
 
 
 BACKEND = Torch()

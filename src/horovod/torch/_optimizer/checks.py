@@ -45,10 +45,6 @@ _SETTINGS_FIX = (
     "Step the scheduler on every rank, and give one that follows a metric the same value everywhere, as from "
     "hvd.allreduce(). After loading a checkpoint on one rank, call hvd.broadcast_optimizer_state(optimizer, 0)."
 )
-_NAN_FIX = (
-    "Run the job again with `horovodrun --detect-nan`, or with ROUNDEL_DETECT_NAN=1, which ends it at the first such "
-    "gradient and names the rank, the parameter and the step."
-)
 _UNREDUCED_FIX = "Wrap the optimizer: optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())."
 
 
@@ -107,10 +103,9 @@ class OptimizerChecks:
             listed = enumerate(parameters_of(optimizer))
             named = [(names.get(each, f"parameter {at}"), each, each.grad is not None) for at, each in listed]
         named = sorted((each for each in named if _is_readable(each[1])), key=lambda each: each[0])
-        share = named[series.share_of(sum(parameter.nbytes for _, parameter, _ in named))]
-        weights = {name: parameter.detach() for name, parameter, is_trained in share if is_trained}
+        weights = {name: parameter.detach() for name, parameter, is_trained in named[series.share()] if is_trained}
         are_alike = self._tracked is not None or self._options.op == ReduceOp.Adasum
-        series.send_weights(weights, self._steps, _WEIGHTS_FIX if are_alike else None, _NAN_FIX)
+        series.send_weights(weights, self._steps, _WEIGHTS_FIX if are_alike else None)
 
     def _watch_reductions(self) -> None:
         if self._tracked is not None:
