@@ -155,3 +155,41 @@ def test_detect_nan_names_the_rank_that_sent_it(tmp_path):
     assert code == 0, output
     assert output.count("in step 5, the gradient of '1.bias' is NaN or infinite on rank 1.") == 2, output
     assert output.count("in step 1, the gradient of '0.bias' is NaN or infinite on rank 0.") == 2, output
+
+
+def test_an_elastic_reset_and_a_newcomer_raise_no_alarm(tmp_path):
+    body = """
+        model, optimizer = build()
+
+        @hvd.elastic.run
+        def run(state):
+            while state.rounds < 20:
+                train(model, optimizer, 5)
+                if state.rounds == 3 and hvd.rank() == 1 and not os.path.exists("killed"):
+                    open("killed", "w").close()
+                    os.kill(os.getpid(), signal.SIGKILL)
+                state.rounds += hvd.size() == 3  # so that the job waits for the newcomer
+                state.commit()
+
+        run(hvd.elastic.TorchState(model, optimizer, rounds=0))
+    """
+    (tmp_path / "discover").write_text("#!/bin/sh\necho 127.0.0.1:1\necho 127.0.0.2:2\n")
+    (tmp_path / "discover").chmod(0o700)
+    flags = ["--min-np", "2", "--host-discovery-script", tmp_path / "discover", "--report"]
+    code, warnings, output = run(tmp_path, body, ranks=3, flags=[*flags, "--blacklist-cooldown-range", "0.1", "0.1"])
+    assert (code, warnings) == (0, []) and "The checks found no mistake." in output, output
+
+
+def test_a_script_that_uses_ddp_and_a_compiled_step_are_left_alone(tmp_path):
+    body = """
+        torch.distributed.init_process_group("gloo")
+        model, optimizer = build(wrap=False)
+        train(torch.nn.parallel.DistributedDataParallel(model), optimizer, 210)
+        torch.distributed.destroy_process_group()
+        for wrap in False, True:
+            model, optimizer = build(wrap, kind=torch.optim.SGD)
+            optimizer.step = torch.compile(optimizer.step, backend="eager")
+            train(model, optimizer, 50)
+    """
+    code, warnings, output = run(tmp_path, body, flags=["--report"], GLOO_SOCKET_IFNAME="lo")
+    assert (code, warnings) == (0, []) and "The checks found no mistake." in output, output

@@ -97,7 +97,7 @@ class MistakeFinder:
             self._warn(NON_FINITE, sample.total_steps, text)
             return
         key = sample.topic, sample.series
-        series = self._series[key] = self._series.pop(key, None) or _Series()
+        series = self._series[key] = self._series.pop(key, _Series())
         step = series.open_steps.setdefault(sample.step, _Step(sample))
         step.add(worker, sample)
         if step.is_complete:

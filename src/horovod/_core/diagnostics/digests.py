@@ -1,4 +1,4 @@
-"""Digests of tensors, which are equal exactly when the tensors' bits are, and which never wait for a GPU."""
+"""Digests of tensors, which show whether their bits differ between ranks, and which never wait for a GPU."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import ctypes
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import xxhash
@@ -31,7 +32,7 @@ class Digests:
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self.digests, self.norms = [0] * len(tensors), [0.0] * len(tensors)
-        self._copies: list[tuple[list[int], HostCopy, list[int] | list[float]]] = []
+        self._copies: list[tuple[list[int], HostCopy, list[Any]]] = []
         tensors = [torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in tensors]
         kinds: dict[tuple[torch.device, torch.dtype], list[int]] = {}
         for at, tensor in enumerate(tensors):
@@ -56,7 +57,7 @@ class Digests:
             places, _, results = self._copies.pop(0)
             for at, value in zip(places, values, strict=True):
                 # A large tensor comes in several pieces, whose order must count too.
-                results[at] = value if isinstance(value, float) else (int(results[at]) * _MIXER + value) % 2**64
+                results[at] = value if isinstance(value, float) else (results[at] * _MIXER + value) % 2**64
         return not self._copies
 
     def are_finite(self) -> bool:
