@@ -110,4 +110,4 @@ def test_a_misspelt_setting_earns_a_warning(capsys):
 def test_the_manual_lists_every_flag_and_variable():
     manual = set(re.findall(r"[\w-]+", (Path(__file__).parents[3] / "docs/launcher.md").read_text()))
     flags = {flag.replace("--no-", "--") for flag in re.findall(r" (--[a-z-]+[a-z])\b", build_parser().format_help())}
-    assert (flags | {f"HOROVOD_{tunable.variable}" for tunable in TUNABLES}) - manual == set()
+    assert (flags | {tunable.prefix + tunable.variable for tunable in TUNABLES}) - manual == set()
