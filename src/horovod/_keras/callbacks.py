@@ -10,7 +10,7 @@ import numpy as np
 
 from horovod._core import allgather_object, basics, elastic, global_process_set
 from horovod._errors import ArgumentError
-from horovod._keras import hooks, variables
+from horovod._keras import optimizer_patches, variables
 from horovod._keras.arrays import as_array
 from horovod._keras.library import backend, keras
 
@@ -58,7 +58,7 @@ class BroadcastGlobalVariablesCallback(Callback):
         if (
             basics.size() > 1
             and type(model).train_step is keras.Model.train_step
-            and not hooks.reducer_of(model.optimizer)
+            and not optimizer_patches.reducer_of(model.optimizer)
         ):
             warnings.warn(
                 "The model's optimizer does not reduce gradients, so the ranks will drift apart after the broadcast. "
@@ -66,11 +66,11 @@ class BroadcastGlobalVariablesCallback(Callback):
                 RuntimeWarning,
                 stacklevel=1,
             )
-        own = model.built, hooks.is_built(model.optimizer)
+        own = model.built, optimizer_patches.is_built(model.optimizer)
         models, optimizers = zip(*allgather_object(own, "built", global_process_set), strict=True)
         if all(models):
             if any(optimizers):  # This happens, for example, when only the root has loaded a checkpoint.
-                hooks.build(model.optimizer, model.trainable_variables)
+                optimizer_patches.build(model.optimizer, model.trainable_variables)
             self._broadcast_new()
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
@@ -135,7 +135,7 @@ class LearningRateScheduleCallback(Callback):
         self._steps = 1
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        optimizer = hooks.innermost(self.model.optimizer)
+        optimizer = optimizer_patches.innermost(self.model.optimizer)
         if callable(_schedule_of(optimizer)):
             raise ArgumentError(
                 f"{type(self).__name__} sets the learning rate, and this optimizer has a schedule of its own. "
@@ -165,7 +165,7 @@ class LearningRateScheduleCallback(Callback):
         return float(self.model.optimizer.learning_rate.numpy())
 
     def _set_rate(self, rate: float) -> None:
-        optimizer, before = hooks.innermost(self.model.optimizer), self._rate()
+        optimizer, before = optimizer_patches.innermost(self.model.optimizer), self._rate()
         optimizer.learning_rate.assign(rate)
         # Keras multiplies the rate into the velocities, and a traced step holds the momentum as a constant. The
         # correction therefore scales the velocities.

@@ -7,7 +7,7 @@ from typing import Any
 from horovod._core import ProcessSet, global_process_set
 from horovod._core.exports import Average, Sum
 from horovod._errors import ArgumentError
-from horovod._keras import hooks
+from horovod._keras import optimizer_patches
 from horovod._keras.backends import backend_named
 from horovod._keras.compression import Compression
 from horovod._keras.gradients import Reducer, weights_of
@@ -35,7 +35,7 @@ def DistributedOptimizer(
     With `backward_passes_per_step`, that many calls are added up (or averaged) and make one step. A step's gradients
     always travel together through the host's memory, so the devices and groups change nothing.
     """
-    if not hooks.is_optimizer(optimizer):
+    if not optimizer_patches.is_optimizer(optimizer):
         raise ArgumentError(
             f"DistributedOptimizer needs a Keras optimizer, such as keras.optimizers.SGD(0.01), and got {optimizer!r}. "
             "TensorFlow 1 optimizers are not supported; for a torch.optim optimizer, use horovod.torch."
@@ -43,7 +43,7 @@ def DistributedOptimizer(
     if op not in (Average, Sum):
         raise ArgumentError(f"A Keras optimizer takes op=hvd.Average or op=hvd.Sum, not {op!r}.")
     reducer = Reducer(
-        backend() if hooks.is_keras_3(optimizer) else backend_named("tensorflow"),
+        backend() if optimizer_patches.is_keras_3(optimizer) else backend_named("tensorflow"),
         name or "DistributedOptimizer",
         compression,
         sparse_as_dense,
@@ -55,7 +55,7 @@ def DistributedOptimizer(
         backward_passes_per_step,
         average_aggregated_gradients,
     )
-    hooks.distribute(optimizer, reducer)
+    optimizer_patches.distribute(optimizer, reducer)
     return optimizer
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from horovod._core import basics, global_process_set, objects, registered
 from horovod._errors import ArgumentError, HorovodInternalError
-from horovod._keras import gradients, hooks, library, variables
+from horovod._keras import gradients, library, optimizer_patches, variables
 from horovod.common.elastic import ObjectState, run_fn
 
 
@@ -94,15 +94,17 @@ class KerasState(VariableState):
         self.model = model
         self.optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
         for each in self._optimizers():
-            if hooks.innermost(each) is hooks.innermost(self.optimizer):
-                hooks.build(each, model.trainable_variables)  # Otherwise a newcomer would lack the optimizer's slots.
+            if optimizer_patches.innermost(each) is optimizer_patches.innermost(self.optimizer):
+                optimizer_patches.build(
+                    each, model.trainable_variables
+                )  # Otherwise a newcomer would lack the optimizer's slots.
         super().__init__(**kwargs)
 
     def _optimizers(self) -> list[Any]:
         """Return each optimizer once. One that has a LossScaleOptimizer is represented by that wrapper."""
         found = [each for each in (self.optimizer, *variables.optimizers_of(self.model)) if each is not None]
-        found.sort(key=lambda each: hooks.innermost(each) is not each)
-        return list({id(hooks.innermost(each)): each for each in found}.values())
+        found.sort(key=lambda each: optimizer_patches.innermost(each) is not each)
+        return list({id(optimizer_patches.innermost(each)): each for each in found}.values())
 
     def _kept_variables(self) -> Sequence[Any]:
         if hasattr(self.model, "jax_state_sync"):  # during fit(), the values are not in the variables

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from horovod._core import Agreement, Broadcast, ProcessSet, engine_of, root_in
-from horovod._keras import hooks
+from horovod._keras import optimizer_patches
 from horovod._keras.arrays import to_numpy, to_torch
 
 _BATCH_BYTES = 256 << 20  # No more than this is copied to the host at once, unless one variable is larger.
@@ -14,9 +14,9 @@ _BATCH_BYTES = 256 << 20  # No more than this is copied to the host at once, unl
 
 def variables_of(optimizer: Any) -> list[Any]:
     """Return an object's variables. In Keras 2, `variables` is a method, and omits the learning rate and loss scale."""
-    if hooks.is_keras_3(optimizer):
+    if optimizer_patches.is_keras_3(optimizer):
         return list(optimizer.variables)
-    inner = hooks.innermost(optimizer)
+    inner = optimizer_patches.innermost(optimizer)
     found = [inner.iterations, *inner.variables(), getattr(inner, "learning_rate", None)]
     if scale := getattr(optimizer, "_loss_scale", None):
         found += [getattr(scale, "current_loss_scale", None), getattr(scale, "counter", None)]
@@ -25,12 +25,14 @@ def variables_of(optimizer: Any) -> list[Any]:
 
 def optimizers_of(model: Any) -> list[Any]:
     """Return a model's compiled optimizer, and any that a model with its own train_step holds as attributes."""
-    return list({id(each): each for _, each in sorted(vars(model).items()) if hooks.is_optimizer(each)}.values())
+    return list(
+        {id(each): each for _, each in sorted(vars(model).items()) if optimizer_patches.is_optimizer(each)}.values()
+    )
 
 
 def shared_variables(model: Any, optimizers: Sequence[Any], local: Iterable[Any] = ()) -> list[Any]:
     """Return the variables that must be equal on all ranks. Seeds, local variables and their slots are left out."""
-    reducers = filter(None, map(hooks.reducer_of, optimizers))
+    reducers = filter(None, map(optimizer_patches.reducer_of, optimizers))
     local = [*local, *(each for reducer in reducers for each in reducer.local.values())]
     own = {id(each) for each in local} | {id(getattr(each, "value", each)) for each in local}
     weights = [each for each in model.weights if id(each) not in own and id(getattr(each, "_value", each)) not in own]

@@ -73,8 +73,10 @@ class PowerSGD:
             self._forget_errors()  # they may hold steps that an elastic reset has undone
             self._communicator = weakref.ref(communicator)
         is_due = self._is_due(communicator)
-        pairs = [pair for pair in zip(parameters, gradients, strict=True) if is_due and self._pays_for(pair[1])]
-        whole = [gradient for gradient in gradients if not (is_due and self._pays_for(gradient))]
+        pairs = [
+            pair for pair in zip(parameters, gradients, strict=True) if is_due and self._is_worth_compressing(pair[1])
+        ]
+        whole = [gradient for gradient in gradients if not (is_due and self._is_worth_compressing(gradient))]
         matrices, memories = [each for _, each in pairs], [self._memory_of(*pair) for pair in pairs]
 
         # The factors are made transposed, since the thin products then run faster.
@@ -83,7 +85,7 @@ class PowerSGD:
         if not matrices:
             return
         lefts = [torch.linalg.qr(left.T).Q.contiguous() for left in lefts]
-        rights = [_take_out(memory, left) for memory, left in zip(memories, lefts, strict=True)]
+        rights = [_project_and_subtract(memory, left) for memory, left in zip(memories, lefts, strict=True)]
         reduction.allreduce(communicator, rights, rights)
         # The last bits of a QR depend on the number of threads, which can differ between hosts.
         transport = communicator.transport(lefts[0].device)
@@ -107,7 +109,7 @@ class PowerSGD:
         self._steps += 1
         return self._steps > self._start_step
 
-    def _pays_for(self, gradient: torch.Tensor) -> bool:
+    def _is_worth_compressing(self, gradient: torch.Tensor) -> bool:
         if gradient.ndim < 2 or not gradient.is_floating_point() or not gradient.numel():
             return False
         return _LEAST_SAVING * self._rank * (len(gradient) + gradient.numel() // len(gradient)) <= gradient.numel()
@@ -145,7 +147,7 @@ def _add_and_project(memory: _Memory, gradient: torch.Tensor, is_joined: bool) -
     return torch.cat(parts, dim=1)
 
 
-def _take_out(memory: _Memory, left: torch.Tensor) -> torch.Tensor:
+def _project_and_subtract(memory: _Memory, left: torch.Tensor) -> torch.Tensor:
     """Return this rank's right factor, and keep what it misses, while the matrix is still in the cache."""
     right = _product(left.T, memory.error)
     memory.error.addmm_(left, right, alpha=-1)

@@ -14,7 +14,7 @@ from horovod.runner._cli.arguments import build_parser
 from horovod.runner._cli.config_file import parse_config
 from horovod.runner._cli.tunables import TUNABLES
 from horovod.runner._hosts.hostlist import fill_slots, parse_hostfile, parse_hosts
-from horovod.runner._text import decode
+from horovod.runner._text_files import decode
 
 log = launcher_logger({})
 seeded = settings(derandomize=True, deadline=None, max_examples=100)

@@ -12,7 +12,7 @@ from horovod._installation import HOROVOD_VERSION
 from horovod._logging import launcher_logger
 from horovod._settings import NUMBER, SWITCH, TIME_LIMIT, Parser, whole_number
 from horovod.runner._cli.tunables import TUNABLES, to_variables
-from horovod.runner._text import read_text
+from horovod.runner._text_files import read_text
 
 EXAMPLE = "horovodrun -np 2 python train.py"
 _EFFECTS = {

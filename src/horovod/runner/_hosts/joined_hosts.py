@@ -15,7 +15,7 @@ from horovod._control.rpc import local_end
 from horovod._errors import ArgumentError
 from horovod._installation import roundel_version
 from horovod.runner._hosts.connection import AgentStream, HostInfo, LinkStream, start_local_agent
-from horovod.runner._text import read_text
+from horovod.runner._text_files import read_text
 
 JOIN_TIMEOUT_SECONDS = 600.0
 _SHORTEST_SECRET = 16

@@ -13,7 +13,7 @@ from horovod._control.rpc import LOOPBACK, every_address, is_this_host
 from horovod._errors import ArgumentError
 from horovod.runner._hosts.connection import AgentStream, HostInfo, start_local_agent
 from horovod.runner._hosts.hostlist import fill_slots, parse_hostfile, parse_hosts
-from horovod.runner._text import read_text
+from horovod.runner._text_files import read_text
 
 SSH_START_TIMEOUT_SECONDS = 30.0
 

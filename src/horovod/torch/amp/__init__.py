@@ -1,6 +1,7 @@
 """Apex's mixed-precision API, on PyTorch's own machinery: `from horovod.torch import amp`."""
 
 from horovod.torch.amp._api import initialize, load_state_dict, master_params, scale_loss, state_dict
+from horovod.torch.amp._batch_norm import convert_syncbn_model
 from horovod.torch.amp._casts import (
     _forward,  # noqa: F401
     disable_casts,
@@ -11,7 +12,6 @@ from horovod.torch.amp._casts import (
     register_half_function,
     register_promote_function,
 )
-from horovod.torch.amp._convert import convert_syncbn_model
 
 __all__ = [
     "convert_syncbn_model",

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from horovod._errors import ArgumentError
 from horovod.runner._hosts import parse_discovered
-from horovod.runner._text import decode
+from horovod.runner._text_files import decode
 
 _INTERVAL_SECONDS = 1.0
 _POLL_MILLISECONDS = 20
