@@ -12,24 +12,24 @@ import torch
 from horovod._core import Communicator, Reduction, is_plain_memory, refuse_capture
 from horovod._counts import whole_count
 
-_LEAST_SAVING = 2  # a matrix whose factors are not this much smaller travels whole
-_BLOCK_BYTES = 2**18  # for each thread
+_LEAST_SAVING = 2  # a matrix is sent uncompressed unless its factors are this many times smaller
+_BLOCK_BYTES = 2**18  # the bytes of a matrix that each CPU thread processes at a time, so that they stay in its cache
 
 
 class _Parameter(Protocol):
-    """Any object that stands for a parameter as long as that lives."""
+    """An object that identifies a parameter, and lives as long as the parameter does."""
 
     name: str
 
 
 @dataclasses.dataclass
 class _Memory:
-    error: torch.Tensor  # what this rank has not yet sent
-    right: torch.Tensor  # the last right factor, with rows of length one, from which the next step starts
+    error: torch.Tensor  # error feedback: the part of this rank's gradients that it has not yet sent
+    right: torch.Tensor  # the warm start: the last right factor, with its rows normalized
 
 
 class PowerSGD:
-    """One optimizer's compressor. Replicas stay alike whatever its state, since both factors are reduced."""
+    """One optimizer's compressor. Both factors are reduced, so replicas stay equal whatever each rank's state."""
 
     __module__ = "horovod.torch.compression"
 
@@ -48,7 +48,7 @@ class PowerSGD:
         return PowerSGD, (self._rank, self._start_step), self.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's unsent errors and warm starts, by parameter name. A job resumes well enough without them."""
+        """This rank's unsent errors and warm starts, by parameter name. A checkpoint may leave them out."""
         memories = self._loaded | {parameter.name: memory for parameter, memory in self._memories.items()}
         return {"steps": self._steps, "memories": {name: dict(vars(memory)) for name, memory in memories.items()}}
 
@@ -87,7 +87,8 @@ class PowerSGD:
         lefts = [torch.linalg.qr(left.T).Q.contiguous() for left in lefts]
         rights = [_project_and_subtract(memory, left) for memory, left in zip(memories, lefts, strict=True)]
         reduction.allreduce(communicator, rights, rights)
-        # The last bits of a QR depend on the number of threads, which can differ between hosts.
+        # The last bits of a QR depend on the number of threads, which can differ between hosts. So every rank takes
+        # the first rank's left factors.
         transport = communicator.transport(lefts[0].device)
         communicator.fuser.move_all(transport, lambda _, flat: transport.broadcast(flat, 0), lefts, lefts)
 
@@ -104,7 +105,7 @@ class PowerSGD:
             self._forget_errors()
 
     def _is_due(self, communicator: Communicator) -> bool:
-        if self._start_step:  # a newcomer, or a rank that loaded no checkpoint, has counted fewer
+        if self._start_step:  # a new elastic worker, or a rank that loaded no checkpoint, has counted fewer steps
             self._steps = max(communicator.share(self._steps))
         self._steps += 1
         return self._steps > self._start_step
@@ -136,7 +137,10 @@ def _product(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 
 def _add_and_project(memory: _Memory, gradient: torch.Tensor, is_joined: bool) -> torch.Tensor:
-    """Return this rank's left factor, transposed. Each block of rows is projected while its sum is in the cache."""
+    """Add the gradient to the error, and return this rank's left factor, transposed.
+
+    Each block of rows is projected right after its addition, while it is still in the cache.
+    """
     if is_joined:
         memory.error.zero_()
     block_bytes = _BLOCK_BYTES * torch.get_num_threads() if gradient.is_cpu else memory.error.nbytes
@@ -148,7 +152,7 @@ def _add_and_project(memory: _Memory, gradient: torch.Tensor, is_joined: bool) -
 
 
 def _project_and_subtract(memory: _Memory, left: torch.Tensor) -> torch.Tensor:
-    """Return this rank's right factor, and keep what it misses, while the matrix is still in the cache."""
+    """Return this rank's right factor, and subtract the approximation from the error while that is in the cache."""
     right = _product(left.T, memory.error)
     memory.error.addmm_(left, right, alpha=-1)
     return right

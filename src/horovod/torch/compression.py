@@ -18,7 +18,7 @@ class Compressor:
 
     @staticmethod
     def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        """Return the tensor to send, and whatever decompress() needs to know."""
+        """Return the tensor to send, and a context that is passed to decompress()."""
         raise NotImplementedError
 
     @staticmethod

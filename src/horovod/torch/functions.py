@@ -45,7 +45,7 @@ def broadcast_parameters(
     """Overwrite a model's state_dict(), named_parameters() or parameters() with the root's.
 
     If the models differ, every rank raises a MismatchError that names the tensor. An elastic job skips this on a
-    newcomer and in a reset callback, since hvd.elastic.run is about to sync the state.
+    worker that has not yet joined and in a reset callback, since hvd.elastic.run is about to sync the state.
     """
     if isinstance(params, torch.Tensor) or not isinstance(params, Iterable):
         raise ArgumentError(
@@ -81,7 +81,7 @@ def broadcast_optimizer_state(
     model: torch.nn.Module | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Copy the root's optimizer state and settings to every rank. It takes no step, and needs no `model`.
+    """Copy the root's optimizer state and settings to every rank. It takes no step, and ignores `model`.
 
     An elastic job skips the copy where it skips broadcast_parameters().
     """
@@ -113,7 +113,7 @@ def _copy_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, proc
 
 
 def _take_apart(state: Any) -> tuple[bytes, list[torch.Tensor]]:
-    """Pickle all but the dense tensors, which travel faster by themselves."""
+    """Return a pickle of `state` without its dense tensors, and those tensors, which are faster to broadcast apart."""
     tensors: list[torch.Tensor] = []
 
     class Outliner(cloudpickle.Pickler):

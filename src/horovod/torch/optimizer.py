@@ -48,10 +48,10 @@ def DistributedOptimizer(
 ) -> _DistributedOptimizer:
     """Make `optimizer` step with the gradients of all ranks, and return it. Its state and schedulers are kept.
 
-    Gradients are complete when backward() returns, so clipping and GradScaler need no recipe.
+    Gradients are already reduced when backward() returns, so clipping and GradScaler work as in plain PyTorch.
 
     Args:
-        named_parameters: names for error messages, usually `model.named_parameters()`.
+        named_parameters: names for matching across ranks and for errors, usually `model.named_parameters()`.
         compression: how to shrink gradients before they are sent.
         backward_passes_per_step: gradients stay local until this many passes have added to them. After fewer,
             step() reduces them; call synchronize() first to edit them.
@@ -103,7 +103,8 @@ def _distribute(
     if not isinstance(optimizer, _DistributedOptimizer):
         base: type = type(optimizer)
         optimizer.__class__ = _distributed_class(base)
-        if (patched := vars(optimizer).get("step")) is not None:  # a scheduler's or amp's, which calls the old class's
+        # A scheduler or amp may have set `step` on the instance. That calls the old class's method, so wrap it too.
+        if (patched := vars(optimizer).get("step")) is not None:
             step = functools.wraps(patched)(lambda owner, *args, **kwargs: owner._step_with(patched, args, kwargs))
             optimizer.step = types.MethodType(step, weakref.proxy(optimizer))  # a later scheduler needs a method
     stepper: type[Stepper] = LocalSgdStepper if options.averaging_period else GradientStepper
@@ -150,7 +151,11 @@ class _DistributedOptimizer(torch.optim.Optimizer):
         return result
 
     def synchronize(self) -> None:
-        """Complete the gradients now. Every rank must call it. Needed only before editing a short group's."""
+        """Reduce the gradients that are still local. Every rank must call it.
+
+        Call it before editing gradients that backward() has not reduced, as after fewer passes than
+        `backward_passes_per_step`. docs/migration.md lists the cases.
+        """
         self._stepper.synchronize(self, "user")
 
     def average_weights(self) -> None:
@@ -185,7 +190,7 @@ class _DistributedOptimizer(torch.optim.Optimizer):
     def _allreduce_grad_async(self, parameter: torch.Tensor) -> tuple[Handle, Any]:
         """Start reducing one dense gradient, and return the handle and the compressor's context.
 
-        Roundel never calls it. Other libraries, such as Ignite's tests, know Horovod's optimizer by it.
+        Roundel never calls it. Other libraries, such as Ignite's tests, recognize Horovod's optimizer by this method.
         """
         options, name = self._stepper.options, self._stepper.names[parameter]
         compressions._check(options.compression)
@@ -229,7 +234,8 @@ def _restore(
 
 
 def _answer_scaler(optimizer: _DistributedOptimizer) -> Any:
-    # GradScaler.step() asks just before it looks for overflow, so this is the moment to complete a short group.
+    # GradScaler.step() reads this attribute just before it checks for overflow. Gradients that are still local are
+    # reduced now, so that every rank sees the same overflow.
     if sys._getframe(1).f_code.co_name == "step" and not optimizer._stepper.synchronized_by():
         optimizer._stepper.synchronize(optimizer, "scaler")
     return vars(optimizer).get(SCALER_PROBE, getattr(super(_DistributedOptimizer, optimizer), SCALER_PROBE, False))

@@ -1,4 +1,4 @@
-"""Deciding, at step(), what follows from the things that ranks did to gradients after they were reduced.
+"""Deciding at step() what to do about gradients that ranks edited or discarded after they were reduced.
 
 [Note: Discarded passes]
 A backward pass is reduced with the other ranks' passes before anyone can know whether its rank will keep it. If one
@@ -30,7 +30,7 @@ class Repairs:
     """What makes the ranks' gradients alike again, by parameter number."""
 
     assigned: list[int] = dataclasses.field(default_factory=list)  # these count as local, and are reduced
-    weights: dict[int, float] = dataclasses.field(default_factory=dict)  # this rank's, in a weighted sum of all
+    weights: dict[int, float] = dataclasses.field(default_factory=dict)  # this rank's weight in a sum over the ranks
 
 
 def diverged(active: Sequence[SyncMetadata]) -> dict[int, bool]:
@@ -113,7 +113,7 @@ class StepComparison:
         )
 
     def repairs(self) -> Repairs:
-        """Edits that are alike need nothing. Others are averaged, unless a leader's count for all."""
+        """Equal edits need no repair. Unequal ones are averaged, unless all ranks copy a leader's gradient."""
         repairs, own = Repairs(), self._communicator.rank
         held = [set(each.kept) for each in self._everyone]
         for number in dict.fromkeys(n for each in self._everyone for n in each.kept if n not in self._local):

@@ -21,7 +21,7 @@ STEP = match_rule(3, shadows=True)
 
 
 class SyncMetadata(NamedTuple):
-    """Parameters appear by number."""
+    """One rank's account of its gradients. Each parameter is identified by its number in the registry."""
 
     rule: int  # of the operation in which this rank waits
     has_new_layout: bool = False  # an optimizer was wrapped, or a parameter was resized, cast or moved
@@ -31,8 +31,9 @@ class SyncMetadata(NamedTuple):
     # The rest is filled in at step() only.
     kept: tuple[int, ...] = ()  # the gradients that were reduced before
     kept_sparse: tuple[tuple[int, int], ...] = ()
-    edited: tuple[tuple[int, int, bool], ...] = ()  # those that may have changed: a checksum, and if it is a new tensor
-    discarded: tuple[tuple[int, int], ...] = ()  # the time of each one's latest result that was thrown away
+    # For each kept gradient that may have changed: its number, its checksum, and whether it counts as replaced.
+    edited: tuple[tuple[int, int, bool], ...] = ()
+    discarded: tuple[tuple[int, int], ...] = ()  # pairs of a number and the time of its last discarded reduction
     has_made_a_pass: bool = False
 
 
@@ -115,7 +116,10 @@ def warn_of_early_edits(states: Sequence[ParameterState]) -> None:
 
 
 def union_of_local(everyone: Sequence[SyncMetadata]) -> tuple[tuple[int, ...], dict[int, int]]:
-    """The dense gradients to reduce, in the order of their making, and the sparse ones. Dense on any rank wins."""
+    """The dense gradients to reduce, in the order in which autograd produced them, and the sparse ones.
+
+    A gradient that is dense on any rank is reduced as a dense one.
+    """
     lists = list(dict.fromkeys(each.dense for each in everyone if each.dense))
     dense = lists[0] if len(lists) == 1 else tuple(dict.fromkeys(number for each in lists for number in each))
     sparse = {number: dim for each in everyone for number, dim in each.sparse}

@@ -39,7 +39,7 @@ class ParameterRegistry:
         hooks.wrap_swap_tensors(_while_swapping)
 
     def add_optimizer(self, options: ReduceOptions, lifetime: object) -> TrackedOptimizer:
-        """Its hooks go when `lifetime` is freed."""
+        """Start tracking an optimizer. Its hooks are removed when `lifetime` is freed."""
         self.owners.append(owner := TrackedOptimizer(options, cleared_at=self.history_starts_at))
         weakref.finalize(lifetime, self._remove_optimizer, owner).atexit = False
         return owner
@@ -113,7 +113,7 @@ class ParameterRegistry:
             state.parameter = lambda: None
         for holder in holders:
             holder.follow(None)
-        # A thread of Gloo's needs the interpreter's lock to let go of a gradient that it has just reduced.
+        # A Gloo thread needs the GIL to release a gradient that it has just reduced, so sleep until it has.
         deadline = time.monotonic() + 1
         while holders and use_count_of(tensor) > 1 and time.monotonic() < deadline:
             time.sleep(0.001)

@@ -55,9 +55,10 @@ class TrackedOptimizer:
     # For [Note: Discarded passes]: each parameter's latest result that was thrown away, and the script's lines.
     discarded: dict[int, int] = dataclasses.field(default_factory=dict)
     backward_line: str = ""
-    discard_lines: tuple[str, str] = ("", "")  # where the pass was made, and where it was found to be gone
+    discard_lines: tuple[str, str] = ("", "")  # the script's lines of the backward(), and of the discard
 
     def is_due(self, more_passes: int = 0) -> bool:
+        """Whether a backward pass should reduce the gradients, once `more_passes` further passes have ended."""
         return self.is_syncing and self.passes + more_passes >= self.options.passes_per_step
 
 
@@ -80,8 +81,8 @@ class ParameterState:
         self.hooks: dict[str, Any] = {}  # the handles of this package's hooks on the parameter
         self.bucket: Any = None  # its Bucket, if that may be reduced before the pass ends
         self.dim_order: tuple[int, ...] = ()  # set if the parameter is not contiguous, and is laid out alike everywhere
-        self.reduced: Callable[[], torch.Tensor | None] = _nothing  # the tensor that holds the last result, weakly
-        self.version = -1  # of the gradient when it was last seen here
+        self.reduced: Callable[[], torch.Tensor | None] = _nothing  # a weak reference to the last reduced gradient
+        self.version = -1  # the gradient's version counter when it was last recorded, which reveals in-place edits
         self.share = 1.0  # the factor that turns the reduced gradient back into this rank's part of it
         self.status = UNSEEN
         self.restart()
@@ -133,7 +134,7 @@ class ParameterState:
                 self.parameter().grad = gradient * share
         else:
             before = version_of(gradient)
-            self.version += version_of(gradient.mul_(share)) - before  # this is no edit by the script
+            self.version += version_of(gradient.mul_(share)) - before  # so this does not count as an edit
 
     def treat_as_own(self) -> None:
         """The script has assigned the gradient, so it is this rank's part alone."""
@@ -149,7 +150,7 @@ class ParameterState:
         self.status, self.share, self.work = UNSEEN, 1.0, None
 
     def follow(self, gradient: torch.Tensor | None) -> None:
-        """Take a tensor as the last result, as it is now."""
+        """Record this tensor, at its present version, as the last reduced gradient."""
         self.reduced = _nothing if gradient is None else weakref.ref(gradient)
         self.version = -1 if gradient is None else version_of(gradient)
 
@@ -176,7 +177,7 @@ class ParameterState:
     def mark_reduced(
         states: Sequence[ParameterState], gradients: Sequence[torch.Tensor], time: int, share: float
     ) -> None:
-        """The states have one owner."""
+        """Record the results of a reduction. All the states must belong to one optimizer."""
         states[0].owner.reduced_at = time
         references, versions = map(weakref.ref, gradients), map(version_of, gradients)
         for state, reference, version in zip(states, references, versions, strict=True):
@@ -194,7 +195,10 @@ class ParameterState:
 
     @staticmethod
     def mark_stepped(states: Sequence[ParameterState]) -> None:
-        """Accept the edits that were made up to the end of a step. Clipping and optimizers edit all alike."""
+        """Record the gradients' versions at the end of a step, so that earlier edits no longer count as changes.
+
+        Only the first gradient is tested for an edit, since clipping and optimizers edit either all or none.
+        """
         first = next((state for state in states if state.status is REDUCED), None)
         if first is not None and not first.holds_result():
             for state in states:

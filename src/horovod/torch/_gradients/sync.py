@@ -44,11 +44,11 @@ class StepExtras(NamedTuple):
 
 
 class Usual(NamedTuple):
-    """A rank's gradients, when a plan covers the local ones."""
+    """A rank's gradients and metadata when a plan covers its local gradients. See [Note: The usual step]."""
 
     plan: Plan
     gradients: list[list[torch.Tensor]]  # for each of the plan's buckets
-    rest: SyncMetadata  # without the local gradients
+    rest: SyncMetadata  # the metadata that the plan does not imply: all but the lists of local gradients
 
 
 class GradientSync:
@@ -62,8 +62,8 @@ class GradientSync:
         self.layout, self.edit_checks = layout, EditChecks()
         self.time = 0  # counts the reductions
         self.syncs = 0  # counts the passes and steps that the ranks have completed together
-        self.reduced_early: set[ParameterState] = set()  # by buckets, since the last of those
-        self._leaders: dict[int, int] = {}  # by parameter number; see _choose_leader()
+        self.reduced_early: set[ParameterState] = set()  # reduced during a pass, since `syncs` last grew
+        self._leaders: dict[int, int] = {}  # for a parameter's number, the rank to copy from; see _choose_leader()
 
     def reduce_early(self, bucket: Bucket, gradients: list[torch.Tensor] | None, is_joined: bool, joined: int) -> None:
         """`gradients` are those that this rank submitted, and `joined` is the number of ranks in join()."""
@@ -90,7 +90,10 @@ class GradientSync:
             self._check_gpu_edits([usual.rest], size, {}, is_joined=False)
 
     def reduce_in_general(self, own: SyncMetadata, owner: TrackedOptimizer | None) -> bool:
-        """Reduce whatever is local on any rank. Returns False if this rank's pass has yet to find its peers."""
+        """Exchange metadata, and reduce whatever is local on any rank.
+
+        Returns False if nothing was reduced because another rank made an extra pass, and this rank must ask again.
+        """
         communicator, is_joined = self._communicator, own.rule == JOIN
         own = own._replace(has_new_layout=own.has_new_layout or self.layout.has_changed())
         everyone = [SyncMetadata(*each) for each in communicator.share(tuple(own))]
@@ -203,7 +206,11 @@ class GradientSync:
             state.share = share
 
     def _choose_leader(self, everyone: list[SyncMetadata], reduced: Iterable[int]) -> None:
-        """A rank that receives a gradient inside step() misses what the others then do to theirs, so it follows one."""
+        """Record whose final gradients all ranks will copy, if some ranks are in backward() and others in step().
+
+        A rank in step() misses the edits that follow backward(), such as clipping. The leader is the lowest rank that
+        is in backward().
+        """
         rules = [each.rule for each in everyone]
         if PASS in rules and STEP in rules:
             self._leaders.update(dict.fromkeys(reduced, rules.index(PASS)))
@@ -278,7 +285,7 @@ class BucketReduction(Operation):
                 waiting.has_new_layout or waiting.is_on_old_results or bucket.has_changed()
             )
             answers = communicator.share((is_joined, objects))
-            if any(objects for _, objects in answers):  # the general path will see to these gradients
+            if any(objects for _, objects in answers):  # a rank objects, so the general path will reduce them
                 return
             joined = sum(is_joined for is_joined, _ in answers)
         self._sync.reduce_early(bucket, gradients, is_joined, joined)
@@ -288,7 +295,7 @@ class BucketReduction(Operation):
 
 
 class SyncOperation(Operation):
-    """Reduces what is local at the end of a pass, or at a step. By itself, it is a rank's shadow of one of those."""
+    """Reduces what is local at the end of a pass, or at a step. Given only `waiting`, it shadows other ranks."""
 
     name = 0
 
@@ -320,7 +327,7 @@ class SyncOperation(Operation):
 
 
 class BackwardSync(SyncOperation):
-    """Its result is False if it must be made again."""
+    """The reduction at the end of a backward pass. Its result is False if the caller must run a new one."""
 
     kind = "backward"
     rule = PASS
@@ -330,7 +337,7 @@ class BackwardSync(SyncOperation):
 
 
 class StepSync(SyncOperation):
-    """Its result has the StepExtras of each rank that has not joined."""
+    """The reduction in step() or synchronize(). Its result has the StepExtras of each rank that has not joined."""
 
     kind = "step"
     rule = STEP

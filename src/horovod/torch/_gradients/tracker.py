@@ -41,16 +41,16 @@ class GradientTracker:
     def __init__(self, process_set: ProcessSet) -> None:
         self._process_set = process_set
         self.passes = 0
-        self.steps_at_last_pass = -1  # of all optimizers
+        self.steps_at_last_pass = -1  # Steps.taken, which counts for all optimizers, when the last pass ended
         self._watcher = hooks.PassWatcher(self.engine, self._pass_ended)
-        self._touched: list[ParameterState] = []  # by the hooks of this pass, once for each accumulation
-        self._full: list[Bucket] = []  # complete, and not yet submitted
+        self._touched: list[ParameterState] = []  # the hooks of this pass append a state for each accumulation
+        self._full: list[Bucket] = []  # buckets that have all their gradients, and are not yet submitted
         self.registry = ParameterRegistry(functools.cache(self._make_hook), self._guard)
         self._noted = 0  # how many of the touched states have been marked local
         self._note_lock = threading.Lock()
         self._unreduced: dict[ParameterState, None] = {}  # touched since the ranks last reduced together
-        self._is_on_old_results = False
-        self._has_added_to_early_results = False
+        self._is_on_old_results = False  # the pass added to gradients of the last step, which were not cleared
+        self._has_added_to_early_results = False  # autograd added to a gradient after its bucket was reduced
         self._in_flight: list[tuple[Operation, Bucket]] = []
 
         self._engine: Engine | None = None
@@ -62,7 +62,10 @@ class GradientTracker:
     # Generations.
 
     def engine(self) -> Engine | None:
-        """The engine to reduce with, or None where gradients are complete as they are."""
+        """Return the engine to reduce with, or None if this rank is alone or outside the process set.
+
+        It also resets this tracker's state if the engine has changed, or a join() has ended, since the last call.
+        """
         engine = self._process_set._engine
         if engine is not None and engine.communicator.is_alone:
             engine = None
@@ -224,13 +227,13 @@ class GradientTracker:
         try:
             return engine.run(operation)
         finally:
-            if self._sync.syncs != syncs:  # the others have heard, unless the request was withdrawn
+            if self._sync.syncs != syncs:  # the request was not withdrawn, so the others know of the new layout
                 self.registry.has_new_layout = False
             if not self._sync.reduced_early:
                 self._has_added_to_early_results = False
 
     def _count_gradients_of_buckets(self, touched: Sequence[ParameterState] = ()) -> None:
-        """Set up the buckets that overlap the next pass."""
+        """Choose the buckets to reduce during the next pass, and set how many accumulations each must wait for."""
         layout = self._sync.layout
         if self._overlapped[0] != layout.version:
             self._overlapped = layout.version, [each for each in layout.overlap_buckets if self._overlaps(each)]

@@ -1,4 +1,4 @@
-"""The interface of the ways to step, and the usual way: with reduced gradients."""
+"""Stepper, which implements DistributedOptimizer's methods, and its default subclass, which reduces gradients."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def precision_of(optimizer: Any) -> Any:
 
 
 class Stepper(abc.ABC):
-    """Belongs to one optimizer. That is passed to each method, so that the two form no reference cycle."""
+    """Implements one optimizer's steps. Each method is passed the optimizer, to avoid a reference cycle."""
 
     def __init__(self, options: ReduceOptions, process_set: ProcessSet, names: dict[Any, str]) -> None:
         self.options, self.process_set, self.names = options, process_set, names
@@ -36,7 +36,7 @@ class Stepper(abc.ABC):
 
     @abc.abstractmethod
     def adopt(self, optimizer: Any, is_copy: bool = False) -> None:
-        """Catch up with the optimizer's present parameters."""
+        """Track the optimizer's current parameters, which may have changed since the last call."""
 
     @abc.abstractmethod
     def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any: ...
@@ -47,7 +47,7 @@ class Stepper(abc.ABC):
 
     @abc.abstractmethod
     def synchronized_by(self) -> str | None:
-        """Who has asked for the present gradients to be completed."""
+        """The `asker` of the last synchronize(), or None if a pass, a step or zero_grad() has followed it."""
 
     @abc.abstractmethod
     def clear(self, optimizer: Any) -> None:
@@ -193,7 +193,10 @@ def _describe_loss(loss: Any) -> StepExtras:
 
 
 def _reduce_loss(engine: Engine, reduction: Reduction, loss: Any, extras: list[StepExtras]) -> Any:
-    """A line search must take the same turns on every rank. A loss on a GPU is reduced there, without a wait."""
+    """Reduce a closure's loss, so that a line search takes the same branches on every rank.
+
+    A loss on a GPU is reduced there, so that the host does not wait for it.
+    """
     is_number = _is_scalar(loss) or isinstance(loss, int | float)
     total: Any
     if any(each.has_loss_on_gpu for each in extras):

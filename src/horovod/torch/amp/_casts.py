@@ -46,7 +46,7 @@ def _forward(
         return _cast(forward(*args, **kwargs), outputs)
 
 
-_forward.__module__ = "horovod.torch.amp"  # pickled models name it, so its public path is the one to store
+_forward.__module__ = "horovod.torch.amp"  # pickled models refer to this function, so they must store a public path
 
 
 def _is_float(value: Any) -> bool:
@@ -89,17 +89,17 @@ def _casting(function: Function, choose: Callable[[list[torch.dtype]], torch.dty
 
 
 def half_function(fn: Function) -> Function:
-    """Where O1 casts, run `fn` in float16."""
+    """Wrap `fn` so that it runs in float16 whenever autocast is on, as it is under O1."""
     return _casting(fn, lambda _: torch.float16)
 
 
 def float_function(fn: Function) -> Function:
-    """Where O1 casts, run `fn` in float32."""
+    """Wrap `fn` so that it runs in float32 whenever autocast is on, as it is under O1."""
     return _casting(fn, lambda _: torch.float32)
 
 
 def promote_function(fn: Function) -> Function:
-    """Where O1 casts, run `fn` in the widest type among its arguments."""
+    """Wrap `fn` so that it runs in its arguments' widest floating type whenever autocast is on, as it is under O1."""
     return _casting(fn, lambda dtypes: functools.reduce(torch.promote_types, dtypes, torch.bool))
 
 

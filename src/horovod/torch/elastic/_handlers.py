@@ -16,7 +16,7 @@ from horovod.torch.optimizer import _DistributedOptimizer
 
 
 class StateHandler:
-    """Looks after one object of a TorchState, `value`. Only sync() may communicate."""
+    """Saves, restores and syncs `value`, one object of a TorchState. Only sync() may communicate."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -63,7 +63,7 @@ class StateDictHandler(StateHandler):
 
 
 class SamplerStateHandler(StateDictHandler):
-    """Loading shares the rest of the epoch among the present ranks."""
+    """For an ElasticSampler. Loading its state divides the rest of the epoch among the current ranks."""
 
     def __init__(self, sampler: Any) -> None:
         super().__init__(sampler)
@@ -88,7 +88,7 @@ def _has_fixed_shape(name: str, value: Any) -> bool:
 
 
 class ParameterHandler(StateDictHandler):
-    """An optimizer may hold a lone parameter, so a copy cannot take its place."""
+    """For a parameter outside a module. It is updated in place, because an optimizer may refer to it."""
 
     def sync(self) -> None:
         broadcast_parameters([self._read()], root_rank=0)
@@ -109,7 +109,7 @@ class ScalerHandler(StateDictHandler):
 
 
 class OptimizerStateHandler(StateDictHandler):
-    """Includes amp's loss scales. Its master weights are in the optimizer's own state."""
+    """For an optimizer and amp's loss scales. amp's master weights are part of the optimizer's own state."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(optimizer)
@@ -146,7 +146,7 @@ class OptimizerStateHandler(StateDictHandler):
             optimizer._stepper.abandon(optimizer)
         if precision := precision_of(optimizer):
             precision.abandon_step(optimizer)
-        for name in ("grad_scale", "found_inf"):  # which GradScaler leaves on a fused optimizer whose step raises
+        for name in ("grad_scale", "found_inf"):  # GradScaler leaves these on a fused optimizer if its step raises
             vars(optimizer).pop(name, None)
         drop_placeholders(optimizer)
         for parameter in parameters_of(optimizer):

@@ -17,7 +17,7 @@ from horovod.torch._in_place import LiveOptimizer, optimizers_inside
 def snapshot(value: Any, previous: Any = None) -> Any:
     """Copy a state_dict(). The tensors of `previous`, an earlier snapshot, are overwritten and reused.
 
-    An optimizer inside it is not copied, since whatever holds it must go on driving the real one.
+    An optimizer inside it is not copied, since its holder, such as a scheduler, must keep using the live optimizer.
     """
     targets: list[torch.Tensor] = []
     sources: list[torch.Tensor] = []
@@ -39,7 +39,7 @@ def snapshot(value: Any, previous: Any = None) -> Any:
             return type(new)(map(visit, new, old if is_alike else [None] * len(new)))
         return copy.deepcopy(new, {id(optimizer): LiveOptimizer() for optimizer in optimizers_inside(new)})
 
-    # A commit during validation must not leave tensors that a later one cannot write to.
+    # A commit under inference_mode() must not create inference tensors, which a later commit could not overwrite.
     with torch.inference_mode(False), torch.no_grad():
         result = visit(value, previous)
         if targets:

@@ -1,4 +1,4 @@
-"""Dealing out what is left of an epoch."""
+"""ElasticSampler, which divides the rest of an epoch among the current ranks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
     """Like DistributedSampler, but after a reset it shares out only the samples that were not yet trained.
 
     Put it in the TorchState, call record_batch() after each batch, and set_epoch() before or after each epoch.
-    The epoch's order is dealt round the ranks, so all of their progress is one number, which each can keep alone.
+    Samples are assigned to the ranks in turn, so one number describes the progress of all ranks, and each rank tracks
+    it without communicating.
     """
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
@@ -39,7 +40,7 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
             self.reset()
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
-        """Count the next `batch_size` samples of every rank as trained. `batch_idx` is not needed for that."""
+        """Count the next `batch_size` samples of every rank as trained. `batch_idx` is ignored."""
         count = whole_count(batch_size, "batch_size") * self.num_replicas
         self.processed_num, self._is_resuming = min(self.processed_num + count, self._length), False
 
@@ -83,7 +84,7 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
 
     @property
     def remaining_indices(self) -> list[int]:
-        """What was left for all ranks at the last reset."""
+        """The samples of all ranks that were still untrained at the last reset."""
         return list(self._order()[self._start :])
 
     def __iter__(self) -> Iterator[int]:
@@ -104,7 +105,7 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
         if not self.shuffle:
             return range(self._length)
         key = self.seed + self.epoch, self._length
-        if self._shuffled is None or self._shuffled[0] != key:  # kept, since it takes a second for a million samples
+        if self._shuffled is None or self._shuffled[0] != key:  # cached: shuffling a million samples takes 1 s
             random.Random(key[0]).shuffle(order := list(range(self._length)))
             self._shuffled = key, order
         return self._shuffled[1]

@@ -33,7 +33,7 @@ __all__ = [
 
 
 class TorchState(ObjectState):
-    """Everything that training must agree on, each an attribute named by its keyword.
+    """The training state that all ranks share. Each keyword argument becomes an attribute.
 
     Models, optimizers, samplers, parameters, and whatever else has a state_dict() or a registered handler are
     changed in place, as are the lists, dicts and sets that it was made with. Other values are replaced with copies,
@@ -49,7 +49,7 @@ class TorchState(ObjectState):
         self._handlers = handlers
 
     def save(self) -> None:
-        super().save()  # first, since a value that cannot be copied must leave the last commit whole
+        super().save()  # This goes first, so that the last commit stays intact if a plain value cannot be copied.
         for handler in self._handlers.values():
             handler.save()
 
