@@ -346,3 +346,37 @@ def test_dtensor_parameters_are_refused():
             hvd.DistributedOptimizer(optim.SGD([weight], 1.0))
     finally:
         dist.destroy_process_group()
+
+
+@on_ranks(SHM2)
+def test_assigned_gradients_are_reduced_after_a_step_that_a_scaler_skipped():
+    weight, optimizer = one_weight()
+    scaler = torch.amp.GradScaler("cpu")
+    for slope in (torch.inf, 1 + 2 * hvd.rank()):
+        (weight.grad,) = torch.autograd.grad(scaler.scale((slope * weight).sum()), weight)
+        scaler.step(optimizer)
+        scaler.update()
+    assert weight.item() == -2
+
+
+@on_ranks(SHM2)
+def test_a_local_pass_through_another_optimizer_leaves_this_one_synchronized():
+    (weight, optimizer), (other, others) = one_weight(), one_weight()
+    weight.sum().backward()
+    optimizer.synchronize()
+    with others.no_sync():
+        for _ in range(hvd.rank()):
+            other.sum().backward()
+    with optimizer.skip_synchronize():
+        optimizer.step()
+    assert hvd.allreduce(weight.detach()).item() == -1
+
+
+@on_ranks(SHM2)
+def test_local_sgd_averages_a_weight_that_was_frozen_in_the_period():
+    weight, optimizer = one_weight(average_weights_every=5)
+    (hvd.rank() * weight).sum().backward()
+    optimizer.step()
+    weight.requires_grad_(False)
+    optimizer.average_weights()
+    assert weight.item() == -0.5

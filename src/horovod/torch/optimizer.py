@@ -236,7 +236,7 @@ def _restore(
 def _answer_scaler(optimizer: _DistributedOptimizer) -> Any:
     # GradScaler.step() reads this attribute just before it checks for overflow. Gradients that are still local are
     # reduced now, so that every rank sees the same overflow.
-    if sys._getframe(1).f_code.co_name == "step" and not optimizer._stepper.synchronized_by():
+    if sys._getframe(1).f_code.co_name == "step" and optimizer._stepper.synchronized_by() != "user":
         optimizer._stepper.synchronize(optimizer, "scaler")
     return vars(optimizer).get(SCALER_PROBE, getattr(super(_DistributedOptimizer, optimizer), SCALER_PROBE, False))
 

@@ -40,7 +40,6 @@ class GradientTracker:
 
     def __init__(self, process_set: ProcessSet) -> None:
         self._process_set = process_set
-        self.passes = 0
         self.steps_at_last_pass = -1  # Steps.taken, which counts for all optimizers, when the last pass ended
         self._watcher = hooks.PassWatcher(self.engine, self._pass_ended)
         self._touched: list[ParameterState] = []  # the hooks of this pass append a state for each accumulation
@@ -187,7 +186,7 @@ class GradientTracker:
 
     def _pass_ended(self) -> None:
         engine, touched = self.engine(), self._take_touched()
-        self.passes, self.steps_at_last_pass = self.passes + 1, Steps.taken
+        self.steps_at_last_pass = Steps.taken
         owners, line = {state.owner for state in touched}, user_line()
         for owner in [each for each in self.registry.owners.copy() if each in owners]:
             owner.passes, owner.backward_line = owner.passes + 1, line

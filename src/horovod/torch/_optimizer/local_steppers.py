@@ -96,6 +96,7 @@ class LocalSgdStepper(_LocalStepper):
     """Averages the weights once in a period of steps."""
 
     _steps = 0
+    _trained: frozenset[int] = frozenset()  # the ids of the parameters that were not frozen at some step of this period
     _counted_since: tuple[Engine, int] | None = None
 
     def _step(self, engine: Engine, optimizer: Any, step: Step, closure: Closure | None) -> Any:
@@ -105,6 +106,7 @@ class LocalSgdStepper(_LocalStepper):
         if self._counted_since != (engine, engine.joins):
             self._counted_since, self._steps = (engine, engine.joins), 0
         self._steps += 1
+        self._trained = self._trained.union(id(each) for each in parameters_of(optimizer) if each.requires_grad)
         if self._steps >= (self.options.averaging_period or 1):
             self.average_weights(optimizer)
         return result
@@ -112,8 +114,8 @@ class LocalSgdStepper(_LocalStepper):
     def average_weights(self, optimizer: Any) -> None:
         if (engine := self._engine()) is None:
             return
-        self._steps = 0
-        weights = [parameter.detach() for parameter in parameters_of(optimizer) if parameter.requires_grad]
+        trained, self._trained, self._steps = self._trained, frozenset(), 0
+        weights = [each.detach() for each in parameters_of(optimizer) if each.requires_grad or id(each) in trained]
         # A joined rank contributes zeros, which must not count in the average. The fraction of ranks that are active
         # is averaged on the CPU, so that reading it does not wait for a GPU.
         active_fraction = torch.ones(1, dtype=torch.float32, device="cpu")

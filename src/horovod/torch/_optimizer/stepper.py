@@ -83,7 +83,7 @@ class GradientStepper(Stepper):
         self._handovers = -1
         self._steps = 0
         self._counted_since: tuple[Engine, int] | None = None
-        self._synchronized: tuple[str, int] | None = None
+        self._synchronized: str | None = None
 
     def adopt(self, optimizer: Any, is_copy: bool = False) -> None:
         parameters = parameters_of(optimizer)
@@ -130,11 +130,10 @@ class GradientStepper(Stepper):
 
     def synchronize(self, optimizer: Any, asker: str) -> None:
         self._reduce(optimizer, is_exact=asker == "user")
-        self._synchronized = asker, self._tracker.passes
+        self._synchronized = asker
 
     def synchronized_by(self) -> str | None:
-        asker, passes = self._synchronized or (None, -1)
-        return asker if passes == self._tracker.passes else None
+        return None if self._tracked.passes else self._synchronized
 
     @uncompiled
     def clear(self, optimizer: Any) -> None:
