@@ -101,6 +101,14 @@ def test_distributed_checkpoint_is_recognized_as_a_caller():
     assert found[0] is None and fresh.state
 
 
+def test_a_post_hook_can_be_moved_first():
+    optimizer, calls = torch.optim.SGD([torch.ones(1)], 1.0), []
+    optimizer.register_step_post_hook(lambda *_: calls.append("earlier"))
+    private.run_post_hook_first(optimizer, optimizer.register_step_post_hook(lambda *_: calls.append("moved")))
+    optimizer.step()
+    assert calls == ["moved", "earlier"]
+
+
 def test_version_counts_edits():
     tensor = torch.ones(1)
     before = private.version_of(tensor)

@@ -74,6 +74,11 @@ def checkpoint_state_initializer() -> Callable[[torch.optim.Optimizer], None] | 
     return None
 
 
+def run_post_hook_first(optimizer: torch.optim.Optimizer, handle: Any) -> None:
+    """Move a hook from register_step_post_hook() ahead of the optimizer's others."""
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+
+
 def forget_hooks(tensor: torch.Tensor) -> None:
     """After swap_tensors(), a tensor still lists its old hooks. They never run, and neither do any added to them."""
     tensor._post_accumulate_grad_hooks = tensor._backward_hooks = None  # type: ignore[assignment]

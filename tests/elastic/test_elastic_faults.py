@@ -39,13 +39,29 @@ def test_kills_in_every_phase(tmp_path, transport):
     assert len(job.journal("started")) == 3 + len(faults), "a survivor lost its process"
 
 
-def test_hosts_come_and_go_with_no_commit(tmp_path):
+def test_sharded_state_outlives_a_kill_in_every_phase(tmp_path):
+    faults = [
+        {"rank": 0, "at": "backward 2", "step": 4, "size": 3},
+        {"rank": 1, "at": "commit", "step": 2, "size": 3},
+        {"rank": 0, "at": "commit", "step": 4, "size": 3},  # at a later step, or two ranks would be lost at once
+        {"rank": 2, "at": "step", "step": 6, "size": 3},
+        {"rank": 0, "at": "sync", "size": 3},  # while the replacement arrives
+    ]
+    with ElasticJob(tmp_path, HOSTS[:3], variables=OVERLAP, faults=faults, is_sharded=True) as job:
+        job.audit()
+    assert len(list(tmp_path.glob("fault-*"))) == len(faults)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True], ids=["whole", "sharded"])
+def test_hosts_come_and_go_with_no_commit(tmp_path, is_sharded):
     faults = [
         {"rank": 0, "at": "step", "step": 2, "size": 3, "hosts": HOSTS[1:3]},
         {"rank": 0, "at": "step", "step": 2, "size": 2, "hosts": HOSTS[1:4]},
         {"rank": 0, "at": "step", "step": 2, "size": 3, "hosts": HOSTS[4:6]},
     ]
-    with ElasticJob(tmp_path, HOSTS[:3], least=2, faults=faults, commits=False, has_pair=True) as job:
+    with ElasticJob(
+        tmp_path, HOSTS[:3], least=2, faults=faults, commits=False, has_pair=True, is_sharded=is_sharded
+    ) as job:
         steps = job.audit()
     # The last reset may come after the last step.
     assert sizes(steps)[:3] == [3, 2, 3] and job.journal("synced")[-1]["size"] == 2

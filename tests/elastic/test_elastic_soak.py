@@ -45,6 +45,16 @@ def kill_at_random(job, chance):
             killed[-1].kill()
 
 
+def kill_one_at_a_time(job, chance):
+    """Sharded state has two copies, so it is promised to outlive one loss, and the next once it has been dealt anew."""
+    killed = []
+    for _ in range(KILLS):
+        holders = wait_for_holders(job, WORKERS, killed)
+        time.sleep(chance.uniform(0, 1))
+        killed.append(chance.choice(holders))
+        killed[-1].kill()
+
+
 def audit_descriptors(syncs):
     """A loader closes its pipes in the background, so a worker may be above the usual count, but not stay there."""
     usual, excesses = {}, collections.defaultdict(list)
@@ -58,10 +68,11 @@ def audit_descriptors(syncs):
 
 
 @pytest.mark.timeout(450 + 30 * KILLS)
-def test_soak(tmp_path):
+@pytest.mark.parametrize("is_sharded", [False, True], ids=["whole", "sharded"])
+def test_soak(tmp_path, is_sharded):
     (tmp_path / "hold").touch()
-    with ElasticJob(tmp_path, HOSTS[:WORKERS], loaders=1) as job:
-        kill_at_random(job, random.Random(SEED))
+    with ElasticJob(tmp_path, HOSTS[:WORKERS], loaders=1, is_sharded=is_sharded) as job:
+        (kill_one_at_a_time if is_sharded else kill_at_random)(job, random.Random(SEED))
         (tmp_path / "hold").unlink()
         steps = job.audit()
     assert len(job.journal("started")) == WORKERS + KILLS, "a survivor lost its process"

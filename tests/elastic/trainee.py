@@ -89,7 +89,8 @@ def main():
     set_handler_registry([(Faults, Tripwire), *get_handler_registry()])
 
     model, optimizer, schedule = build(seed=hvd.rank())
-    hvd.DistributedOptimizer(optimizer, model.named_parameters(), op=hvd.Sum, backward_passes_per_step=PASSES)
+    options = {"op": hvd.Sum, "backward_passes_per_step": PASSES, "shard_state": plan.get("is_sharded", False)}
+    hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options)
     model[0].weight.register_hook(lambda _: faults.reach(f"backward {len(group)}"))
     sampler = hvd.elastic.ElasticSampler(DATA)
     loader = torch.utils.data.DataLoader(range(SAMPLES), BATCH_SIZE, sampler=sampler, num_workers=plan["loaders"])

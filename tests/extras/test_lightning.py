@@ -266,3 +266,16 @@ def test_the_example(tmp_path):
     output = subprocess.check_output(command, cwd=tmp_path, text=True)
     (accuracy,) = re.findall(r"held-out accuracy: ([\d.]+)", output)
     assert float(accuracy) > 0.7
+
+
+@on_ranks(SHM2)
+def test_sharded_state_is_saved_whole_and_resumed(tmp_path):
+    weights = []
+    for is_sharded in (False, True):
+        trainer = trainer_for(HorovodStrategy(shard_state=is_sharded), max_epochs=1)
+        trainer.fit(Model(), loader(4))
+        assert trainer.optimizers[0].shard_state == is_sharded
+        trainer.save_checkpoint(path := tmp_path / f"{is_sharded}.ckpt")
+        trainer_for(HorovodStrategy(shard_state=is_sharded)).fit(model := Model(seed=5), loader(4), ckpt_path=path)
+        weights.append(regression.weights(model))
+    assert weights[0] == weights[1]

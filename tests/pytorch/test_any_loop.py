@@ -59,6 +59,7 @@ FEATURES = [
     "resized",
     "swapped",
     "create_graph",
+    "sharded",
 ]
 
 
@@ -118,6 +119,7 @@ class Training:
             "backward_passes_per_step": self.passes if plan.declared else 1,
             "wait_in_backward": not plan.late,
             "sparse_as_dense": plan.sparse_as_dense,
+            "shard_state": plan.sharded,
         }
         self.optimizers = [wrap(optimizer, self.model, **options) for optimizer in plain]
 
@@ -202,6 +204,13 @@ class Training:
         return [self.model, *self.optimizers, *self.schedulers]
 
 
+def whole_state_of(part):
+    if not getattr(part, "shard_state", False):
+        return part.state_dict()
+    part.consolidate_state_dict()
+    return hvd.broadcast_object(part.state_dict() if hvd.rank() == 0 else None)
+
+
 @on_ranks()
 def test_generated_loops():
     count = int(os.environ.get("GENERATED_LOOPS", 12))
@@ -213,10 +222,10 @@ def test_generated_loops():
             training = Training(plan, wrap, batch)
             for step in range(7):
                 training.step(step)
-                if plan.pickled and step == 2 and not (plan.hooks or plan.scheduler or plan.keep_zeros):
+                if plan.pickled and step == 2 and not (plan.hooks or plan.scheduler or plan.keep_zeros or plan.sharded):
                     training = copy.deepcopy(training)
                 if plan.resume and step == 3:
-                    torch.save([part.state_dict() for part in training.parts()], file := io.BytesIO())
+                    torch.save(list(map(whole_state_of, training.parts())), file := io.BytesIO())
                     training = Training(plan, wrap, batch)
                     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
                     for part, state in zip(training.parts(), saved, strict=True):

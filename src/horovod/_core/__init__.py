@@ -3,6 +3,7 @@
 Each layer uses only those after it, through their `__init__`: runtime, bootstrap, diagnostics, ops, engine, transport.
 """
 
+from horovod._core.bootstrap import own_host
 from horovod._core.diagnostics import user_line
 from horovod._core.engine import Engine, Key, Operation, Steps, differences, tracing, uncompiled
 from horovod._core.ops import (
@@ -18,6 +19,7 @@ from horovod._core.ops import (
     Reducescatter,
     Reduction,
     SparseAllreduce,
+    broadcast_all,
     choose_op,
     commit_tracker,
     overlaps_itself,

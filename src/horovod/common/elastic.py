@@ -57,6 +57,7 @@ class State:
         """
         if self._is_watching_hosts:
             elastic.confirm_results()
+            self._prepare_commit()
         if self._is_between_steps():
             self._save_as_commit()
             self._commits += 1
@@ -72,6 +73,7 @@ class State:
     def check_host_updates(self) -> None:
         """Raise HostsUpdatedInterrupt, on every rank, if workers are to come or go. Every rank must call it."""
         if self._is_watching_hosts and elastic.has_membership_changed(is_ready=self._is_between_steps()):
+            self._prepare_reset()
             raise HostsUpdatedInterrupt
 
     def save(self) -> None:
@@ -92,6 +94,12 @@ class State:
     def _is_between_steps(self) -> bool:
         return True
 
+    def _prepare_commit(self) -> None:
+        """A collective before each save of an elastic job, for state that no single rank holds whole."""
+
+    def _prepare_reset(self) -> None:
+        """A collective before workers come or go, for the same."""
+
     def _sync_and_save(self) -> None:
         # A subclass may sync more after its base class has. If that part failed, a save by the base class would hold a
         # mix of two states, so the save is put off until all has been synced.
@@ -102,6 +110,7 @@ class State:
             self._is_saved_afterwards = False
         if self._is_watching_hosts:
             elastic.confirm_results()
+            self._prepare_commit()
         self._save_as_commit()
 
     def _save_as_commit(self) -> None:

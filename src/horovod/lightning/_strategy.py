@@ -29,13 +29,14 @@ _BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d
 class HorovodStrategy(_Base):
     """Data-parallel training with one process for each device, which a launcher such as horovodrun starts.
 
-    Gradients are averaged, and the learning rate is left as it is. `compression` is DistributedOptimizer's. For its
-    other options, wrap the optimizer yourself in configure_optimizers().
+    Gradients are averaged, and the learning rate is left as it is. `compression` and `shard_state` are
+    DistributedOptimizer's. For its other options, wrap the optimizer yourself in configure_optimizers().
     """
 
     strategy_name = "horovod"
     is_distributed = True  # Without this, Lightning gives every rank all the data.
     parallel_devices: Any  # the Trainer fills it in
+    _shard_state = False
     _origin: tuple[type, str] | None = None
 
     def __init__(
@@ -46,13 +47,14 @@ class HorovodStrategy(_Base):
         precision_plugin: Any = None,
         *,
         compression: Any = hvd.Compression.none,
+        shard_state: bool = False,
     ) -> None:
         from horovod.lightning._metrics import sync_over_job
 
         self.cluster_environment = JobEnvironment()
         self._accelerator, self.parallel_devices = accelerator, parallel_devices
         self._checkpoint_io, self._precision_plugin = checkpoint_io, precision_plugin
-        self._compression = compression
+        self._compression, self._shard_state = compression, shard_state
         self._batch_norms: list[tuple[torch.nn.Module, type]] = []
         for package in _packages.PACKAGES.values():
             package.utilities.rank_zero_only.rank = hvd.rank()
@@ -100,8 +102,16 @@ class HorovodStrategy(_Base):
             if not isinstance(optimizer, _DistributedOptimizer) and (parameters := parameters_of(optimizer)):
                 known = {parameter: name for name, parameter in self.lightning_module.named_parameters()}
                 names = [(known.get(each, f"optimizer {number}, {at}"), each) for at, each in enumerate(parameters)]
-                hvd.DistributedOptimizer(optimizer, names, self._compression)
+                hvd.DistributedOptimizer(optimizer, names, self._compression, shard_state=self._shard_state)
         super(HorovodStrategy, type(self)).optimizers.fset(self, optimizers)
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        """Every rank calls this for a checkpoint, and only rank 0's answer is saved."""
+        optimizer = getattr(optimizer, "optimizer", optimizer)  # Lightning may pass its own wrapper
+        if not getattr(optimizer, "shard_state", False):
+            return optimizer.state_dict()
+        optimizer.consolidate_state_dict()
+        return optimizer.state_dict() if self.is_global_zero else {}
 
     def model_to_device(self) -> None:
         self.model.to(self.root_device)

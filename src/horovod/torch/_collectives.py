@@ -17,6 +17,8 @@ from horovod._core import (
     Barrier,
     Broadcast,
     Join,
+    Key,
+    Operation,
     ProcessSet,
     ReduceOp,
     Reducescatter,
@@ -28,6 +30,7 @@ from horovod._core import (
 from horovod.torch import _derivatives
 from horovod.torch._gradients import tracker_of
 from horovod.torch._handles import FIRST, Handle, start
+from horovod.torch._sharding import shadow_while_joined
 from horovod.torch.compression import Compression, _while_compressed
 
 
@@ -190,4 +193,9 @@ def join(device: int = -1) -> int:
     ranks. `device` is the GPU on which to do that, by default the current one.
     """
     engine = engine_of(global_process_set)
-    return int(engine.run(Join(engine.communicator, device, tracker_of(global_process_set).shadow_while_joined)))
+    return int(engine.run(Join(engine.communicator, device, _shadow_an_optimizer)))
+
+
+def _shadow_an_optimizer(key: Key, spec: Any) -> Operation:
+    of_sharding = shadow_while_joined(global_process_set, key, spec)
+    return of_sharding or tracker_of(global_process_set).shadow_while_joined(key)

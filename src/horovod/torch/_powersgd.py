@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
-from horovod._core import Communicator, Reduction, is_plain_memory, refuse_capture
+from horovod._core import Communicator, Reduction, broadcast_all, is_plain_memory, refuse_capture
 from horovod._counts import whole_count
 
 _LEAST_SAVING = 2  # a matrix is sent uncompressed unless its factors are this many times smaller
@@ -87,10 +87,8 @@ class PowerSGD:
         lefts = [torch.linalg.qr(left.T).Q.contiguous() for left in lefts]
         rights = [_project_and_subtract(memory, left) for memory, left in zip(memories, lefts, strict=True)]
         reduction.allreduce(communicator, rights, rights)
-        # The last bits of a QR depend on the number of threads, which can differ between hosts. So every rank takes
-        # the first rank's left factors.
-        transport = communicator.transport(lefts[0].device)
-        communicator.fuser.move_all(transport, lambda _, flat: transport.broadcast(flat, 0), lefts, lefts)
+        # The last bits of a QR depend on the number of threads, which can differ between hosts.
+        broadcast_all(communicator, lefts, 0)
 
         for matrix, left, right in zip(matrices, lefts, rights, strict=True):
             _expand(left, right, matrix)

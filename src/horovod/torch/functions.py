@@ -23,6 +23,7 @@ from horovod._core import (
 )
 from horovod._errors import ArgumentError
 from horovod.torch._optimizer import add_placeholders, load_exactly, parameters_of
+from horovod.torch._sharding import shards_of
 
 __all__ = ["allgather_object", "broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"]
 
@@ -87,18 +88,34 @@ def broadcast_optimizer_state(
     """
     if not elastic.is_awaiting_sync():
         _copy_optimizer_state(optimizer, root_rank, process_set)
-    if not optimizer.state:
+    if not optimizer.state and ((shards := shards_of(optimizer)) is None or not shards.assignment):
         add_placeholders(optimizer)
 
 
 def _copy_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, process_set: ProcessSet) -> None:
     engine = engine_of(process_set)
     is_root = root_in(engine, root_rank)[1] == engine.communicator.rank
-    parameters = parameters_of(optimizer)
     groups = str([len(group["params"]) for group in optimizer.param_groups])
     engine.run(Agreement("broadcast_optimizer_state", {"the number of parameters in each group": groups}))
 
-    outline, tensors = _take_apart(optimizer.state_dict()) if is_root else (b"", [])
+    # Sharded state is copied only if the root has all of it. Otherwise each share stays where it is.
+    shards = shards_of(optimizer)
+    if shards is not None and not broadcast_object(shards.is_whole(), root_rank, "optimizer.is_whole", process_set):
+        settings = _broadcast_state(shards.settings() if is_root else None, optimizer, root_rank, process_set)
+        if not is_root:
+            shards.load_settings(settings)
+        return
+    state = _broadcast_state(optimizer.state_dict() if is_root else None, optimizer, root_rank, process_set)
+    if not is_root:
+        load_exactly(optimizer, state)
+    if shards is not None and state["state"]:
+        shards.deal()
+
+
+def _broadcast_state(state: Any, optimizer: torch.optim.Optimizer, root_rank: int, process_set: ProcessSet) -> Any:
+    """`state` is None on all ranks but the root."""
+    is_root, parameters = state is not None, parameters_of(optimizer)
+    outline, tensors = _take_apart(state) if is_root else (b"", [])
     forms = [(tensor.shape, tensor.dtype, tensor.is_cuda) for tensor in tensors]
     outline, forms = broadcast_object((outline, forms), root_rank, "optimizer.outline", process_set)
     if not is_root:
@@ -108,8 +125,7 @@ def _copy_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, proc
         gpu = next(tensor.device for tensor in tensors if tensor.is_cuda)
         tensors = [tensor.to(gpu) if tensor.is_cuda else tensor for tensor in tensors]
     _broadcast_all(tensors, [f"state {at}" for at in range(len(tensors))], "optimizer.state", root_rank, process_set)
-    if not is_root:
-        load_exactly(optimizer, _put_together(outline, tensors))
+    return state if is_root else _put_together(outline, tensors)
 
 
 def _take_apart(state: Any) -> tuple[bytes, list[torch.Tensor]]:

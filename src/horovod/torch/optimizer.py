@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -24,6 +25,7 @@ from horovod.torch._allreduce import allreduce_async_
 from horovod.torch._gradients import ReduceOptions
 from horovod.torch._handles import Handle
 from horovod.torch._optimizer import AdasumStepper, GradientStepper, LocalSgdStepper, Stepper, arguments, precision_of
+from horovod.torch._sharding import ShardedStepper, is_elementwise, shards_of
 from horovod.torch.compression import Compression
 
 __all__ = ["DistributedOptimizer"]
@@ -45,6 +47,7 @@ def DistributedOptimizer(
     *,
     wait_in_backward: bool = True,
     average_weights_every: int | None = None,
+    shard_state: bool = False,
 ) -> _DistributedOptimizer:
     """Make `optimizer` step with the gradients of all ranks, and return it. Its state and schedulers are kept.
 
@@ -64,6 +67,8 @@ def DistributedOptimizer(
         wait_in_backward: if false, gradients are complete only after synchronize() or step(), as in Horovod.
         average_weights_every: use local SGD: step with this rank's own gradients, and average the weights once in
             this many steps. Call average_weights() before you validate or save.
+        shard_state: keep and step only this rank's share of the optimizer's state. The weights are the same, bit for
+            bit. Call consolidate_state_dict() on every rank before state_dict().
 
     Raises:
         ValueError: for a bad argument, at once. Models that differ between ranks raise a MismatchError on
@@ -91,6 +96,17 @@ def DistributedOptimizer(
         options.averaging_period = whole_count(average_weights_every, "average_weights_every")
         if options.op != ReduceOp.Average or compression is not Compression.none:
             raise ArgumentError("average_weights_every sends weights and no gradients. Leave op and compression out.")
+    if shard_state:
+        if options.op == ReduceOp.Adasum or options.averaging_period:
+            raise ArgumentError(
+                "Adasum and average_weights_every step every parameter on every rank. Leave shard_state out."
+            )
+        options.shard_state = True
+        is_elementwise(
+            optimizer, getattr(optimizer, "_undistributed", type(optimizer))
+        )  # raises if it cannot be sharded
+    if (shards := shards_of(optimizer)) is not None:
+        shards.unshard()
     Engine.training_thread = threading.get_ident()
     distributed = _distribute(optimizer, names, options, process_set)
     distributed._stepper.adopt(distributed)
@@ -109,6 +125,7 @@ def _distribute(
             optimizer.step = types.MethodType(step, weakref.proxy(optimizer))  # a later scheduler needs a method
     stepper: type[Stepper] = LocalSgdStepper if options.averaging_period else GradientStepper
     stepper = AdasumStepper if options.op == ReduceOp.Adasum else stepper
+    stepper = ShardedStepper if options.shard_state else stepper
     optimizer._stepper = stepper(options, process_set, names)
     return optimizer
 
@@ -171,6 +188,15 @@ class _DistributedOptimizer(torch.optim.Optimizer):
         finally:
             self._is_skipping = was_skipping
 
+    def consolidate_state_dict(self) -> None:
+        """With `shard_state`, gather the state on the first rank's CPU, for its state_dict(). Every rank must call it.
+
+        The result lasts until the next step. Without `shard_state`, this does nothing.
+        """
+        if (shards := shards_of(self)) is not None:
+            self._stepper.adopt(self)
+            shards.consolidate()
+
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """A context whose backward passes do not communicate, as under DDP. One rank alone may use it.
 
@@ -207,6 +233,7 @@ class _DistributedOptimizer(torch.optim.Optimizer):
     op = property(lambda self: self._stepper.options.op)
     gradient_predivide_factor = property(lambda self: self._stepper.options.predivide)
     sparse_as_dense = property(lambda self: self._stepper.options.sparse_as_dense)
+    shard_state = property(lambda self: self._stepper.options.shard_state)
     process_set = property(lambda self: self._stepper.process_set)
     _parameter_names = property(lambda self: self._stepper.names)
 
@@ -214,6 +241,9 @@ class _DistributedOptimizer(torch.optim.Optimizer):
         stepper = self._stepper
         options = vars(stepper.options) | {"op": int(stepper.options.op), "group_of": {}}
         state = {key: value for key, value in self.__getstate__().items() if key not in ("_stepper", "step")}
+        if stepper.options.shard_state:  # state_dict() raises unless this rank has all of it
+            whole, parameters = self.state_dict()["state"], arguments.parameters_of(self)
+            state["state"] = collections.defaultdict(dict, {parameters[at]: each for at, each in whole.items()})
         return _restore, (self._undistributed, state, stepper.names, options, self.process_set, _PICKLE_FORMAT)
 
 

@@ -5,7 +5,7 @@ from horovod._core.ops.allreduce import Allreduce
 from horovod._core.ops.alltoall import Alltoall
 from horovod._core.ops.barrier import Agreement, AnnounceProcessSet, Barrier, HostUpdateCheck, commit_tracker
 from horovod._core.ops.base import overlaps_itself, usable
-from horovod._core.ops.broadcast import Broadcast
+from horovod._core.ops.broadcast import Broadcast, broadcast_all
 from horovod._core.ops.join import Join
 from horovod._core.ops.reducescatter import Reducescatter
 from horovod._core.ops.reduction import AVERAGE, SUM, Reduction, choose_op, reduction_of

@@ -48,3 +48,10 @@ class Broadcast(TensorOperation):
     @classmethod
     def facts(cls, spec: Any) -> dict[str, str]:
         return {"the root rank": str(spec[0])} | form_facts(spec[1], spec[2]) | {"the order": ", ".join(spec[2][:8])}
+
+
+def broadcast_all(communicator: Communicator, tensors: Sequence[torch.Tensor], root: int) -> None:
+    """From inside another operation, broadcast tensors of one device in place. `root` is an index in the set."""
+    if tensors := [tensor for tensor in tensors if tensor.numel()]:
+        transport = communicator.transport(tensors[0].device)
+        communicator.fuser.move_all(transport, lambda _, flat: transport.broadcast(flat, root), tensors, tensors)

@@ -24,7 +24,7 @@ class Join(Operation):
     rule = JOIN
 
     def __init__(
-        self, communicator: Communicator, gpu: int, shadow_others: Callable[[Key], Operation] | None = None
+        self, communicator: Communicator, gpu: int, shadow_others: Callable[[Key, Hashable], Operation] | None = None
     ) -> None:
         self._communicator, self._gpu, self._others = communicator, gpu, shadow_others
         if torch.cuda.is_initialized():
@@ -39,7 +39,7 @@ class Join(Operation):
             return Allreduce.neutral(self._communicator, spec, self._device_for)
         if key[0] == HostUpdateCheck.kind:
             return HostUpdateCheck(has_heard=False, is_ready=True)
-        return Barrier() if key[0] == Barrier.kind or self._others is None else self._others(key)
+        return Barrier() if key[0] == Barrier.kind or self._others is None else self._others(key, spec)
 
     def _device_for(self, kind: str) -> torch.device:
         return torch.device(kind, self._gpu) if kind == "cuda" and self._gpu >= 0 else torch.device(kind)

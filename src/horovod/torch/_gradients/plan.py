@@ -149,6 +149,7 @@ class Layout:
             "the compression": repr(compression) if isinstance(compression, PowerSGD) else named,
             "gradient_predivide_factor": str(options.predivide),
             "sparse_as_dense": str(options.sparse_as_dense),
+            "shard_state": str(options.shard_state),
             "the fusion threshold": str(self.autotuner.choice.bucket_bytes),
             "autotuning": "on" if self.autotuner.is_running else "off",
             "the grouping": str((options.group_count, options.group_of.get(id(parameter)))),

@@ -38,6 +38,7 @@ class ReduceOptions:
     group_count: int = 0
     group_of: dict[int, int] = dataclasses.field(default_factory=dict)  # each listed parameter's group, by its id()
     averaging_period: int | None = None  # for local SGD
+    shard_state: bool = False
 
 
 @dataclasses.dataclass(eq=False)

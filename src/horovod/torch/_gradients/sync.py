@@ -342,10 +342,10 @@ class StepSync(SyncOperation):
     kind = "step"
     rule = STEP
 
-    def execute(self, communicator: Communicator, details: dict[int, Any]) -> list[StepExtras]:
+    def execute(self, communicator: Communicator, details: dict[int, Any]) -> dict[int, StepExtras]:
         super().execute(communicator, details)
-        extras = [StepExtras(*details[rank][1:]) for rank in sorted(details)]
-        self._sync.hear_extras(extras)
+        extras = {rank: StepExtras(*details[rank][1:]) for rank in sorted(details)}
+        self._sync.hear_extras(list(extras.values()))
         return extras
 
     def describe(self) -> str:

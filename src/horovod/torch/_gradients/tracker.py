@@ -299,7 +299,7 @@ class GradientTracker:
 
     def synchronize(
         self, engine: Engine, owner: TrackedOptimizer, step: int, is_exact: bool, extras: StepExtras
-    ) -> list[StepExtras]:
+    ) -> dict[int, StepExtras]:
         """Reduce what is still local, shadowing other ranks' passes until all have come this far."""
         gradient_sync, before, self._stepped_at = self._sync, self._stepped_at, time.perf_counter()
         for state in self._take_touched():  # a pass has raised, or has called step() from a hook

@@ -5,4 +5,4 @@ from horovod.torch._optimizer.arguments import parameters_of
 from horovod.torch._optimizer.local_steppers import AdasumStepper, LocalSgdStepper
 from horovod.torch._optimizer.placeholders import add_placeholders, drop_placeholders
 from horovod.torch._optimizer.state_dict import load_exactly
-from horovod.torch._optimizer.stepper import GradientStepper, Stepper, precision_of
+from horovod.torch._optimizer.stepper import Closure, GradientStepper, Step, Stepper, precision_of

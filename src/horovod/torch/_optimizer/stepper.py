@@ -82,6 +82,7 @@ class GradientStepper(Stepper):
         self._parameter_ids: list[int] = []
         self._handovers = -1
         self._steps = 0
+        self.active_ranks: list[int] = []  # those that had not joined at the last reduction, by their place in the set
         self._counted_since: tuple[Engine, int] | None = None
         self._synchronized: str | None = None
 
@@ -178,7 +179,8 @@ class GradientStepper(Stepper):
         with contextlib.nullcontext() if precision is None else precision.scaled_for_reduction(optimizer):
             extras = self._tracker.synchronize(engine, self._tracked, self._steps, is_exact, _describe_loss(loss))
         self._tracked.passes = 0
-        return _reduce_loss(engine, Reduction(self.options.op), loss, extras)
+        self.active_ranks = list(extras)
+        return _reduce_loss(engine, Reduction(self.options.op), loss, list(extras.values()))
 
 
 def _is_scalar(loss: Any) -> bool:

@@ -10,6 +10,7 @@ import torch
 from horovod._core import rank
 from horovod.torch._in_place import write_in_place
 from horovod.torch._optimizer import drop_placeholders, load_exactly, parameters_of, precision_of
+from horovod.torch._sharding import ShardedState, shards_of
 from horovod.torch.elastic._snapshots import snapshot
 from horovod.torch.functions import broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from horovod.torch.optimizer import _DistributedOptimizer
@@ -36,6 +37,9 @@ class StateHandler:
 
     def _is_between_steps(self) -> bool:
         return True
+
+    def _sharded_states(self) -> list[ShardedState]:
+        return []
 
 
 class StateDictHandler(StateHandler):
@@ -119,16 +123,30 @@ class OptimizerStateHandler(StateDictHandler):
         super().restore()
 
     def sync(self) -> None:
+        if (shards := shards_of(self.value)) is not None:
+            shards.restored_version = broadcast_object(shards.restored_version)  # rank 0's commit counts for all
         broadcast_optimizer_state(self.value, root_rank=0)
+        if shards is not None and shards.restored_version is not None:
+            shards.deal()
         self._abandon_step()
         self._load_scales(broadcast_object(self._scales()))
 
     def _read(self) -> Any:
-        return self.value.state_dict(), self._scales()
+        if (shards := shards_of(self.value)) is None or shards.is_whole():
+            return self.value.state_dict(), self._scales(), None
+        return shards.settings(), self._scales(), shards.save_commit()
+
+    def _sharded_states(self) -> list[ShardedState]:
+        return [shards] if (shards := shards_of(self.value)) is not None else []
 
     def _load(self, state: Any) -> None:
-        load_exactly(self.value, state[0])
-        self._load_scales(state[1])
+        saved, scales, version = state
+        if version is None or (shards := shards_of(self.value)) is None:
+            load_exactly(self.value, saved)
+        else:
+            shards.load_settings(saved)
+            shards.restored_version = version
+        self._load_scales(scales)
 
     def _scalers(self) -> list[Any]:
         return precision.scalers if (precision := precision_of(self.value)) else []
@@ -177,6 +195,13 @@ class CollectionHandler(StateHandler):
 
     def _is_between_steps(self) -> bool:
         return are_between_steps(self._members)
+
+    def _sharded_states(self) -> list[ShardedState]:
+        return sharded_states(self._members)
+
+
+def sharded_states(handlers: Any) -> list[ShardedState]:
+    return [shards for each in handlers if isinstance(each, StateHandler) for shards in each._sharded_states()]
 
 
 def are_between_steps(handlers: Any) -> bool:

@@ -78,6 +78,15 @@ class TorchState(ObjectState):
         with DetachedCopies():
             return super()._copy(values)
 
+    def _prepare_commit(self) -> None:
+        for shards in _handlers.sharded_states(self._handlers.values()):
+            shards.replicate()
+
+    def _prepare_reset(self) -> None:
+        """Any number of workers may be about to leave, and the state may be newer than the last commit."""
+        for shards in _handlers.sharded_states(self._handlers.values()):
+            shards.consolidate(everywhere=True)
+
     def _is_between_steps(self) -> bool:
         return _handlers.are_between_steps(self._handlers.values())
 

@@ -1,0 +1,76 @@
+"""Which rank steps which rows of each parameter. It is pure, so that every rank computes the same answer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_TOLERATED_IMBALANCE = 1.05
+_LEAST_PIECE = 2**14  # elements; a smaller piece would cost more to send than it saves
+# Pieces start at multiples of this many elements. Vectorized kernels then treat each element as they do in the whole
+# tensor, which keeps the bits the same.
+_ALIGNMENT = 64
+
+
+class Tensor(NamedTuple):
+    name: str
+    rows: int  # 1 for a scalar
+    row_length: int
+    is_trained: bool
+    can_split: bool
+
+    @property
+    def numel(self) -> int:
+        return self.rows * self.row_length
+
+
+Rows = tuple[int, int]  # the first row, and the one after the last
+Assignment = dict[str, dict[int, Rows]]  # for each parameter's name, the rows of each rank that has any
+
+
+def assign(groups: Sequence[Sequence[Tensor]], ranks: Sequence[int]) -> Assignment:
+    """Give out whole tensors by size, and split the largest only where the balance needs it.
+
+    A group's assignment depends on the groups before it alone, so adding a group moves no state. Frozen tensors are
+    balanced apart from the trained ones.
+    """
+    assignment: Assignment = {}
+    for is_trained in (True, False):
+        loads = dict.fromkeys(ranks, 0)
+        for group in groups:
+            tensors = sorted(
+                (each for each in group if each.is_trained == is_trained), key=lambda t: (-t.numel, t.name)
+            )
+            splittable = [each for each in tensors if _splits(each, ranks)]
+            for count in range(len(splittable) + 1):
+                placed, new_loads = _place(tensors, set(splittable[:count]), loads)
+                if max(new_loads.values()) * len(ranks) <= _TOLERATED_IMBALANCE * sum(new_loads.values()):
+                    break
+            assignment, loads = assignment | placed, new_loads
+    return assignment
+
+
+def _row_unit(tensor: Tensor) -> int:
+    return _ALIGNMENT // math.gcd(tensor.row_length, _ALIGNMENT)
+
+
+def _splits(tensor: Tensor, ranks: Sequence[int]) -> bool:
+    return tensor.can_split and _piece_count(tensor, len(ranks)) > 1
+
+
+def _piece_count(tensor: Tensor, size: int) -> int:
+    return min(size, tensor.numel // _LEAST_PIECE, tensor.rows // _row_unit(tensor))
+
+
+def _place(tensors: Sequence[Tensor], split: set[Tensor], before: dict[int, int]) -> tuple[Assignment, dict[int, int]]:
+    placed: Assignment = {}
+    loads = dict(before)
+    for tensor in tensors:
+        count, unit = _piece_count(tensor, len(loads)) if tensor in split else 1, _row_unit(tensor)
+        bounds = [tensor.rows // unit * at // count * unit for at in range(count)] + [tensor.rows]
+        lightest = sorted(sorted(loads, key=loads.__getitem__)[:count])
+        placed[tensor.name] = {rank: (bounds[at], bounds[at + 1]) for at, rank in enumerate(lightest)}
+        for rank, (start, stop) in placed[tensor.name].items():
+            loads[rank] += (stop - start) * tensor.row_length
+    return placed, loads

@@ -1,0 +1,118 @@
+"""Pieces of optimizer state: cutting them, joining them, and moving them to the ranks that want them."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from horovod._core import Communicator
+from horovod._errors import MismatchError
+from horovod.torch._sharding.assignment import Assignment, Rows
+
+State = dict[str, Any]  # one parameter's entry in optimizer.state, for some of its rows
+Offers = Mapping[tuple[str, Rows], State | bytes]  # the pieces that a rank has, some of them serialized
+CPU = torch.device("cpu")
+
+
+def _has_rows(value: Any, rows: Rows) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim > 0 and len(value) == rows[1] - rows[0]
+
+
+def cut(state: State, held: Rows, wanted: Rows) -> State:
+    """Values without rows, such as the count of steps, belong to every piece."""
+    if held == wanted:
+        return dict(state)
+    part = slice(wanted[0] - held[0], wanted[1] - held[0])
+    return {key: value[part].clone() if _has_rows(value, held) else value for key, value in state.items()}
+
+
+def join(parts: Sequence[tuple[Rows, State]]) -> State:
+    """The parts are in the order of their rows."""
+    rows, first = parts[0]
+    if len(parts) == 1:
+        return first
+    return {
+        key: torch.cat([state[key].cpu() for _, state in parts]) if _has_rows(value, rows) else value
+        for key, value in first.items()
+    }
+
+
+def serialize(state: State) -> bytes:
+    torch.save(state, stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def _opened(piece: State | bytes) -> State:
+    return torch.load(io.BytesIO(piece), map_location=CPU, weights_only=False) if isinstance(piece, bytes) else piece
+
+
+def as_tensor(data: bytes | bytearray) -> torch.Tensor:
+    writable = data if isinstance(data, bytearray) else bytearray(data)
+    return torch.frombuffer(writable, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8, device=CPU)
+
+
+def _broadcast(communicator: Communicator, piece: State | bytes | None, root: int) -> bytes:
+    data = b"" if piece is None else piece if isinstance(piece, bytes) else serialize(piece)
+    length = communicator.share(len(data))[root]
+    buffer = bytearray(data) if communicator.rank == root else bytearray(length)
+    communicator.transport(CPU).broadcast(as_tensor(buffer), root)
+    return bytes(buffer)
+
+
+def _covers(held: Rows, wanted: Rows) -> bool:
+    return held[0] <= wanted[0] and wanted[1] <= held[1]
+
+
+def exchange(communicator: Communicator, offers: Offers, wanted: Assignment) -> Iterator[tuple[str, State]]:
+    """A collective that yields the pieces that this rank wants. Only one piece is in transit at a time.
+
+    If no rank has some of the rows, every rank raises before anything has moved.
+    """
+    holders: dict[str, dict[Rows, list[int]]] = {}
+    for rank, keys in enumerate(communicator.share(sorted(offers))):
+        for name, rows in keys:
+            holders.setdefault(name, {}).setdefault(rows, []).append(rank)
+    # For each parameter, the pieces that make up the rows of the ranks that lack theirs.
+    transfers: dict[str, list[Rows]] = {}
+    for name, wishes in sorted(wanted.items()):
+        pieces = holders.get(name, {})
+        lacking = [
+            rows
+            for rank, rows in wishes.items()
+            if not any(rank in ranks and _covers(held, rows) for held, ranks in pieces.items())
+        ]
+        transfers[name] = _tiling(pieces, lacking)
+        if lacking and not transfers[name]:
+            raise MismatchError(
+                f"No rank has the sharded optimizer state of {name!r} any more, since the ranks that held it have "
+                "gone. Resume from a checkpoint. An elastic job keeps a second copy of each share only for an "
+                "optimizer in its TorchState."
+            )
+
+    me = communicator.rank
+    for name, tiles in transfers.items():
+        mine, parts = wanted[name].get(me), []
+        for tile in tiles:
+            root = holders[name][tile][0]
+            data = _broadcast(communicator, offers[name, tile] if root == me else None, root)
+            if mine and (part := (max(tile[0], mine[0]), min(tile[1], mine[1])))[0] < part[1]:
+                parts.append((part, cut(_opened(data), tile, part)))
+        if mine:
+            own = [held for held, ranks in holders[name].items() if me in ranks and _covers(held, mine)]
+            yield name, cut(_opened(offers[name, own[0]]), own[0], mine) if own else join(parts)
+
+
+def _tiling(pieces: Mapping[Rows, object], lacking: Sequence[Rows]) -> list[Rows]:
+    """Pieces that lie end to end over all the lacking rows, or none if there is a gap."""
+    tiles: list[Rows] = []
+    row, stop = min((rows[0] for rows in lacking), default=0), max((rows[1] for rows in lacking), default=0)
+    while row < stop:
+        fitting = [each for each in pieces if each[0] <= row < each[1] and (not tiles or each[0] == row)]
+        if not fitting:
+            return []
+        tiles.append(max(fitting, key=lambda each: each[1]))
+        row = tiles[-1][1]
+    return tiles

@@ -1,0 +1,124 @@
+"""Stepping with sharded state.
+
+[Note: Sharded state]
+Gradients are reduced as usual, so clipping and loss scaling see them whole. For the length of the optimizer's own step,
+its groups list only this rank's parameters, or views of the rows that this rank owns. Afterwards each owner broadcasts
+what it has stepped. `optimizer.state` has entries for those rows alone.
+
+The state is dealt at the first step, and again whenever the parameters or the ranks that take part change. A rank that
+calls join() thus hands its share to the others, and gets one back after all have joined.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from horovod._core import ProcessSet, engine_of
+from horovod._torch_private import run_post_hook_first
+from horovod.torch._gradients import ReduceOptions
+from horovod.torch._optimizer import Closure, GradientStepper, Step, parameters_of
+from horovod.torch._sharding.assignment import Rows
+from horovod.torch._sharding.operations import WeightBroadcast
+from horovod.torch._sharding.state import ShardedState, all_rows, digest_of
+
+
+def shards_of(optimizer: Any) -> ShardedState | None:
+    stepper = vars(optimizer).get("_stepper")
+    return stepper.shards if isinstance(stepper, ShardedStepper) else None
+
+
+class ShardedStepper(GradientStepper):
+    """See [Note: Sharded state]."""
+
+    shards: ShardedState
+
+    def __init__(self, options: ReduceOptions, process_set: ProcessSet, names: dict[Any, str]) -> None:
+        super().__init__(options, process_set, names)
+        self._described: list[int] | None = None
+
+    def adopt(self, optimizer: Any, is_copy: bool = False) -> None:
+        super().adopt(optimizer, is_copy)
+        if self._described is None:
+            self.shards = ShardedState(optimizer, self.process_set)
+        if self._described is not self._parameter_ids:
+            self._described, states = self._parameter_ids, self._tracked.states
+            groups = [{self.names[each]: each for each in group["params"]} for group in optimizer.param_groups]
+            self.shards.set_parameters(groups, states[0].number if states else -1)
+
+    def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any:
+        def sharded_step(reduced_closure: Closure | None) -> Any:
+            with torch.enable_grad():  # the closure must see every parameter, so it runs before the swap
+                loss = reduced_closure() if reduced_closure else None
+            self.shards.begin_step(self.active_ranks if self._tracker.engine() else [0])
+            with self._stepping_own_share(optimizer):
+                result = step(None)
+            return loss if reduced_closure else result
+
+        is_alone = self._tracker.engine() is None and self.shards.is_untouched()
+        return super().step(optimizer, step if is_alone else torch.compiler.disable(sharded_step), closure)
+
+    @contextlib.contextmanager
+    def _stepping_own_share(self, optimizer: Any) -> Iterator[None]:
+        """The swap happens in step hooks, so that it follows amp's own, and the script's hooks see all the weights."""
+        names, swap, depth = [self.names[each] for each in parameters_of(optimizer)], contextlib.ExitStack(), 0
+        stepped: dict[torch.Tensor, str] = {}  # under amp, these are the master weights
+
+        def before(*_: Any) -> None:
+            nonlocal depth
+            depth += 1  # a subclass's step() may run the hooks again, in its parent's
+            if depth == 1:
+                stepped.update(zip(parameters_of(optimizer), names, strict=True))
+                swap.enter_context(
+                    _own_rows_only(optimizer, {each: self.shards.held[stepped[each]] for each in stepped})
+                )
+
+        def after(*_: Any) -> None:
+            nonlocal depth
+            depth -= 1
+            if depth == 0:
+                swap.close()
+                self._broadcast_weights(stepped)
+
+        with swap, optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after) as handle:
+            run_post_hook_first(optimizer, handle)
+            yield
+
+    def _broadcast_weights(self, names: dict[torch.Tensor, str]) -> None:
+        trained = {name: each for each, name in names.items() if each.requires_grad or each.grad is not None}
+        parts: dict[tuple[int, torch.device], list[torch.Tensor]] = {}
+        for name in (in_order := sorted(trained)):
+            weight, owners = trained[name].detach(), self.shards.assignment[name]
+            for owner, rows in owners.items():
+                parts.setdefault((owner, weight.device), []).append(weight[slice(*rows)] if len(owners) > 1 else weight)
+        digest = 0 if len(trained) == len(names) else digest_of(in_order)
+        engine_of(self.process_set).run(WeightBroadcast([(owner, each) for (owner, _), each in parts.items()], digest))
+
+
+@contextlib.contextmanager
+def _own_rows_only(optimizer: Any, held: dict[torch.Tensor, Rows | None]) -> Iterator[None]:
+    lists, views = [group["params"] for group in optimizer.param_groups], {}
+
+    def own_part(parameter: torch.Tensor, rows: Rows) -> torch.Tensor:
+        if rows == all_rows(parameter):
+            return parameter
+        views[parameter] = view = parameter.detach()[slice(*rows)].requires_grad_(parameter.requires_grad)
+        if (gradient := parameter.grad) is not None:
+            view.grad = gradient.narrow_copy(0, rows[0], len(view)) if gradient.is_sparse else gradient[slice(*rows)]
+        if parameter in optimizer.state:
+            optimizer.state[view] = optimizer.state.pop(parameter)
+        return view
+
+    try:
+        for group in optimizer.param_groups:
+            group["params"] = [own_part(each, rows) for each in group["params"] if (rows := held[each])]
+        yield
+    finally:
+        for group, parameters in zip(optimizer.param_groups, lists, strict=True):
+            group["params"] = parameters
+        for parameter, view in views.items():
+            if view in optimizer.state:
+                optimizer.state[parameter] = optimizer.state.pop(view)
