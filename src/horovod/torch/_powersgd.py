@@ -9,27 +9,27 @@ from typing import Any, Protocol
 
 import torch
 
-from horovod._core import Communicator, Reduction, is_plain_memory, refuse_capture
+from horovod._core import Communicator, Reduction, broadcast_all, is_plain_memory, refuse_capture
 from horovod._counts import whole_count
 
-_LEAST_SAVING = 2  # a matrix whose factors are not this much smaller travels whole
-_BLOCK_BYTES = 2**18  # for each thread
+_LEAST_SAVING = 2  # a matrix is sent uncompressed unless its factors are this many times smaller
+_BLOCK_BYTES = 2**18  # the bytes of a matrix that each CPU thread processes at a time, so that they stay in its cache
 
 
 class _Parameter(Protocol):
-    """Any object that stands for a parameter as long as that lives."""
+    """An object that identifies a parameter, and lives as long as the parameter does."""
 
     name: str
 
 
 @dataclasses.dataclass
 class _Memory:
-    error: torch.Tensor  # what this rank has not yet sent
-    right: torch.Tensor  # the last right factor, with rows of length one, from which the next step starts
+    error: torch.Tensor  # error feedback: the part of this rank's gradients that it has not yet sent
+    right: torch.Tensor  # the warm start: the last right factor, with its rows normalized
 
 
 class PowerSGD:
-    """One optimizer's compressor. Replicas stay alike whatever its state, since both factors are reduced."""
+    """One optimizer's compressor. Both factors are reduced, so replicas stay equal whatever each rank's state."""
 
     __module__ = "horovod.torch.compression"
 
@@ -48,7 +48,7 @@ class PowerSGD:
         return PowerSGD, (self._rank, self._start_step), self.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's unsent errors and warm starts, by parameter name. A job resumes well enough without them."""
+        """This rank's unsent errors and warm starts, by parameter name. A checkpoint may leave them out."""
         memories = self._loaded | {parameter.name: memory for parameter, memory in self._memories.items()}
         return {"steps": self._steps, "memories": {name: dict(vars(memory)) for name, memory in memories.items()}}
 
@@ -73,8 +73,10 @@ class PowerSGD:
             self._forget_errors()  # they may hold steps that an elastic reset has undone
             self._communicator = weakref.ref(communicator)
         is_due = self._is_due(communicator)
-        pairs = [pair for pair in zip(parameters, gradients, strict=True) if is_due and self._pays_for(pair[1])]
-        whole = [gradient for gradient in gradients if not (is_due and self._pays_for(gradient))]
+        pairs = [
+            pair for pair in zip(parameters, gradients, strict=True) if is_due and self._is_worth_compressing(pair[1])
+        ]
+        whole = [gradient for gradient in gradients if not (is_due and self._is_worth_compressing(gradient))]
         matrices, memories = [each for _, each in pairs], [self._memory_of(*pair) for pair in pairs]
 
         # The factors are made transposed, since the thin products then run faster.
@@ -83,11 +85,10 @@ class PowerSGD:
         if not matrices:
             return
         lefts = [torch.linalg.qr(left.T).Q.contiguous() for left in lefts]
-        rights = [_take_out(memory, left) for memory, left in zip(memories, lefts, strict=True)]
+        rights = [_project_and_subtract(memory, left) for memory, left in zip(memories, lefts, strict=True)]
         reduction.allreduce(communicator, rights, rights)
         # The last bits of a QR depend on the number of threads, which can differ between hosts.
-        transport = communicator.transport(lefts[0].device)
-        communicator.fuser.move_all(transport, lambda _, flat: transport.broadcast(flat, 0), lefts, lefts)
+        broadcast_all(communicator, lefts, 0)
 
         for matrix, left, right in zip(matrices, lefts, rights, strict=True):
             _expand(left, right, matrix)
@@ -102,12 +103,12 @@ class PowerSGD:
             self._forget_errors()
 
     def _is_due(self, communicator: Communicator) -> bool:
-        if self._start_step:  # a newcomer, or a rank that loaded no checkpoint, has counted fewer
+        if self._start_step:  # a new elastic worker, or a rank that loaded no checkpoint, has counted fewer steps
             self._steps = max(communicator.share(self._steps))
         self._steps += 1
         return self._steps > self._start_step
 
-    def _pays_for(self, gradient: torch.Tensor) -> bool:
+    def _is_worth_compressing(self, gradient: torch.Tensor) -> bool:
         if gradient.ndim < 2 or not gradient.is_floating_point() or not gradient.numel():
             return False
         return _LEAST_SAVING * self._rank * (len(gradient) + gradient.numel() // len(gradient)) <= gradient.numel()
@@ -134,7 +135,10 @@ def _product(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 
 def _add_and_project(memory: _Memory, gradient: torch.Tensor, is_joined: bool) -> torch.Tensor:
-    """Return this rank's left factor, transposed. Each block of rows is projected while its sum is in the cache."""
+    """Add the gradient to the error, and return this rank's left factor, transposed.
+
+    Each block of rows is projected right after its addition, while it is still in the cache.
+    """
     if is_joined:
         memory.error.zero_()
     block_bytes = _BLOCK_BYTES * torch.get_num_threads() if gradient.is_cpu else memory.error.nbytes
@@ -145,8 +149,8 @@ def _add_and_project(memory: _Memory, gradient: torch.Tensor, is_joined: bool) -
     return torch.cat(parts, dim=1)
 
 
-def _take_out(memory: _Memory, left: torch.Tensor) -> torch.Tensor:
-    """Return this rank's right factor, and keep what it misses, while the matrix is still in the cache."""
+def _project_and_subtract(memory: _Memory, left: torch.Tensor) -> torch.Tensor:
+    """Return this rank's right factor, and subtract the approximation from the error while that is in the cache."""
     right = _product(left.T, memory.error)
     memory.error.addmm_(left, right, alpha=-1)
     return right

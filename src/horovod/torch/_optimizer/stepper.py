@@ -1,4 +1,4 @@
-"""The interface of the ways to step, and the usual way: with reduced gradients."""
+"""Stepper, which implements DistributedOptimizer's methods, and its default subclass, which reduces gradients."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def precision_of(optimizer: Any) -> Any:
 
 
 class Stepper(abc.ABC):
-    """Belongs to one optimizer. That is passed to each method, so that the two form no reference cycle."""
+    """Implements one optimizer's steps. Each method is passed the optimizer, to avoid a reference cycle."""
 
     def __init__(self, options: ReduceOptions, process_set: ProcessSet, names: dict[Any, str]) -> None:
         self.options, self.process_set, self.names = options, process_set, names
@@ -38,7 +38,7 @@ class Stepper(abc.ABC):
 
     @abc.abstractmethod
     def adopt(self, optimizer: Any, is_copy: bool = False) -> None:
-        """Catch up with the optimizer's present parameters."""
+        """Track the optimizer's current parameters, which may have changed since the last call."""
 
     @abc.abstractmethod
     def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any: ...
@@ -49,7 +49,7 @@ class Stepper(abc.ABC):
 
     @abc.abstractmethod
     def synchronized_by(self) -> str | None:
-        """Who has asked for the present gradients to be completed."""
+        """The `asker` of the last synchronize(), or None if a pass, a step or zero_grad() has followed it."""
 
     @abc.abstractmethod
     def clear(self, optimizer: Any) -> None:
@@ -85,8 +85,9 @@ class GradientStepper(Stepper):
         self._parameter_ids: list[int] = []
         self._handovers = -1
         self._steps = 0
+        self.active_ranks: list[int] = []  # those that had not joined at the last reduction, by their place in the set
         self._counted_since: tuple[Engine, int] | None = None
-        self._synchronized: tuple[str, int] | None = None
+        self._synchronized: str | None = None
 
     def adopt(self, optimizer: Any, is_copy: bool = False) -> None:
         parameters = parameters_of(optimizer)
@@ -133,11 +134,10 @@ class GradientStepper(Stepper):
 
     def synchronize(self, optimizer: Any, asker: str) -> None:
         self._reduce(optimizer, is_exact=asker == "user")
-        self._synchronized = asker, self._tracker.passes
+        self._synchronized = asker
 
     def synchronized_by(self) -> str | None:
-        asker, passes = self._synchronized or (None, -1)
-        return asker if passes == self._tracker.passes else None
+        return None if self._tracked.passes else self._synchronized
 
     @uncompiled
     def clear(self, optimizer: Any) -> None:
@@ -182,7 +182,8 @@ class GradientStepper(Stepper):
         with contextlib.nullcontext() if precision is None else precision.scaled_for_reduction(optimizer):
             extras = self._tracker.synchronize(engine, self._tracked, self._steps, is_exact, _describe_loss(loss))
         self._tracked.passes = 0
-        return _reduce_loss(engine, Reduction(self.options.op), loss, extras)
+        self.active_ranks = list(extras)
+        return _reduce_loss(engine, Reduction(self.options.op), loss, list(extras.values()))
 
 
 def _is_scalar(loss: Any) -> bool:
@@ -196,7 +197,10 @@ def _describe_loss(loss: Any) -> StepExtras:
 
 
 def _reduce_loss(engine: Engine, reduction: Reduction, loss: Any, extras: list[StepExtras]) -> Any:
-    """A line search must take the same turns on every rank. A loss on a GPU is reduced there, without a wait."""
+    """Reduce a closure's loss, so that a line search takes the same branches on every rank.
+
+    A loss on a GPU is reduced there, so that the host does not wait for it.
+    """
     is_number = _is_scalar(loss) or isinstance(loss, int | float)
     total: Any
     if any(each.has_loss_on_gpu for each in extras):

@@ -10,13 +10,14 @@ import torch
 from horovod._core import rank
 from horovod.torch._in_place import write_in_place
 from horovod.torch._optimizer import drop_placeholders, load_exactly, parameters_of, precision_of
+from horovod.torch._sharding import ShardedState, shards_of
 from horovod.torch.elastic._snapshots import snapshot
 from horovod.torch.functions import broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from horovod.torch.optimizer import _DistributedOptimizer
 
 
 class StateHandler:
-    """Looks after one object of a TorchState, `value`. Only sync() may communicate."""
+    """Saves, restores and syncs `value`, one object of a TorchState. Only sync() may communicate."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -36,6 +37,9 @@ class StateHandler:
 
     def _is_between_steps(self) -> bool:
         return True
+
+    def _sharded_states(self) -> list[ShardedState]:
+        return []
 
 
 class StateDictHandler(StateHandler):
@@ -63,7 +67,7 @@ class StateDictHandler(StateHandler):
 
 
 class SamplerStateHandler(StateDictHandler):
-    """Loading shares the rest of the epoch among the present ranks."""
+    """For an ElasticSampler. Loading its state divides the rest of the epoch among the current ranks."""
 
     def __init__(self, sampler: Any) -> None:
         super().__init__(sampler)
@@ -88,7 +92,7 @@ def _has_fixed_shape(name: str, value: Any) -> bool:
 
 
 class ParameterHandler(StateDictHandler):
-    """An optimizer may hold a lone parameter, so a copy cannot take its place."""
+    """For a parameter outside a module. It is updated in place, because an optimizer may refer to it."""
 
     def sync(self) -> None:
         broadcast_parameters([self._read()], root_rank=0)
@@ -109,7 +113,7 @@ class ScalerHandler(StateDictHandler):
 
 
 class OptimizerStateHandler(StateDictHandler):
-    """Includes amp's loss scales. Its master weights are in the optimizer's own state."""
+    """For an optimizer and amp's loss scales. amp's master weights are part of the optimizer's own state."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(optimizer)
@@ -119,16 +123,30 @@ class OptimizerStateHandler(StateDictHandler):
         super().restore()
 
     def sync(self) -> None:
+        if (shards := shards_of(self.value)) is not None:
+            shards.restored_version = broadcast_object(shards.restored_version)  # rank 0's commit counts for all
         broadcast_optimizer_state(self.value, root_rank=0)
+        if shards is not None and shards.restored_version is not None:
+            shards.deal()
         self._abandon_step()
         self._load_scales(broadcast_object(self._scales()))
 
     def _read(self) -> Any:
-        return self.value.state_dict(), self._scales()
+        if (shards := shards_of(self.value)) is None or shards.is_whole():
+            return self.value.state_dict(), self._scales(), None
+        return shards.settings(), self._scales(), shards.save_commit()
+
+    def _sharded_states(self) -> list[ShardedState]:
+        return [shards] if (shards := shards_of(self.value)) is not None else []
 
     def _load(self, state: Any) -> None:
-        load_exactly(self.value, state[0])
-        self._load_scales(state[1])
+        saved, scales, version = state
+        if version is None or (shards := shards_of(self.value)) is None:
+            load_exactly(self.value, saved)
+        else:
+            shards.load_settings(saved)
+            shards.restored_version = version
+        self._load_scales(scales)
 
     def _scalers(self) -> list[Any]:
         return precision.scalers if (precision := precision_of(self.value)) else []
@@ -146,7 +164,7 @@ class OptimizerStateHandler(StateDictHandler):
             optimizer._stepper.abandon(optimizer)
         if precision := precision_of(optimizer):
             precision.abandon_step(optimizer)
-        for name in ("grad_scale", "found_inf"):  # which GradScaler leaves on a fused optimizer whose step raises
+        for name in ("grad_scale", "found_inf"):  # GradScaler leaves these on a fused optimizer if its step raises
             vars(optimizer).pop(name, None)
         drop_placeholders(optimizer)
         for parameter in parameters_of(optimizer):
@@ -177,6 +195,13 @@ class CollectionHandler(StateHandler):
 
     def _is_between_steps(self) -> bool:
         return are_between_steps(self._members)
+
+    def _sharded_states(self) -> list[ShardedState]:
+        return sharded_states(self._members)
+
+
+def sharded_states(handlers: Any) -> list[ShardedState]:
+    return [shards for each in handlers if isinstance(each, StateHandler) for shards in each._sharded_states()]
 
 
 def are_between_steps(handlers: Any) -> bool:

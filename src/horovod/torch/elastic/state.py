@@ -33,7 +33,7 @@ __all__ = [
 
 
 class TorchState(ObjectState):
-    """Everything that training must agree on, each an attribute named by its keyword.
+    """The training state that all ranks share. Each keyword argument becomes an attribute.
 
     Models, optimizers, samplers, parameters, and whatever else has a state_dict() or a registered handler are
     changed in place, as are the lists, dicts and sets that it was made with. Other values are replaced with copies,
@@ -49,7 +49,7 @@ class TorchState(ObjectState):
         self._handlers = handlers
 
     def save(self) -> None:
-        super().save()  # first, since a value that cannot be copied must leave the last commit whole
+        super().save()  # This goes first, so that the last commit stays intact if a plain value cannot be copied.
         for handler in self._handlers.values():
             handler.save()
 
@@ -77,6 +77,15 @@ class TorchState(ObjectState):
     def _copy(self, values: dict[str, Any]) -> dict[str, Any]:
         with DetachedCopies():
             return super()._copy(values)
+
+    def _prepare_commit(self) -> None:
+        for shards in _handlers.sharded_states(self._handlers.values()):
+            shards.replicate()
+
+    def _prepare_reset(self) -> None:
+        """Any number of workers may be about to leave, and the state may be newer than the last commit."""
+        for shards in _handlers.sharded_states(self._handlers.values()):
+            shards.consolidate(everywhere=True)
 
     def _is_between_steps(self) -> bool:
         return _handlers.are_between_steps(self._handlers.values())
