@@ -98,6 +98,7 @@ def test_sound_loops_raise_no_alarm_even_with_detect_nan(tmp_path):
 
         train(*build(average_weights_every=7), 100)
         train(*build(op=hvd.Adasum), 100)
+        train(*build(shard_state=True), 100)
         train(*build(compression=hvd.Compression.powersgd(1)), 100)
         train(*build(process_set=hvd.add_process_set([0, 2])), 100)
         model, optimizer = build()
