@@ -31,6 +31,8 @@ WORKLOADS = [
     "collectives",
     "tenfold",
     "memory",
+    "sharding",
+    "sharding_memory",
     "checks",
     "compression",
     "accuracy",
@@ -39,6 +41,7 @@ WORKLOADS = [
     "control",
     "recovery",
 ]
+SHARDING = [ROUNDEL, "sharded", "ddp with ZeRO", "alone"]
 PLOT = Path(__file__).parents[1] / "docs" / "performance.svg"
 
 
@@ -79,6 +82,13 @@ class Bench:
     def memory(self) -> Table:
         trainers = (ROUNDEL, "ddp, default", "alone")
         return merge(self._run("train_step.py", "wide", "--steps", 1, "--memory", "--trainers", t) for t in trainers)
+
+    def sharding(self) -> Table:
+        return self._steps("wide", "transformer", "--adamw", "--trainers", *SHARDING)
+
+    def sharding_memory(self) -> Table:
+        arguments = ("wide", "--adamw", "--steps", 1, "--memory", "--trainers")
+        return merge(self._run("train_step.py", *arguments, trainer) for trainer in SHARDING)
 
     def checks(self) -> Table:
         return self._run("check_cost.py", *MODELS)

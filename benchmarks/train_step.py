@@ -18,12 +18,13 @@ STREAK = 2
 
 
 class Run:
-    def __init__(self, model_name: str, trainer: str) -> None:
+    def __init__(self, model_name: str, trainer: str, is_adamw: bool) -> None:
         # Each rank has its own weights and rows, so only communication can make the replicas agree.
         torch.manual_seed(hvd.rank())
         model, shape = MODELS[model_name]()
         self._batch, self._labels = torch.randn(shape), torch.randint(CLASSES, shape[:1])
-        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+        parameters = model.parameters()
+        optimizer = torch.optim.AdamW(parameters, 1e-4) if is_adamw else torch.optim.SGD(parameters, 1e-3, 0.9)
         self._model, self._optimizer = TRAINERS[trainer](model, optimizer)
         self._trainer, self._start = trainer, self._checksum()
 
@@ -47,8 +48,8 @@ class Run:
         return sum(parameter.detach().double().sum().item() for parameter in self._model.parameters())
 
 
-def measure(model_name: str, trainers: list[str], steps: int) -> dict[str, float]:
-    runs = {trainer: Run(model_name, trainer) for trainer in trainers}
+def measure(model_name: str, trainers: list[str], steps: int, is_adamw: bool) -> dict[str, float]:
+    runs = {trainer: Run(model_name, trainer, is_adamw) for trainer in trainers}
     row = take_turns({name: run.milliseconds for name, run in runs.items()}, -(-steps // STREAK), STREAK, warm_up=3)
     for run in runs.values():
         run.check()
@@ -61,12 +62,13 @@ def main() -> None:
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=[ROUNDEL, *DDP_SETTINGS, ALONE])
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--memory", action="store_true", help="of one model and one trainer")
+    parser.add_argument("--adamw", action="store_true", help="in place of SGD with momentum")
     args = parser.parse_args()
 
     with job(with_gloo=any(name.startswith("ddp") for name in args.trainers)):
-        table = {f"{model} (ms)": measure(model, args.trainers, args.steps) for model in args.models}
+        table = {f"{model} (ms)": measure(model, args.trainers, args.steps, args.adamw) for model in args.models}
         if args.memory:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            peak = max(hvd.allgather_object(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)) / 1024
             table = {f"{args.models[0]}, peak memory (MiB)": {args.trainers[0]: peak}}
         if hvd.rank() == 0:
             publish(table)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 
 import horovod.torch as hvd
@@ -14,6 +15,7 @@ from figures import ROUNDEL
 Trainer = Callable[[nn.Module, Optimizer], "tuple[nn.Module, Optimizer]"]
 
 ALONE, LOCAL_SGD = "alone", "local SGD"
+SHARDED, ZERO = "sharded", "ddp with ZeRO"
 LOCAL_STEPS = 8
 POWERSGD_RANK = 4
 
@@ -42,6 +44,11 @@ def _ddp_powersgd(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Op
     return model, optimizer
 
 
+def _ddp_zero(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]:
+    sharded = ZeroRedundancyOptimizer(list(model.parameters()), type(optimizer), lr=optimizer.defaults["lr"])
+    return _ddp()(model, sharded)
+
+
 DDP_SETTINGS = {
     "ddp, default": _ddp(),
     "ddp, static_graph": _ddp(static_graph=True),
@@ -54,4 +61,11 @@ SHRUNK = {
     LOCAL_SGD: _roundel(lambda: {"average_weights_every": LOCAL_STEPS}),
     "ddp's PowerSGD": _ddp_powersgd,
 }
-TRAINERS = {ROUNDEL: _roundel(), **DDP_SETTINGS, **SHRUNK, ALONE: lambda model, optimizer: (model, optimizer)}
+SHARDING = {SHARDED: _roundel(lambda: {"shard_state": True}), ZERO: _ddp_zero}
+TRAINERS = {
+    ROUNDEL: _roundel(),
+    **DDP_SETTINGS,
+    **SHRUNK,
+    **SHARDING,
+    ALONE: lambda model, optimizer: (model, optimizer),
+}

@@ -301,8 +301,11 @@ def test_local_steps_do_not_grow_with_the_model():
         engine = hvd.global_process_set._engine
         # The collective itself is left out, because the CPU transport works through the tensors one by one.
         with (
-            mock.patch("horovod.torch._local_stepping.Allreduce", lambda _, tensors, *args, **kwargs: tensors),
+            mock.patch(
+                "horovod.torch._optimizer.local_steppers.Allreduce", lambda _, tensors, *args, **kwargs: tensors
+            ),
             mock.patch.object(type(engine), "run", lambda _, tensors: tensors),
+            mock.patch.object(optimizer._stepper.checks, "after_step"),  # the first step reads every weight
             count_dispatches() as counts,
         ):
             optimizer.synchronize() if synchronize else optimizer.step()

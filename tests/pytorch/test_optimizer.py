@@ -178,6 +178,42 @@ def test_uneven_data_with_join(op):
 
 
 @on_ranks(SHM3, GLOO2)
+def test_a_rank_may_free_its_model_before_it_joins():
+    def train():
+        weight = nn.Parameter(torch.zeros(40))
+        optimizer = hvd.DistributedOptimizer(optim.SGD([weight], 1.0), op=hvd.Sum)
+        for _ in range(3 if hvd.rank() == 0 else 1):
+            optimizer.zero_grad()
+            weight.sum().backward()
+            optimizer.step()
+        return weight.tolist()
+
+    for _ in range(2):
+        weights = train()
+        gc.collect()
+        hvd.join()
+        assert weights == [-hvd.size() - 2 * (hvd.rank() == 0)] * 40
+
+
+@on_ranks(SHM2, GLOO2)
+@pytest.mark.parametrize("is_synchronized", [False, True])
+def test_clipping_after_fewer_passes_than_another_rank(is_synchronized):
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(optim.SGD([weight], 1.0))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2 - hvd.rank()):
+            (2 * weight.sum()).backward()
+        if is_synchronized:
+            optimizer.synchronize()
+        nn.utils.clip_grad_value_([weight], 2.5)
+        with optimizer.skip_synchronize():
+            optimizer.step()
+    assert weight.item() == -2.5
+    assert any("a further backward pass" in str(each.message) for each in caught) == (hvd.rank() > is_synchronized)
+
+
+@on_ranks(SHM3, GLOO2)
 def test_a_pass_that_raises_is_forgotten():
     def loop(wrap, batch):
         model = mlp(4, 8, 8, 8, 1)

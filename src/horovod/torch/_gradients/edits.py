@@ -15,8 +15,10 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NoReturn
+
+import torch
 
 from horovod._control import JOIN, name_ranks
 from horovod._core import Communicator, ReduceOp, user_line
@@ -82,8 +84,7 @@ class StepComparison:
         """model.zero_grad(set_to_none=False) looks like any other edit, until the values are read."""
         edited = [number for number, _, _ in self._everyone[self._communicator.rank].edited if number in self.diverged]
         gradients = [self._states[number].gradient() for number in edited if self._states[number].is_fresh()]
-        values = [each.coalesce().values() if each.is_sparse else each for each in gradients if each is not None]
-        has_zeroed = bool(values) and not any(each.any() for each in values)
+        has_zeroed = any(each is not None for each in gradients) and not _has_nonzero(gradients)
         if owner is not None and has_zeroed:
             owner.discard_lines = owner.backward_line, user_line()
         numbers = self._communicator.share(edited[0] if has_zeroed else None)
@@ -131,6 +132,27 @@ class StepComparison:
                 else:
                     repairs.weights[number] = 1 / len(self._active)
         return repairs
+
+
+def note_changes_before_shadowing(changed: Sequence[ParameterState]) -> None:
+    """This rank changed these results, and takes part in a further pass of other ranks without making one itself.
+
+    Autograd has added nothing here, so the values show whether they were cleared, or only edited, as by clipping.
+    """
+    edited = [each for each in changed if each.gradient() is not None and each.gradient() is each.reduced()]
+    if len(edited) == len(changed) and _has_nonzero([each.gradient() for each in edited]):
+        warnings.warn(
+            "This rank edited its gradients, as clipping does, and then another rank made a further backward pass, so "
+            "the edit saw only some of the step's passes. Call optimizer.synchronize() on every rank before the edit.",
+            stacklevel=2,
+        )
+    else:
+        for state in changed:
+            state.note_discard()
+
+
+def _has_nonzero(gradients: Iterable[torch.Tensor | None]) -> bool:
+    return any((each.coalesce().values() if each.is_sparse else each).any() for each in gradients if each is not None)
 
 
 def _warn_if_summed(state: ParameterState) -> None:

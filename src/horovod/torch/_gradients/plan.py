@@ -7,7 +7,6 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
@@ -17,6 +16,8 @@ from horovod._errors import MismatchError
 from horovod.torch._gradients.autotune import Autotuner
 from horovod.torch._gradients.state import ParameterState, dense_gradients
 from horovod.torch.compression import PowerSGD
+
+Form = tuple[torch.Size, torch.dtype, torch.device]
 
 _BUCKETS = 8  # for a model between the bounds below. All but the last can be reduced during the pass.
 _LEAST_BYTES = 2**20
@@ -82,7 +83,7 @@ class Layout:
 
     def forget(self) -> None:
         """Compare and lay out every parameter anew, when it is next reduced."""
-        self._verified: dict[int, tuple[Any, ...]] = {}
+        self.verified: dict[int, Form] = {}
         self._plans = {frozenset[ParameterState](): NOTHING_LOCAL}
         self.overlap_buckets: list[Bucket] = []  # each parameter is in one, in the order of the pass that first had it
         self.buckets_for = functools.lru_cache(maxsize=16)(self._buckets_for)
@@ -91,7 +92,7 @@ class Layout:
     def has_changed(self) -> bool:
         """Whether a parameter has been resized, cast or moved on this rank since the ranks compared it."""
         states = self._states
-        return any(_form(states[n].parameter()) != form for n, form in self._verified.items() if n in states)
+        return any(_form(states[n].parameter()) != form for n, form in self.verified.items() if n in states)
 
     def plan_for(self, states: Sequence[ParameterState]) -> Plan | None:
         return self._plans.get(frozenset(states))
@@ -108,7 +109,7 @@ class Layout:
 
     def verify(self, communicator: Communicator, dense: Sequence[int], others: Sequence[int]) -> None:
         """A collective. Check that parameters seen for the first time are alike on all ranks, and bucket them."""
-        if not (new := [number for number in dict.fromkeys((*dense, *others)) if number not in self._verified]):
+        if not (new := [number for number in dict.fromkeys((*dense, *others)) if number not in self.verified]):
             return
         states = [self._states.get(number) for number in new]
         answers = communicator.share([(self._describe(state), _dim_order(state)) for state in states])
@@ -126,8 +127,8 @@ class Layout:
                 f"The ranks' models differ in {len(faults)} parameters. {' '.join(faults[:4])} Every rank must build "
                 "the same model, and wrap the same optimizers in the same order with the same options."
             )
-        unplaced = [self._states[number] for number in dense if number not in self._verified]
-        self._verified |= {number: _form(self._states[number].parameter()) for number in new}
+        unplaced = [self._states[number] for number in dense if number not in self.verified]
+        self.verified |= {number: _form(self._states[number].parameter()) for number in new}
         if not self.overlap_buckets:
             chosen = self.autotuner.choice.bucket_bytes
             self._bucket_bytes = _suitable_bytes(unplaced, communicator) if chosen is None else chosen
@@ -156,7 +157,7 @@ class Layout:
         }
 
 
-def _form(parameter: torch.Tensor) -> tuple[Any, ...]:
+def _form(parameter: torch.Tensor) -> Form:
     return parameter.shape, parameter.dtype, parameter.device
 
 

@@ -7,12 +7,13 @@ import itertools
 import time
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
 from horovod._torch_private import forget_hooks, use_count_of
 from horovod.torch._gradients import hooks
+from horovod.torch._gradients.plan import Form
 from horovod.torch._gradients.state import ParameterState, ReduceOptions, TrackedOptimizer
 
 _registries: weakref.WeakSet[ParameterRegistry] = weakref.WeakSet()
@@ -31,6 +32,8 @@ class ParameterRegistry:
         self.by_id: dict[int, ParameterState] = {}
         self.by_number: dict[int, ParameterState] = {}
         self._numbers = itertools.count()
+        self._freed: list[ParameterState] = []  # of the parameters that were freed since this rank's last step
+        self._placeholders: list[torch.Tensor] = []
         self.owners: list[TrackedOptimizer] = []  # the live ones, oldest first
         self.handovers = 0  # counts the parameters that an optimizer has lost to another
         self.has_new_layout = False  # a parameter has changed hands since the ranks last reduced together
@@ -91,9 +94,24 @@ class ParameterRegistry:
 
     def _refer_to(self, parameter: torch.Tensor) -> None:
         key = id(parameter)
-        self.by_id[key].parameter = weakref.ref(
-            parameter, lambda _: self.by_number.pop(self.by_id.pop(key).number, None)
-        )
+        self.by_id[key].parameter = weakref.ref(parameter, lambda _: self._note_freed(self.by_id.pop(key)))
+
+    def _note_freed(self, state: ParameterState) -> None:
+        if self.by_number.pop(state.number, None) is not None:
+            self._freed.append(state)
+
+    def replace_freed(self, forms: Mapping[int, Form]) -> None:
+        """Give freed parameters placeholders, since a rank may drop its model and then shadow others in join()."""
+        while self._freed:
+            if (state := self._freed.pop()).number in forms:
+                shape, dtype, device = forms[state.number]
+                self._placeholders.append(placeholder := torch.empty(shape, dtype=dtype, device=device))
+                self.by_id[id(placeholder)] = self.by_number[state.number] = state
+                self._refer_to(placeholder)
+
+    def forget_freed(self) -> None:
+        self._placeholders.clear()
+        self._freed.clear()
 
     def _add_hook(self, state: ParameterState) -> None:
         parameter = state.parameter()

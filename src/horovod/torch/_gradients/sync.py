@@ -24,7 +24,7 @@ from horovod._errors import MismatchError
 from horovod.torch import _derivatives
 from horovod.torch._gradients import checksums, special_cases
 from horovod.torch._gradients.checksums import DEFERRED, EditChecks, Norms
-from horovod.torch._gradients.edits import StepComparison
+from horovod.torch._gradients.edits import StepComparison, note_changes_before_shadowing
 from horovod.torch._gradients.metadata import BUCKET, PASS, STEP, SyncMetadata, union_of_local
 from horovod.torch._gradients.plan import Bucket, Layout, Plan
 from horovod.torch._gradients.state import ParameterState, ReduceOptions, TrackedOptimizer
@@ -250,9 +250,9 @@ class GradientSync:
 
 def _prepare(states: Sequence[ParameterState]) -> list[torch.Tensor | None] | None:
     """Bring earlier results back to this rank's share. Returns the gradients if any has a graph."""
+    if changed := [each for each in states if each.is_fresh() and not each.is_local() and not each.holds_result()]:
+        note_changes_before_shadowing(changed)
     for state in states:
-        if state.is_fresh() and not state.is_local() and not state.holds_result():
-            state.note_discard()
         if state.share != 1:
             state.take_own_share()
     gradients = [state.gradient() for state in states]
@@ -283,11 +283,11 @@ class BucketReduction(Operation):
         waiting, joined = self._waiting, 0
         is_joined = waiting is not None and waiting.rule == JOIN
         if len(details) < communicator.size:
-            objects = waiting is not None and (
+            has_objection = waiting is not None and (
                 waiting.has_new_layout or waiting.is_on_old_results or bucket.has_changed()
             )
-            answers = communicator.share((is_joined, objects))
-            if any(objects for _, objects in answers):  # a rank objects, so the general path will reduce them
+            answers = communicator.share((is_joined, has_objection))
+            if any(objection for _, objection in answers):  # the general path will reduce them
                 return
             joined = sum(is_joined for is_joined, _ in answers)
         self._sync.reduce_early(bucket, gradients, is_joined, joined)

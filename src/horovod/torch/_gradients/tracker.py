@@ -202,7 +202,7 @@ class GradientTracker:
         finally:
             self._unreduced = {state: None for state in self._unreduced if state.is_local()}
             ParameterState.mark_left_local(self._unreduced, self._is_on_old_results)
-            self._count_gradients_of_buckets(touched)
+            self._prepare_buckets_for_next_pass(touched)
 
     def _backward_sync(self, owners: set[TrackedOptimizer]) -> BackwardSync:
         states = [state for state in self._unreduced if state.owner in owners]
@@ -231,7 +231,7 @@ class GradientTracker:
             if not self._sync.reduced_early:
                 self._has_added_to_early_results = False
 
-    def _count_gradients_of_buckets(self, touched: Sequence[ParameterState] = ()) -> None:
+    def _prepare_buckets_for_next_pass(self, touched: Sequence[ParameterState] = ()) -> None:
         """Choose the buckets to reduce during the next pass, and set how many accumulations each must wait for."""
         layout = self._sync.layout
         if self._overlapped[0] != layout.version:
@@ -279,6 +279,7 @@ class GradientTracker:
 
     def stepped(self, owner: TrackedOptimizer) -> None:
         ParameterState.mark_stepped(owner.states)
+        self.registry.forget_freed()
         self._restart(owner)
 
     def _restart(self, owner: TrackedOptimizer) -> None:
@@ -293,7 +294,7 @@ class GradientTracker:
             state.forget()
             self._unreduced.pop(state, None)
         if self.engine() is not None:
-            self._count_gradients_of_buckets()
+            self._prepare_buckets_for_next_pass()
         owner.discarded.clear()
         self._restart(owner)
 
@@ -335,10 +336,11 @@ class GradientTracker:
             self.wait_for_buckets()
             if self._unreduced or self._overlapped[0] != gradient_sync.layout.version:
                 self._unreduced = {state: None for state in self._unreduced if state.is_local()}
-                self._count_gradients_of_buckets()
+                self._prepare_buckets_for_next_pass()
 
     def shadow_while_joined(self, key: Key) -> Operation:
         self.engine()
+        self.registry.replace_freed(self._sync.layout.verified)
         return sync.shadow(self._sync, key, SyncMetadata(JOIN))
 
 

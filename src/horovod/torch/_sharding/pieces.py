@@ -87,9 +87,9 @@ def exchange(communicator: Communicator, offers: Offers, wanted: Assignment) -> 
         transfers[name] = _tiling(pieces, lacking)
         if lacking and not transfers[name]:
             raise MismatchError(
-                f"No rank has the sharded optimizer state of {name!r} any more, since the ranks that held it have "
-                "gone. Resume from a checkpoint. An elastic job keeps a second copy of each share only for an "
-                "optimizer in its TorchState."
+                f"No rank has the sharded optimizer state of {name!r} for all its rows. If the parameter was "
+                "resized, delete its entry in optimizer.state on every rank. If ranks have gone, resume from a "
+                "checkpoint: an elastic job keeps a second copy of each share only for an optimizer in its TorchState."
             )
 
     me = communicator.rank

@@ -12,6 +12,7 @@ import torch
 import xxhash
 
 from horovod._core import Communicator, Key, Operation, ProcessSet, engine_of, order_for
+from horovod._errors import MismatchError
 from horovod._torch_private import map_leaves
 from horovod.torch._optimizer import load_exactly
 from horovod.torch._sharding import pieces
@@ -36,7 +37,9 @@ def digest_of(value: Any) -> int:
 def shadow_while_joined(process_set: ProcessSet, key: Key, spec: Any) -> Operation | None:
     """A joined rank's part in a collective of sharding, or None if the key is not of one."""
     if key[0] == ShardCollective.kind:
-        return _by_name[process_set, key[1]].collective(spec)
+        if (shards := _by_name.get((process_set, key[1]))) is None:
+            raise MismatchError("A rank freed a sharded optimizer that others still use. Keep it until join() returns.")
+        return shards.collective(spec)
     return WeightBroadcast([], spec) if key[0] == WeightBroadcast.kind else None
 
 
@@ -155,7 +158,8 @@ class ShardedState:
             if self._whole is not None and name in self._whole:
                 offers[name, all_rows(parameter)] = self._whole[name]
             elif rows := self.held.get(name, all_rows(parameter)):
-                offers[name, rows] = state.get(parameter, {})
+                piece = state.get(parameter, {})  # an empty one is right for all rows, even after a resize
+                offers[name, rows if piece else all_rows(parameter)] = piece
         return offers
 
     # state_dict() and load_state_dict().
