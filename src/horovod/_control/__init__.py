@@ -14,6 +14,7 @@ from horovod._control.match_rules import (
     priority_of,
     shadows_others,
 )
+from horovod._control.open_files import allow_more_open_files, allow_open_files
 from horovod._control.placement import (
     ELASTIC_WORKER,
     SHARED_MEMORY_FOLDER,

@@ -16,6 +16,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from horovod._control.open_files import allow_open_files
+
 T = TypeVar("T")
 Callback = Callable[[], object]
 
@@ -49,7 +51,8 @@ class EventLoop:
         self.add_reader(self._wake_reader, lambda: self._wake_reader.recv(4096))
 
     def add_reader(self, file: int | socket.socket, callback: Callback) -> None:
-        self.selector.register(file, selectors.EVENT_READ, callback)
+        # The coordinator and the agents watch a socket or pipes for each worker, so their needs show here.
+        allow_open_files(self.selector.register(file, selectors.EVENT_READ, callback).fd)
 
     def remove_reader(self, file: int | socket.socket) -> None:
         self.selector.unregister(file)

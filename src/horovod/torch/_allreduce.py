@@ -117,6 +117,11 @@ def allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """Start an allreduce(). Leave `tensor` unchanged until the handle is done."""
+    if average is None and prescale_factor == 1 == postscale_factor:
+        engine, chosen = engine_of(process_set), _AVERAGE if op is None else op
+        if planned := Allreduce.from_plan(engine.communicator, tensor, name, chosen, False, True):
+            engine.submit(planned)
+            return Handle(engine, planned, FIRST)
     prepared = _prepare([tensor], average, name, op, prescale_factor, postscale_factor, process_set, False)
     return start(*prepared, FIRST)
 
@@ -131,6 +136,11 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """Start an allreduce_(). Leave `tensor` alone until the handle is done."""
+    if average is None and prescale_factor == 1 == postscale_factor:
+        engine, chosen = engine_of(process_set), _AVERAGE if op is None else op
+        if planned := Allreduce.from_plan(engine.communicator, tensor, name, chosen, True, True):
+            engine.submit(planned)
+            return Handle(engine, planned, FIRST)
     prepared = _prepare([tensor], average, name, op, prescale_factor, postscale_factor, process_set, True)
     return start(*prepared, lambda _: tensor)
 

@@ -13,7 +13,7 @@ from horovod._errors import ArgumentError
 FIRST = operator.itemgetter(0)
 
 
-@dataclasses.dataclass(eq=False, repr=False)
+@dataclasses.dataclass(eq=False, repr=False, slots=True)
 class Handle:
     """An operation in flight. Pass it to poll() or synchronize()."""
 
@@ -34,7 +34,9 @@ def poll(handle: Handle) -> bool:
 
 def synchronize(handle: Handle) -> Any:
     """Wait for an asynchronous collective and return its result, or raise its error."""
-    return _checked(handle)._finish(handle._engine.wait(handle._operation))
+    if type(handle) is not Handle:
+        _checked(handle)
+    return handle._finish(handle._engine.wait(handle._operation))
 
 
 def _checked(handle: Any) -> Handle:

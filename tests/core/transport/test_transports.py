@@ -36,7 +36,7 @@ def test_hosts_are_told_apart_by_their_memory_and_a_long_sum_is_pipelined():
 @on_ranks(GLOO2)
 def test_two_ranks_that_both_fill_their_sockets_go_on():
     rounds = communicator().control
-    (link,) = rounds._links.values()
+    (link,) = rounds._links.by_peer.values()
     for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
         link.socket.setsockopt(socket.SOL_SOCKET, option, 2**16)
     messages = [bytes([rank]) * 2**22 for rank in range(2)]

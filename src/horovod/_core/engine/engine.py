@@ -12,18 +12,21 @@ from __future__ import annotations
 import collections
 import contextlib
 import marshal
+import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from threading import get_ident
+from time import monotonic
 from typing import Any
 
 import torch
 
-from horovod._control import JOIN, shadows_others
+from horovod._control import JOIN, priority_of, shadows_others
 from horovod._control.rpc import TICK_SECONDS
 from horovod._core.engine import tracing
+from horovod._core.engine.batches import batches_of
 from horovod._core.engine.operation import Operation, explain
-from horovod._core.engine.planner import ELSEWHERE, Key, Matched, Planner, RequestList, Withdrawn
+from horovod._core.engine.planner import ELSEWHERE, Action, Key, Matched, Planner, RequestList, Withdrawn
 from horovod._core.engine.uncompiled import uncompiled
 from horovod._core.transport import Communicator, SideStreams
 from horovod._errors import ArgumentError, DeadlockError, HorovodInternalError, MismatchError
@@ -31,6 +34,14 @@ from horovod._torch_private import current_graph_task, is_profiling
 
 _MARSHAL_VERSION = 2  # This is the last version in which equal values always give equal bytes.
 _REQUESTS_PER_CYCLE = 64  # With their inline payloads, this many requests fit in the cache and in one message.
+_BARE_REQUESTS_IN_ALL = 2**13  # Requests without a detail are short, so all ranks together may send this many.
+# The progress thread leaves small requests unsent while more keep coming, so that a burst stays whole. It sends them
+# after a pause of the first length, or when the oldest has waited for the second.
+_PAUSE_SECONDS = 1e-3
+_LINGER_SECONDS = 5e-3
+_request_of = operator.attrgetter("key", "spec", "rule", "detail")
+_detail_of = operator.attrgetter("detail")
+_rule_of = operator.attrgetter("rule")
 _UNTRACED = contextlib.nullcontext()
 _SHUT_DOWN = HorovodInternalError("Horovod has been shut down on this rank")
 
@@ -69,7 +80,11 @@ class Engine:
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._has_work = threading.Condition(self._lock)
-        self._unsent: collections.deque[Operation] = collections.deque()  # requests for the next cycle
+        self._unsent: list[Operation] = []  # requests for the next cycle
+        self._send_by = 0.0  # the time at which the progress thread stops waiting for more of them
+        self._submitted_at = 0.0  # the time of the latest small request
+        self._most_requests = max(_REQUESTS_PER_CYCLE, _BARE_REQUESTS_IN_ALL // len(ranks))
+        self._no_details: dict[int, Any] = dict.fromkeys(range(len(ranks)))
         self._blocked_on: Key | None = None  # the wait to announce in the next cycle
         self._uncollected: dict[Key, Operation] = {}  # finished operations whose names are still taken
         self._numbers: collections.Counter[str] = collections.Counter()  # the next unnamed number, by kind
@@ -98,6 +113,7 @@ class Engine:
                 self._driver = thread
             else:
                 self._unsent.append(operation)
+                self._send_by = 0.0
         try:
             if alone:
                 self._drive(thread, operation)
@@ -119,8 +135,19 @@ class Engine:
                 return self.submit(operation, is_traced=True)
         with self._lock:
             self._register(operation, None)
-            self._unsent.append(operation)
-            self._start_progress()
+            if not operation.can_linger:
+                self._send_by = 0.0
+                self._unsent.append(operation)
+                self._start_progress()
+            elif self._unsent:
+                # Whoever sends the earlier requests takes this one too. To wake a thread would cost more than the call.
+                self._submitted_at = monotonic()
+                self._unsent.append(operation)
+            else:
+                self._submitted_at = monotonic()
+                self._send_by = self._submitted_at + _LINGER_SECONDS
+                self._unsent.append(operation)
+                self._start_progress()
 
     def declare_blocked_elsewhere(self) -> None:
         """Report that training is blocked in another process set, so that the planner may withdraw requests."""
@@ -150,16 +177,17 @@ class Engine:
                 self.waiters.pop(thread, None)
                 if self.pending:
                     self._hand_over_to_progress()
-        self.poll(operation)
+        if self._uncollected.get(operation.key) is operation:  # This repeats poll(), to save a call for each handle.
+            self._uncollected.pop(operation.key, None)
         return operation.collect()
 
     def poll(self, operation: Operation) -> bool:
         """Whether a submitted operation is done. If it is, its name may be used again."""
         if not operation.done:
             return False
-        with self._lock:
-            if self._uncollected.get(operation.key) is operation:
-                del self._uncollected[operation.key]
+        # This needs no lock, since nobody else can take the name while this operation holds it.
+        if self._uncollected.get(operation.key) is operation:
+            self._uncollected.pop(operation.key, None)
         return True
 
     def fail(self, cause: BaseException) -> None:
@@ -243,12 +271,20 @@ class Engine:
         thread = get_ident()
         while True:
             with self._lock:
-                while not self.failure and (self._driver or self.waiters or not (self.pending or self._blocked_on)):
-                    self._has_work.wait()
+                while not self.failure:
+                    if self._driver or self.waiters or not (self.pending or self._blocked_on):
+                        self._has_work.wait()
+                    elif self._unsent and not self._blocked_on and (left := self._time_to_linger()) > 0:
+                        self._has_work.wait(left)
+                    else:
+                        break
                 if self.failure:
                     return
                 self._driver = thread
             self._drive(thread)
+
+    def _time_to_linger(self) -> float:
+        return min(self._send_by, self._submitted_at + _PAUSE_SECONDS) - monotonic()
 
     def _wake_driver(self) -> None:
         if self._listening and (self._unsent or self._blocked_on):
@@ -260,7 +296,7 @@ class Engine:
         """Run one cycle, and then give up the driver's role. `only` is the operation, if no other is in flight."""
         try:
             if only is None:
-                self._run_planned(self._exchange_requests())
+                self._run_cycle()
             else:
                 self._run_alone(only, thread)
         except BaseException as error:
@@ -291,55 +327,102 @@ class Engine:
         request_list: Any = (((key, spec, operation.rule, operation.detail),), key if blocked else None)
         own = marshal.dumps(request_list, _MARSHAL_VERSION)
         messages = self._control.exchange(own)
-        details = {}
-        for rank, message in enumerate(messages):
-            if message == own:
-                details[rank] = operation.detail
-                continue
-            requests = marshal.loads(message)[0]
-            if len(requests) != 1 or requests[0][0] != key or requests[0][1] != spec:
-                self._run_planned([request_list if other == own else marshal.loads(other) for other in messages])
-                return
-            details[rank] = requests[0][3]
+        if messages.count(own) == len(messages):
+            details = self._same_details(operation)
+        else:
+            details = {}
+            for rank, message in enumerate(messages):
+                if message == own:
+                    details[rank] = operation.detail
+                    continue
+                requests = marshal.loads(message)[0]
+                if len(requests) != 1 or requests[0][0] != key or requests[0][1] != spec:
+                    self._run_planned(messages, own, request_list)
+                    return
+                details[rank] = requests[0][3]
         # Every rank made the same request, so the planner would match it and keep no state.
         self._execute(operation, details)
         self._complete(operation)
 
-    def _exchange_requests(self) -> list[RequestList]:
+    def _same_details(self, operation: Operation) -> dict[int, Any]:
+        """Return the details of an operation for which every rank sent the same request."""
+        return self._no_details if operation.detail is None else dict.fromkeys(self._no_details, operation.detail)
+
+    def _run_cycle(self) -> None:
+        """Run a cycle for all unsent requests. If every rank sends the same list, the planner is skipped."""
+        fresh, blocked_on = self._next_requests()
+        request_list: Any = (tuple(map(_request_of, fresh)), blocked_on)
+        own, has_unmatched = marshal.dumps(request_list, _MARSHAL_VERSION), bool(self._planner.unmatched)
+        messages = self._control.exchange(own, has_unmatched)
+        if has_unmatched or messages.count(own) != len(messages):
+            self._run_planned(messages, own, request_list)
+            return
+        # The planner would match them all, in this order, and keep no state.
+        if any(map(_rule_of, fresh)):
+            fresh.sort(key=lambda operation: priority_of(operation.rule))
+        with torch.inference_mode(False), torch.no_grad():  # See _run_planned.
+            self._run_matched(fresh, self._same_details)
+
+    def _next_requests(self) -> tuple[list[Operation], Key | None]:
+        """Wait until a cycle is due. Return the operations to request in it, and the wait to announce."""
         with self._lock:
             self._listening = quiet = not self._unsent and not self._blocked_on
         if quiet:
             self._control.listen()
         with self._lock:
             self._listening = False
-            fresh = [self._unsent.popleft() for _ in range(min(len(self._unsent), _REQUESTS_PER_CYCLE))]
-            blocked_on = None
+            fresh, blocked_on = self._unsent[: self._most_requests], None
+            if any(map(_detail_of, fresh)):
+                del fresh[_REQUESTS_PER_CYCLE:]
+            del self._unsent[: len(fresh)]
             if not self._unsent:
                 blocked_on, self._blocked_on = self._blocked_on, None
         for each in fresh:
             each.posted = True
-        request_list: Any = (tuple((each.key, each.spec, each.rule, each.detail) for each in fresh), blocked_on)
-        own = marshal.dumps(request_list, _MARSHAL_VERSION)
-        messages = self._control.exchange(own, self._planner.waiting_ranks())
-        return [request_list if other == own else marshal.loads(other) for other in messages]
+        return fresh, blocked_on
 
-    def _run_planned(self, table: list[RequestList]) -> None:
+    def _run_planned(self, messages: list[bytes], own: bytes, request_list: RequestList) -> None:
+        """Give a cycle's messages to the planner, and carry out its plan. `own` is this rank's `request_list`."""
+        table = [request_list if other == own else marshal.loads(other) for other in messages]
+        ready: dict[Operation, dict[int, Any]] = {}  # a run of operations that every rank has requested
         # These operations may belong to other threads, so this thread's autograd modes must not apply to them.
         with torch.inference_mode(False), torch.no_grad():
             for action in self._planner.advance(table):
-                operation = self._posted(action.key)
-                if isinstance(action, Matched):
-                    if operation is None:
-                        self._shadow(action)
-                        continue
-                    self._execute(operation, action.details)
-                elif operation is None:
+                if isinstance(action, Matched) and len(action.details) == len(table):
+                    ready[self.pending[action.key]] = action.details
                     continue
-                elif isinstance(action, Withdrawn):
-                    operation.withdrawn = True
-                else:
-                    operation.error = explain(action, operation, self.ranks)
-                self._complete(operation)
+                self._run_matched(ready, ready.__getitem__)
+                ready.clear()
+                self._carry_out(action)
+            self._run_matched(ready, ready.__getitem__)
+
+    def _run_matched(self, operations: Iterable[Operation], details_of: Callable[[Operation], dict[int, Any]]) -> None:
+        """Run operations that every rank has requested, in batches where they allow it."""
+        for batch in batches_of(operations):
+            if len(batch) == 1:
+                self._execute(batch[0], details_of(batch[0]))
+                self._complete(batch[0])
+                continue
+            self.is_moving = True
+            recorder = tracing.recorder
+            with recorder.executing(batch, self.communicator.path) if recorder else _UNTRACED:
+                batch[0].execute_batch(self.communicator, batch)
+            self.is_moving = False
+            self._complete(*batch)
+
+    def _carry_out(self, action: Action) -> None:
+        """Act on a mismatch, a withdrawal, or a match that some rank shadows."""
+        if (operation := self._posted(action.key)) is None:
+            if isinstance(action, Matched):
+                self._shadow(action)
+            return
+        if isinstance(action, Matched):
+            self._execute(operation, action.details)
+        elif isinstance(action, Withdrawn):
+            operation.withdrawn = True
+        else:
+            operation.error = explain(action, operation, self.ranks)
+        self._complete(operation)
 
     def _posted(self, key: Key) -> Operation | None:
         operation = self.pending.get(key)
@@ -370,7 +453,7 @@ class Engine:
         """Run an operation that is timed, or that has device tensors and so belongs on the side stream."""
         order, recorder, devices = operation.order, tracing.recorder, self.communicator.devices
         with (
-            recorder.executing(operation, self.communicator.path) if recorder else _UNTRACED,
+            recorder.executing([operation], self.communicator.path) if recorder else _UNTRACED,
             order.running(self._side_streams) if order else _UNTRACED,
         ):
             devices.running = operation.describe()
@@ -379,18 +462,20 @@ class Engine:
             finally:
                 devices.end_operation()
 
-    def _complete(self, operation: Operation) -> None:
-        key = operation.key
+    def _complete(self, *operations: Operation) -> None:
         with self._lock:
-            del self.pending[key]
-            if self._blocked_on == key:
-                self._blocked_on = None
-            if operation.rule == JOIN:
-                self._numbers.clear()
-                self.joins += 1
-            elif isinstance(operation.name, str) and operation not in self.waiters.values():
-                self._uncollected[key] = operation
-            operation.done = True
+            awaited = self.waiters.values()
+            for operation in operations:
+                key = operation.key
+                del self.pending[key]
+                if self._blocked_on == key:
+                    self._blocked_on = None
+                if operation.rule == JOIN:
+                    self._numbers.clear()
+                    self.joins += 1
+                elif isinstance(operation.name, str) and operation not in awaited:
+                    self._uncollected[key] = operation
+                operation.done = True
 
     def _keep_waiting(self) -> None:
         if self.failure is not None:

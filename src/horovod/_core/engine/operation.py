@@ -21,6 +21,8 @@ class Operation:
     detail: Any = None  # plain values that may differ between ranks, such as an inline payload
 
     order: StreamOrder | None = None  # is set if the operation has CUDA tensors
+    batch: str | None = None  # Operations with the same label may run as one. See [Note: Batches].
+    can_linger = False  # It is small, so its request may wait a moment in case more follow.
 
     # The engine sets the rest.
     key: Key
@@ -34,9 +36,13 @@ class Operation:
     def execute(self, communicator: Communicator, details: dict[int, Any]) -> Any:
         """Run the collective, and return its result. All ranks call this together, each on its driver thread.
 
-        `details` maps each rank that made the request to its `detail`. A MismatchError must be raised by all ranks or
-        by none. Any other error makes the process set unusable.
+        `details` maps each rank that made the request to its `detail`, and must not be changed. A MismatchError must be
+        raised by all ranks or by none. Any other error makes the process set unusable.
         """
+        raise NotImplementedError
+
+    def execute_batch(self, communicator: Communicator, operations: Sequence[Any]) -> None:
+        """Run `operations`, which share this one's `batch` and include it, and set the `result` of each."""
         raise NotImplementedError
 
     def shadow(self, key: Key, spec: Hashable) -> Operation:

@@ -57,9 +57,6 @@ class Planner:
         self._shadowing: dict[Key, _Entry] = {}  # the unmatched requests that can shadow others
         self._blocked: dict[int, Key] = {}
 
-    def waiting_ranks(self) -> set[int]:
-        return {rank for entry in self.unmatched.values() for rank in entry.specs}
-
     def advance(self, table: Sequence[RequestList]) -> list[Action]:
         """Take every rank's request list from one cycle, and return the actions to carry out, in order."""
         touched: dict[Key, _Entry] = {}

@@ -80,21 +80,24 @@ class Recorder:
                 )
 
     @contextlib.contextmanager
-    def executing(self, operation: Operation, path: str) -> Iterator[None]:
+    def executing(self, operations: Sequence[Operation], path: str) -> Iterator[None]:
+        """Time one operation, or a batch. Every member of a batch gets a span that covers the whole transfer."""
         start = self._here.copying_since = self._moving_since[threading.get_ident()] = perf_counter()
-        label, kind = _label(operation), operation.kind.upper().replace(" ", "_")
-        if operation.requested_at and (spans := self.spans) is not None:
-            spans.append(Span(f"{label}: waiting for peers", f"NEGOTIATE_{kind}", "", operation.requested_at, start))
+        names = [(_label(each), each.kind.upper().replace(" ", "_")) for each in operations]
+        for operation, (label, kind) in zip(operations, names, strict=True):
+            if (since := operation.requested_at) and (spans := self.spans) is not None:
+                spans.append(Span(f"{label}: waiting for peers", f"NEGOTIATE_{kind}", "", since, start))
         try:
             yield
         finally:
             end = perf_counter()
             self._moved_seconds += end - self._moving_since.pop(threading.get_ident())
-            is_on_gpu = operation.order is not None
+            is_on_gpu = operations[0].order is not None
             self._usage = self._usage._replace(path=path, has_gpu_work=self._usage.has_gpu_work or is_on_gpu)
             if self._here.copying_since > start:
                 self._end_copying(end)
-            self.note(f"{label} (host time)" if is_on_gpu else label, kind, start, end)
+            for label, kind in names:
+                self.note(f"{label} (host time)" if is_on_gpu else label, kind, start, end)
 
     @contextlib.contextmanager
     def bucket(self, names: Sequence[str]) -> Iterator[None]:

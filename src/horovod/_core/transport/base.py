@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import abc
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -45,8 +45,11 @@ class ControlChannel(abc.ABC):
     payload_bytes = 0  # the size of the largest tensor that should be sent inside a message
 
     @abc.abstractmethod
-    def exchange(self, message: bytes, listeners: Collection[int] = ()) -> list[bytes]:
-        """Send `message` to all ranks, and return every rank's. `listeners` are the ranks that may be in listen()."""
+    def exchange(self, message: bytes, may_listen: bool = False) -> list[bytes]:
+        """Send `message` to all ranks, and return every rank's.
+
+        `may_listen` says that some rank may be in listen(), and so must be woken. All ranks must pass the same value.
+        """
 
     @abc.abstractmethod
     def listen(self) -> None:
@@ -67,6 +70,7 @@ class Transport(abc.ABC):
     size: int
     fuse_below = FUSE_BELOW  # tensors with fewer bytes are copied into the fusion buffer and sent together
     fuse_bytes = 2**18  # the size of the fusion buffer, which should fit in a core's cache
+    has_fixed_order = False  # the bits of a sum do not depend on where an element lies in the tensor
 
     @abc.abstractmethod
     def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
@@ -87,7 +91,10 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
-        """Send `counts[a][b]` elements from rank a to rank b."""
+        """Send `counts[a][b]` elements from rank a to rank b.
+
+        A transport between hosts with more than two ranks may read only its own rank's row and column of `counts`.
+        """
 
     def reducescatter(
         self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int], op: ReduceOp, divisor: float = 1

@@ -10,18 +10,18 @@ from typing import Any
 
 import torch
 
-from horovod._control import name_ranks
+from horovod._control import allow_more_open_files, name_ranks
 from horovod._control.health import GLOO_ON_ONE_HOST, LINK, SHARED_MEMORY
 from horovod._core.transport.base import ControlChannel, Transport
 from horovod._core.transport.devices import Devices
 from horovod._core.transport.fusion import Fuser
 from horovod._core.transport.gloo import Gloo
 from horovod._core.transport.hierarchical import Hierarchical
+from horovod._core.transport.host_tree import connect_tree
 from horovod._core.transport.inline import InlineTransport
 from horovod._core.transport.rendezvous import Rendezvous
 from horovod._core.transport.shm import SharedMemory, segment_bytes, share_memory
 from horovod._core.transport.single_rank import SingleRank
-from horovod._core.transport.tcp_star import connect_star
 
 _log = logging.getLogger(__name__)
 CPU = torch.device("cpu")
@@ -47,6 +47,8 @@ class Communicator:
                 self._connect(rendezvous, opened)
             self._opened = opened.pop_all()
         self.rank, self.size = self._cpu.rank, self._cpu.size
+        self.has_fixed_order = self._cpu.has_fixed_order
+        self.is_one_host = self.control is self._cpu
         self.fuser = Fuser()
         self.inline = InlineTransport(self.rank, self.size, self.control.payload_bytes)
         self.devices = Devices(rendezvous, self._cpu, self.share, choice, is_elastic)
@@ -63,7 +65,10 @@ class Communicator:
             self.control = self._cpu = local
             return
         self.path = LINK if len(set(rendezvous.gather("address", rendezvous.store.address))) > 1 else GLOO_ON_ONE_HOST
-        self.control = opened.enter_context(contextlib.closing(connect_star(rendezvous)))
+        # Gloo holds a socket for each peer, in the group of the hosts' first ranks and again in that of all ranks.
+        allow_more_open_files(2 * rendezvous.size)
+        groups = hosts or [[index] for index in range(rendezvous.size)]
+        self.control = opened.enter_context(contextlib.closing(connect_tree(rendezvous, groups, local)))
         self._cpu = Hierarchical(rendezvous, hosts, local) if 0 < len(hosts) < rendezvous.size else Gloo(rendezvous)
         opened.callback(self._cpu.close)
         # Wait for all ranks, since one that exited now would make Gloo fail on another that is still connecting.

@@ -9,9 +9,11 @@ same on every rank and in every run.
 from __future__ import annotations
 
 import array
+import bisect
 import contextlib
 import ctypes
 import functools
+import itertools
 import mmap
 import operator
 import os
@@ -66,8 +68,8 @@ class Fuser:
     """Applies [Note: Fusion] for one process set. It keeps the buffers, and the groups of recent lists of tensors."""
 
     def __init__(self) -> None:
-        buffers = functools.cache(FusionBuffer)
-        self._transfers_for = functools.lru_cache(maxsize=256)(functools.partial(_plan_transfers, buffers))
+        self._buffer_for = functools.cache(FusionBuffer)
+        self._transfers_for = functools.lru_cache(maxsize=256)(functools.partial(_plan_transfers, self._buffer_for))
 
     def move_all(
         self,
@@ -103,6 +105,25 @@ class Fuser:
             if targets is not sources:
                 group.bind(pick(targets))
             group.unpack(pick(targets))
+
+    def move_batch(
+        self, transport: Transport, move: Move, sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]
+    ) -> None:
+        """Act like move_all() for small tensors of one dtype, but cache nothing, since their list may never recur."""
+        dtype, counts = sources[0].dtype, list(map(torch.Tensor.numel, sources))
+        buffer, room = self._buffer_for(sources[0].device, transport.fuse_bytes), transport.fuse_bytes // dtype.itemsize
+        before, start = [0, *itertools.accumulate(counts)], 0
+        while start < len(counts):
+            stop = min(bisect.bisect(before, before[start] + room) - 1, start + _MOST_TENSORS)
+            group = FusionGroup(buffer, dtype, counts[start:stop])
+            inputs, outputs = sources[start:stop], targets[start:stop]
+            group.bind(inputs)
+            group.pack(inputs)
+            move(group.flat, group.flat)
+            if any(map(operator.is_not, inputs, outputs)):
+                group.bind(outputs)
+            group.unpack(outputs)
+            start = stop
 
 
 def _move_together(
@@ -195,7 +216,9 @@ class FusionGroup:
         self.flat = buffer.bytes.view(dtype)[: sum(counts)]
         self._buffer, self._counts = buffer, list(counts)
         # The array holds one struct iovec, an address and a length, for each tensor.
-        self._iovecs = array.array("L", [field for count in counts for field in (0, count * dtype.itemsize)])
+        self._iovecs = array.array("L", [0, 0]) * len(counts)
+        item = dtype.itemsize
+        self._iovecs[1::2] = array.array("L", [count * item for count in counts])
         self._is_bound = False
         self._shapes: list[torch.Size] = []
         self._views: list[torch.Tensor] = []

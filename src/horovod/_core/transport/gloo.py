@@ -12,14 +12,16 @@ import torch.distributed as dist
 
 from horovod import _torch_private
 from horovod._control.rpc import TICK_SECONDS
-from horovod._core.transport.base import Work
+from horovod._core.transport.base import Work, as_bytes
 from horovod._core.transport.rendezvous import Rendezvous
-from horovod._core.transport.torch_group import TorchGroup, connect_interruptibly, leak
+from horovod._core.transport.torch_group import GroupWork, TorchGroup, connect_interruptibly, leak
 from horovod._errors import HorovodInternalError
 
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=15)
 _TICK = datetime.timedelta(seconds=TICK_SECONDS)
 _UNUSED_TAG = 0x7EAD
+_MOST_RANKS_TO_BROADCAST = 4  # Up to this size, an allgather is one broadcast for each rank.
+_FREE_PADDING_BYTES = 2**10  # Padding a part to this length costs less than a broadcast does.
 
 
 class _TorchStore(dist.Store):
@@ -52,6 +54,7 @@ class Gloo(TorchGroup):
         self._store = _TorchStore(rendezvous)  # The group does not keep this Python object alive.
         self._unfinished: list[Any] = []
         super().__init__(self._connect())
+        self.has_fixed_order = self.size == 2  # A ring starts each segment's sum at another rank, but a + b is b + a.
 
     def _connect(self) -> Any:
         rendezvous, address = self._rendezvous, self._rendezvous.store.address
@@ -69,6 +72,30 @@ class Gloo(TorchGroup):
                 ) from None
 
         return connect_interruptibly(connect, rendezvous.keep_waiting, is_daemon=False)
+
+    def start_allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> Work:
+        if self.size <= _MOST_RANKS_TO_BROADCAST or not target.numel():
+            return super().start_allgather(source, target, counts)
+        if min(counts) == max(counts):
+            return GroupWork(self, [self._start_even_allgather(source, target)])
+        # Gloo's own allgather needs even parts, so they are padded. The padding is limited to twice the mean, and the
+        # few parts that are longer send their rest by broadcast.
+        width = min(max(counts), max(2 * len(target) // self.size, _FREE_PADDING_BYTES // source.itemsize))
+        parts, own, padded = target.split(list(counts)), source.new_zeros(width), source.new_empty(self.size, width)
+        own[: len(source)].copy_(source[:width])
+        parts[self.rank][width:].copy_(source[width:])
+        handles = [self._start_even_allgather(own, padded.view(-1))]
+        handles += [self._start_broadcast(part[width:], root) for root, part in enumerate(parts) if len(part) > width]
+
+        def remove_padding() -> None:
+            for part, row in zip(parts, padded, strict=True):
+                part[:width].copy_(row[: len(part)])
+
+        return GroupWork(self, handles, remove_padding)
+
+    def _start_even_allgather(self, source: torch.Tensor, target: torch.Tensor) -> Any:
+        allgather, options = _torch_private.flat_allgather(self._group)
+        return self._start(allgather, options, as_bytes(target), as_bytes(source))
 
     def start_alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> Work:
         # Two ranks split long parts for the reason given at `part_bytes`. More ranks need not, because other

@@ -32,6 +32,7 @@ class Hierarchical(Transport):
         self._is_in_host_order = self._by_host == sorted(self._by_host)
         self._cross = None if local.rank else Gloo(rendezvous.among([ranks[0] for ranks in hosts], "first"))
         self._direct: Gloo | None = None
+        self.has_fixed_order = len(hosts) == 2  # Each host adds in rank order, and Gloo then adds just two values.
 
     def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
         if source.dtype in NO_ARITHMETIC:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -14,7 +14,7 @@ class SingleRank(ControlChannel, Transport):
     rank, size = 0, 1
     fuse_below = 0
 
-    def exchange(self, message: bytes, listeners: Collection[int] = ()) -> list[bytes]:
+    def exchange(self, message: bytes, may_listen: bool = False) -> list[bytes]:
         return [message]
 
     def listen(self) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import mmap
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from ctypes import c_char, memmove
 
 import torch
@@ -65,6 +65,7 @@ def segment_bytes(size: int) -> int:
 
 class SharedMemory(ControlChannel, Transport):
     payload_bytes = 2**12
+    has_fixed_order = True
 
     def __init__(self, segment: Segment) -> None:
         self.rank, self.size = segment.rendezvous.index, segment.rendezvous.size
@@ -80,7 +81,7 @@ class SharedMemory(ControlChannel, Transport):
         self._addresses = [[self._bytes.data_ptr() + start for start in side] for side in self._starts]
         self._peers = [peer for peer in range(self.size) if peer != self.rank]
 
-    def exchange(self, message: bytes, listeners: Collection[int] = ()) -> list[bytes]:
+    def exchange(self, message: bytes, may_listen: bool = False) -> list[bytes]:
         memory, room = self._memory, self._slot - _LENGTH.size
         starts = self._starts[self._fence.side]
         start = starts[self.rank]
