@@ -82,7 +82,7 @@ class Engine:
         self._has_work = threading.Condition(self._lock)
         self._unsent: list[Operation] = []  # requests for the next cycle
         self._send_by = 0.0  # the time at which the progress thread stops waiting for more of them
-        self._submitted_at = 0.0  # the time of the latest small request
+        self._submitted_at = 0.0  # the time of the latest request
         self._most_requests = max(_REQUESTS_PER_CYCLE, _BARE_REQUESTS_IN_ALL // len(ranks))
         self._no_details: dict[int, Any] = dict.fromkeys(range(len(ranks)))
         self._blocked_on: Key | None = None  # the wait to announce in the next cycle
@@ -135,18 +135,11 @@ class Engine:
                 return self.submit(operation, is_traced=True)
         with self._lock:
             self._register(operation, None)
-            if not operation.can_linger:
-                self._send_by = 0.0
-                self._unsent.append(operation)
-                self._start_progress()
-            elif self._unsent:
-                # Whoever sends the earlier requests takes this one too. To wake a thread would cost more than the call.
-                self._submitted_at = monotonic()
-                self._unsent.append(operation)
-            else:
-                self._submitted_at = monotonic()
-                self._send_by = self._submitted_at + _LINGER_SECONDS
-                self._unsent.append(operation)
+            self._unsent.append(operation)
+            self._submitted_at = now = monotonic()
+            # A small request that follows others goes with them. To wake a thread for it would cost more than the call.
+            if not operation.can_linger or len(self._unsent) == 1:
+                self._send_by = now + _LINGER_SECONDS if operation.can_linger else now
                 self._start_progress()
 
     def declare_blocked_elsewhere(self) -> None:

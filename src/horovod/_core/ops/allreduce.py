@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from horovod._core.engine import in_rank_order
-from horovod._core.ops.base import DTYPES, TensorOperation, form_facts, form_of
+from horovod._core.ops.base import DTYPES, TensorOperation, form_facts, form_of, usable
 from horovod._core.ops.reduction import Reduction, reduction_facts, reduction_of
 from horovod._core.transport import CPU, FUSE_BELOW, Communicator, ReduceOp, Transport
 
@@ -35,7 +35,6 @@ class _Plan(NamedTuple):
     spec: Hashable
     divisor: int
     inline_bytes: int  # the size of the inline payload, or 0 if the tensor goes through a transport
-    async_inline_bytes: int  # the same for an asynchronous call
     batch: str | None
     can_linger: bool
 
@@ -44,6 +43,7 @@ class Allreduce(TensorOperation):
     kind = "allreduce"
     _divisor = 1  # is set if the reduction has a plan
     _is_planned = False  # from_plan() built it without an inline payload
+    _is_unchecked = False  # the tensor may be an inference tensor, or lazily negated
 
     def __init__(
         self, communicator: Communicator, tensors: Sequence[Any], name: str | None, reduction: Reduction, in_place: bool
@@ -74,7 +74,7 @@ class Allreduce(TensorOperation):
         is_exact = reduction.fold == ReduceOp.Sum and (communicator.has_fixed_order or not source.is_floating_point())
         batch = f"{reduction.op.name} of {source.dtype}" if is_small and is_exact and not needs_payload else None
         divisor = reduction.divisor(communicator.size)
-        return _Plan(reduction, self.spec, divisor, inline_bytes, 0 if batch else inline_bytes, batch, is_small)
+        return _Plan(reduction, self.spec, divisor, inline_bytes, batch, is_small)
 
     @staticmethod
     def from_plan(
@@ -93,15 +93,20 @@ class Allreduce(TensorOperation):
                 return None
         except (TypeError, RuntimeError):  # The op is not hashable, or the tensor is sparse or nested.
             return None
-        if tensor.requires_grad or tensor.is_neg() or tensor.is_inference() or not (address := tensor.data_ptr()):
-            return None
-        if not in_place and torch.is_inference_mode_enabled():
+        if tensor.requires_grad or not (address := tensor.data_ptr()):
             return None
         self = object.__new__(Allreduce)
-        self.reduction, self.spec, self._divisor, inline_bytes, async_inline_bytes, self.batch, self.can_linger = plan
-        if is_async:
-            inline_bytes = async_inline_bytes
+        self.reduction, self.spec, self._divisor, inline_bytes, self.batch, self.can_linger = plan
         self.name, self.sources = name or None, [tensor]
+        if is_async and self.batch:
+            if in_place:
+                # The two checks below release the GIL, which would let the progress thread interrupt a burst. A batch
+                # can do without them, and execute() makes up for them.
+                self.targets, self._is_unchecked = self.sources, True
+                return self
+            inline_bytes = 0
+        if tensor.is_neg() or tensor.is_inference() or (not in_place and torch.is_inference_mode_enabled()):
+            return None
         self.targets = self.sources if in_place else [torch.empty_like(tensor)]
         if inline_bytes:
             self.detail = string_at(address, inline_bytes)
@@ -129,6 +134,10 @@ class Allreduce(TensorOperation):
             transport = communicator.transport(CPU)
             if source.ndim != 1:
                 source, target = source.view(-1), target.view(-1)
+        elif self._is_unchecked:
+            aliases = [usable(source, self.kind, in_place=True)]
+            self.reduction.allreduce(communicator, aliases, aliases)
+            return self.targets
         else:
             self.reduction.allreduce(communicator, self.sources, self.targets)
             return self.targets

@@ -122,7 +122,8 @@ class Fuser:
             move(group.flat, group.flat)
             if any(map(operator.is_not, inputs, outputs)):
                 group.bind(outputs)
-            group.unpack(outputs)
+            with torch.inference_mode():  # In this mode, both inference tensors and others can be written.
+                group.unpack(outputs)
             start = stop
 
 
