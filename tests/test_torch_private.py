@@ -26,6 +26,17 @@ def test_copy_each_takes_any_layout():
     assert targets[0].tolist() == [[0, 1, 2], [3, 4, 5]] and targets[1] == 1
 
 
+def test_a_matcher_sees_everything_but_values():
+    first = torch.ones(2, 2)
+    matches, reference = private.matcher_of([first, torch.ones(3)]), weakref.ref(first)
+    del first
+    assert matches(torch.zeros(2, 2), torch.zeros(3)) and reference() is None
+    square = torch.ones(2, 2)
+    unlike = [square.T, square.double(), square.to_sparse(), square.to("meta"), square.clone().requires_grad_()]
+    for other in [*unlike, None, torch.ones(4), torch.ones(2, 3), square._neg_view(), torch._efficientzerotensor(2, 2)]:
+        assert not matches(other, torch.ones(3))
+
+
 def test_the_norms_of_a_list():
     halves = [torch.full((4,), 40000.0, dtype=torch.float16), torch.ones(9, dtype=torch.float16)]
     assert [each.item() for each in private.norms_of(halves, torch.float32)] == [80000, 3]

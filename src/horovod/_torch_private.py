@@ -42,6 +42,15 @@ def norms_of(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Sequence[to
     return torch._foreach_norm(list(tensors), 2, dtype)
 
 
+def matcher_of(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A function that tells in one call whether its arguments are tensors like these, in all but values and address.
+
+    It compares types, dtypes, devices, layouts, sizes, strides, lazy signs and `requires_grad`, and holds no tensor.
+    """
+    guards: Any = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def current_stream_handle(device_index: int) -> int:
     """Identifies the current CUDA stream in a small part of the time that torch.cuda.current_stream() takes."""
     return torch._C._cuda_getCurrentRawStream(device_index)

@@ -49,6 +49,7 @@ from horovod._core.transport import (
     FUSE_BELOW,
     Communicator,
     HostCopy,
+    PlainTensors,
     ReduceOp,
     StreamOrder,
     WriterStreams,

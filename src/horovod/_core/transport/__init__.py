@@ -18,7 +18,7 @@ from horovod._core.transport.cuda import (
     refuse_capture,
 )
 from horovod._core.transport.devices import DeviceBackend, Launch, prepare_devices, register_device
-from horovod._core.transport.fusion import flatten, is_plain_memory, move_one
+from horovod._core.transport.fusion import PlainTensors, flatten, is_plain_memory, move_one
 from horovod._core.transport.rendezvous import Rendezvous, Store
 
 register_device("cuda", CudaBackend)

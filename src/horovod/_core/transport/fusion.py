@@ -64,6 +64,16 @@ def move_one(move: Move, source: torch.Tensor, target: torch.Tensor) -> None:
         target.copy_(copy)
 
 
+class PlainTensors(list[torch.Tensor]):
+    """Tensors that are known to be plain memory, with their dtypes and sizes, so that fusion need not ask each one."""
+
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], dtypes: tuple[torch.dtype, ...], counts: tuple[int, ...]
+    ) -> None:
+        super().__init__(tensors)
+        self.kinds = dtypes, counts
+
+
 class Fuser:
     """Applies [Note: Fusion] for one process set. It keeps the buffers, and the groups of recent lists of tensors."""
 
@@ -87,12 +97,13 @@ class Fuser:
             move_one(move, sources[0], targets[0])
             return
         # The key has sizes and not shapes, because creating many shape objects would trigger the garbage collector.
-        kinds = tuple(map(_dtype_of, sources)), tuple(map(torch.Tensor.numel, sources))
+        known = sources.kinds if isinstance(sources, PlainTensors) else None
+        kinds = known or (tuple(map(_dtype_of, sources)), tuple(map(torch.Tensor.numel, sources)))
         transfers = self._transfers_for(*kinds, sources[0].device, transport.fuse_below, transport.fuse_bytes)
         # Bind all groups first, because a transfer pushes the tensors' metadata out of the CPU's cache.
         for pick, group in transfers:
             if group is not None:
-                group.bind(pick(sources))
+                group.bind(pick(sources), is_plain=known is not None)
         if move_each is not None:
             _move_together(move_each, [(pick(sources), pick(targets)) for pick, group in transfers if group is None])
         for pick, group in transfers:
@@ -239,13 +250,13 @@ class FusionGroup:
             self._shapes = shapes
         return self._views
 
-    def bind(self, tensors: Sequence[torch.Tensor]) -> None:
+    def bind(self, tensors: Sequence[torch.Tensor], is_plain: bool = False) -> None:
         """Record the addresses of the tensors that the next pack() or unpack() will be given."""
         self._is_bound = (
             self._buffer.descriptor is not None
             and not self.flat.is_complex()  # conjugation and negation can be lazy
-            and all(map(torch.Tensor.is_contiguous, tensors))
-            and not any(map(torch.Tensor.is_neg, tensors))
+            and (is_plain or all(map(torch.Tensor.is_contiguous, tensors)))
+            and (is_plain or not any(map(torch.Tensor.is_neg, tensors)))
         )
         if self._is_bound:
             self._iovecs[::2] = array.array("L", map(torch.Tensor.data_ptr, tensors))

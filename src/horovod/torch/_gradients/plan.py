@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from horovod._control.health import SHARED_MEMORY
-from horovod._core import FUSE_BELOW, Communicator, WriterStreams, differences
+from horovod._core import FUSE_BELOW, Communicator, PlainTensors, WriterStreams, differences, is_plain_memory
 from horovod._errors import MismatchError
+from horovod._torch_private import matcher_of
 from horovod.torch._gradients.autotune import Autotuner
 from horovod.torch._gradients.state import ParameterState, dense_gradients
 from horovod.torch.compression import PowerSGD
@@ -33,26 +35,37 @@ class Bucket:
         self.number, self.states = number, states
         self.device: torch.device = states[0].parameter().device
         self._forms = self._present_forms()
+        self._are_as_before: Callable[..., bool] | None = None  # recognizes gradients like the last usual ones
         # For a bucket that is reduced during the backward pass:
         self.missing = 0  # the gradients that this pass has yet to produce
         self.streams: WriterStreams | None = None  # on a GPU
 
-    def _present_forms(self) -> tuple[list[int], list[torch.dtype], set[int]] | None:
+    def _present_forms(self) -> tuple[tuple[torch.dtype, ...], tuple[int, ...], set[int]] | None:
         parameters = [state.parameter() for state in self.states]
         if any(parameter is None for parameter in parameters):
             return None
         dtypes = [getattr(parameter, "grad_dtype", None) or parameter.dtype for parameter in parameters]
-        return [each.numel() for each in parameters], dtypes, {each.get_device() for each in parameters}
+        return tuple(dtypes), tuple([each.numel() for each in parameters]), {each.get_device() for each in parameters}
 
     def has_changed(self) -> bool:
         return self._forms != self._present_forms()
 
     def usual_gradients(self) -> list[torch.Tensor] | None:
         """The gradients, if all are there with the sizes, dtypes and device that were agreed, and have no graph."""
+        if self._forms is None:
+            return None
+        with contextlib.suppress(AttributeError):  # a parameter has been freed
+            if self._are_as_before is not None and self._are_as_before(
+                *(found := [s.parameter().grad for s in self.states])
+            ):
+                return PlainTensors(found, *self._forms[:2])
         if (gradients := dense_gradients(self.states)) is None or any(map(_requires_grad, gradients)):
             return None
         sizes, devices = map(torch.Tensor.numel, gradients), map(torch.Tensor.get_device, gradients)
-        return gradients if (list(sizes), list(map(_dtype_of, gradients)), set(devices)) == self._forms else None
+        if (tuple(map(_dtype_of, gradients)), tuple(sizes), set(devices)) != self._forms:
+            return None
+        self._are_as_before = matcher_of(gradients) if all(map(is_plain_memory, gradients)) else None
+        return gradients
 
 
 @dataclasses.dataclass(frozen=True)
