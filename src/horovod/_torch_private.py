@@ -47,7 +47,7 @@ def matcher_of(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
     It compares types, dtypes, devices, layouts, sizes, strides, lazy signs and `requires_grad`, and holds no tensor.
     """
-    guards: Any = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+    guards: Any = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from horovod._errors import ArgumentError
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return list(itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
 
 def refuse_dtensors(parameters: Iterable[torch.Tensor]) -> None:

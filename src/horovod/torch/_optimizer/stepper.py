@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -82,7 +83,7 @@ class GradientStepper(Stepper):
         self._tracker = tracker_of(process_set)
         self._tracked = self._tracker.registry.add_optimizer(options, lifetime=self)
         self.checks.follow(self._tracked)
-        self._parameter_ids: list[int] = []
+        self._parameters: list[torch.Tensor] = []
         self._handovers = -1
         self._steps = 0
         self.active_ranks: list[int] = []  # those that had not joined at the last reduction, by their place in the set
@@ -91,15 +92,15 @@ class GradientStepper(Stepper):
 
     def adopt(self, optimizer: Any, is_copy: bool = False) -> None:
         parameters = parameters_of(optimizer)
-        ids = list(map(id, parameters))
         if (
-            ids == self._parameter_ids
+            len(parameters) == len(self._parameters)
+            and all(map(operator.is_, parameters, self._parameters))
             and self._handovers == self._tracker.registry.handovers
             and self._tracked.is_numbered
         ):
             return
         refuse_dtensors(parameters)
-        removed = set(self._parameter_ids).difference(ids)
+        removed = set(map(id, self._parameters)).difference(map(id, parameters))
         self.names = {parameter: name for parameter, name in self.names.items() if id(parameter) not in removed}
         taken = set(self.names.values())
         for position, parameter in enumerate(parameters):
@@ -110,7 +111,7 @@ class GradientStepper(Stepper):
         # They are sorted by name, since a script may list them in another order on each rank, as from a set.
         named = sorted(((self.names[parameter], parameter) for parameter in parameters), key=lambda pair: pair[0])
         self._tracker.registry.adopt(self._tracked, named, is_copy)
-        self._parameter_ids, self._handovers = ids, self._tracker.registry.handovers
+        self._parameters, self._handovers = parameters, self._tracker.registry.handovers
 
     def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any:
         def reduced_closure() -> Any:

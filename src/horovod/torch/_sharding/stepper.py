@@ -38,14 +38,14 @@ class ShardedStepper(GradientStepper):
 
     def __init__(self, options: ReduceOptions, process_set: ProcessSet, names: dict[Any, str]) -> None:
         super().__init__(options, process_set, names)
-        self._described: list[int] | None = None
+        self._described: list[torch.Tensor] | None = None
 
     def adopt(self, optimizer: Any, is_copy: bool = False) -> None:
         super().adopt(optimizer, is_copy)
         if self._described is None:
             self.shards = ShardedState(optimizer, self.process_set)
-        if self._described is not self._parameter_ids:
-            self._described, states = self._parameter_ids, self._tracked.states
+        if self._described is not self._parameters:
+            self._described, states = self._parameters, self._tracked.states
             groups = [{self.names[each]: each for each in group["params"]} for group in optimizer.param_groups]
             self.shards.set_parameters(groups, states[0].number if states else -1)
 
