@@ -7,7 +7,7 @@ import torch
 
 import horovod.torch as hvd
 from horovod._core import Allreduce, Communicator, engine_of
-from ranks import GLOO2, SHM3, on_ranks
+from ranks import GLOO2, HOSTS3, SHM3, on_ranks
 
 
 @on_ranks(SHM3, GLOO2)
@@ -21,6 +21,14 @@ def test_a_small_collective_uses_no_transport():
         assert len(hvd.allgather(ones)) == size**2
         assert hvd.alltoall(ones * hvd.rank()).tolist() == list(range(size))
         assert hvd.reducescatter(ones, op=hvd.Sum).tolist() == [size]
+
+
+@on_ranks(HOSTS3)
+def test_two_small_hosts_send_larger_broadcasts_and_alltoalls_inline():
+    ranks = torch.arange(3.0).repeat_interleave(5000)
+    with mock.patch.object(Communicator, "transport", side_effect=AssertionError):
+        assert torch.equal(hvd.broadcast(ranks + hvd.rank(), 2), ranks + 2)
+        assert torch.equal(hvd.alltoall(ranks * 10 + hvd.rank()), ranks + 10 * hvd.rank())
 
 
 @on_ranks(SHM3)

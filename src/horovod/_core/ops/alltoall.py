@@ -26,6 +26,7 @@ class Alltoall(TensorOperation):
 
     kind = "alltoall"
     rule = STRICT
+    has_large_payloads = True
 
     def __init__(self, communicator: Communicator, tensor: Any, name: str | None, splits: Any) -> None:
         what = self._set_sources([tensor], name)

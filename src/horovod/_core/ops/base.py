@@ -22,6 +22,7 @@ class TensorOperation(Operation):
     """A collective on a list of tensors, whose result is also a list. A single tensor is a list of one."""
 
     sources: list[torch.Tensor]
+    has_large_payloads = False  # The control channel's `large_payload_bytes` applies to it.
 
     def _set_sources(self, tensors: Sequence[Any], name: str | None, in_place: bool = False) -> str:
         """Check and keep the caller's tensors and name. Return the words that name this operation in an error."""
@@ -54,7 +55,8 @@ class TensorOperation(Operation):
             row_bytes = first.nbytes // len(first)
             start = sum(shares[: communicator.rank]) * row_bytes
             stop = start + shares[communicator.rank] * row_bytes
-        return communicator.inline.payload_of(first, start, stop)
+        limit = communicator.control.large_payload_bytes if self.has_large_payloads else 0
+        return communicator.inline.payload_of(first, start, stop, limit)
 
     def _transport(self, communicator: Communicator, payloads: Sequence[Any]) -> Transport:
         """Use the inline payloads if every rank sent one, and otherwise the transport of the tensors' device."""

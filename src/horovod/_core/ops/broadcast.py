@@ -16,6 +16,7 @@ from horovod._core.transport import Communicator
 class Broadcast(TensorOperation):
     kind = "broadcast"
     rule = STRICT
+    has_large_payloads = True
 
     def __init__(
         self,

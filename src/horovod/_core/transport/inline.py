@@ -37,9 +37,12 @@ class InlineTransport(Transport):
         self._scratch = bytearray(size * most_bytes)
         self._views = functools.lru_cache(maxsize=256)(functools.partial(_views_of, self._scratch))
 
-    def payload_of(self, tensor: torch.Tensor, start: int = 0, stop: int = 0) -> bytes | None:
-        """Return a CPU tensor's bytes without those from `start` to `stop`, or None if they are too many."""
-        if tensor.nbytes - (stop - start) > self._most_bytes:
+    def payload_of(self, tensor: torch.Tensor, start: int = 0, stop: int = 0, limit: int = 0) -> bytes | None:
+        """Return a CPU tensor's bytes without those from `start` to `stop`, or None if they are too many.
+
+        `limit`, if given, replaces the usual one. An allreduce must not give it.
+        """
+        if tensor.nbytes - (stop - start) > (limit or self._most_bytes):
             return None
         plain = tensor if is_plain_memory(tensor) else flatten(tensor)
         address = plain.data_ptr()
