@@ -70,7 +70,7 @@ class Transport(abc.ABC):
     rank: int
     size: int
     fuse_below = FUSE_BELOW  # tensors with fewer bytes are copied into the fusion buffer and sent together
-    fuse_bytes = 2**18  # the size of the fusion buffer, which should fit in a core's cache
+    fuse_bytes = 2**20  # the size of the fusion buffer, which should fit in the CPU cache
     has_fixed_order = False  # the bits of a sum do not depend on where an element lies in the tensor
 
     @abc.abstractmethod
