@@ -18,7 +18,7 @@ STREAK = 2
 
 
 class Run:
-    def __init__(self, model_name: str, trainer: str, is_adamw: bool) -> None:
+    def __init__(self, model_name: str, trainer: str, is_adamw: bool = False) -> None:
         # Each rank has its own weights and rows, so only communication can make the replicas agree.
         torch.manual_seed(hvd.rank())
         model, shape = MODELS[model_name]()
