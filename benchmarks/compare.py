@@ -40,6 +40,8 @@ WORKLOADS = [
     "startup",
     "control",
     "recovery",
+    "checkpoint",
+    "useful_time",
 ]
 SHARDING = [ROUNDEL, "sharded", "ddp with ZeRO", "alone"]
 PLOT = Path(__file__).parents[1] / "docs" / "performance.svg"
@@ -130,6 +132,12 @@ class Bench:
 
     def recovery(self) -> Table:
         return jobs.recover(self._args.ranks, self._hosts)
+
+    def checkpoint(self) -> Table:
+        return jobs.run("checkpoint_pause.py", [], 1, [])
+
+    def useful_time(self) -> Table:
+        return merge(jobs.survive_kills(self._args.ranks))
 
     def _collectives(self, kinds: list[str], sizes: list[int]) -> Table:
         return self._run("collectives.py", *kinds, "--bytes", *sizes, "--budget", 2**23 if self._hosts else 2**27)

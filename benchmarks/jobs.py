@@ -7,7 +7,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
@@ -56,6 +56,18 @@ def recover(survivors: int, hosts: Sequence[Host]) -> Table:
         slots = ["127.0.0.1:1", *(f"{name}:{survivors // len(names)}" for name in names)]
         flags = [str(survivors + 1), "--min-np", str(survivors), "-H", ",".join(slots)]
         return _figures([[*prefix, *HOROVODRUN, *flags]], "recovery.py", [f"{folder}/killed"])
+
+
+def survive_kills(ranks: int) -> Iterator[Table]:
+    """Run useful_time.py as an elastic job with one host name for each rank, and then under torchrun."""
+    hosts = ",".join(f"127.0.0.{number + 1}:1" for number in range(ranks))
+    launchers = {
+        ROUNDEL: [*HOROVODRUN, str(ranks), "--min-np", "1", "-H", hosts, "--blacklist-cooldown-range", "0.1", "0.1"],
+        "torchrun": [*TORCHRUN, str(ranks), "--max-restarts=100"],
+    }
+    for name, launcher in launchers.items():
+        with tempfile.TemporaryDirectory() as folder:
+            yield _figures([launcher], "useful_time.py", [name, folder])
 
 
 def start_up(ranks: int) -> Table:

@@ -161,3 +161,10 @@ def test_elastic_goes_on_without_rank_zero():
     epochs.sort()  # two hosts print them
     assert [each[:3] for each in epochs] == [("0", "640", "2"), ("1", "640", "1"), ("2", "640", "1")]
     assert float(epochs[-1][3]) < 0.01
+
+
+def test_stream(tmp_path):
+    points = torch.randn(1601, generator=torch.Generator().manual_seed(0)).tolist()
+    (rows := tmp_path / "rows.txt").write_text("".join(f"{x} {3 * x + 1}\n" for x in points))
+    output = run_example("stream.py", rows, flags=["--checkpoint-dir", tmp_path / "saved"])
+    assert "1601 rows: y = 3.00 x + 1.00" in output

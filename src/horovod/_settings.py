@@ -100,6 +100,8 @@ class Settings:
     is_reported: bool = _setting(REPORT, False, SWITCH)
     has_checks: bool = _setting("ROUNDEL_CHECKS", True, SWITCH)
     detects_nan: bool = _setting("ROUNDEL_DETECT_NAN", False, SWITCH)
+    checkpoint_dir: str | None = _setting("ROUNDEL_CHECKPOINT_DIR", None, PATH)
+    checkpoint_seconds: float = _setting("ROUNDEL_CHECKPOINT_EVERY", 300.0, TIME_LIMIT)
     start_timeout: float = _setting("HOROVOD_START_TIMEOUT", 600.0, TIME_LIMIT)
     is_stall_check_off: bool = _setting("HOROVOD_STALL_CHECK_DISABLE", False, SWITCH)
     stall_warning: float = _setting("HOROVOD_STALL_CHECK_TIME_SECONDS", 60.0, TIME_LIMIT)

@@ -15,6 +15,7 @@ from horovod._core.ops import (
     Alltoall,
     Barrier,
     Broadcast,
+    CommitVote,
     Join,
     Reducescatter,
     Reduction,

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from horovod._core import basics, global_process_set, objects, registered
 from horovod._errors import ArgumentError, HorovodInternalError
 from horovod._keras import gradients, library, optimizer_patches, variables
+from horovod._keras.arrays import to_numpy, to_torch
 from horovod.common.elastic import ObjectState, run_fn
+
+_VARIABLES = "roundel.variables"  # their key in a state_dict(), which no keyword can take
 
 
 def run(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,8 +56,8 @@ class VariableState(ObjectState):
         library.backend().settle()  # A step that a reset callback dispatched must finish while steps are still local.
 
     def save(self) -> None:
-        self._save_variables()
         super().save()
+        self._save_variables()
 
     def restore(self) -> None:
         library.backend().recover()
@@ -65,6 +69,29 @@ class VariableState(ObjectState):
     def _save_variables(self) -> None:
         self._snapshot = [(variable, np.array(variable.numpy())) for variable in self._kept_variables()]
 
+    def _exported_names(self) -> list[str]:
+        return [*super()._exported_names(), _VARIABLES]
+
+    def _exported(self) -> dict[str, Any]:
+        return super()._exported() | {_VARIABLES: [_portable(each.numpy()) for each in self._kept_variables()]}
+
+    def _exported_commit(self, is_first_rank: bool) -> dict[str, Any]:
+        shared = set() if is_first_rank else set(map(id, self._shared_variables()))
+        values = [None if id(variable) in shared else _portable(value) for variable, value in self._snapshot]
+        return super()._exported_commit(is_first_rank) | {_VARIABLES: values}
+
+    def _import(self, values: Mapping[str, Any], is_own_only: bool = False) -> None:
+        kept, saved = self._kept_variables(), values[_VARIABLES]
+        if len(kept) != len(saved):
+            raise ArgumentError(f"The state has {len(kept)} variables, and the saved one has {len(saved)}.")
+        pairs = [(variable, value) for variable, value in zip(kept, saved, strict=True) if value is not None]
+        for variable, value in pairs:
+            if list(variable.shape) != list(value.shape):
+                raise ArgumentError(f"{variable.name} has the shape {variable.shape}, and was saved as {value.shape}.")
+        for variable, value in pairs:
+            variable.assign(np.array(to_numpy(value) if isinstance(value, torch.Tensor) else value))
+        super()._import(values, is_own_only)
+
     def _broadcast(self) -> None:
         library.backend().settle()
         _drop_waiting_gradients()  # A newcomer may have some left from its warm-up.
@@ -74,6 +101,12 @@ class VariableState(ObjectState):
     def _is_between_steps(self) -> bool:
         library.backend().settle()
         return not any(reducer.exchange.waiting for reducer in gradients.accumulating)
+
+
+def _portable(value: Any) -> Any:
+    """A PyTorch tensor where it has the dtype, since a checkpoint holds those without pickling."""
+    array = np.asarray(value)
+    return array if array.dtype.kind in "OSU" else to_torch(array)
 
 
 def _broadcast_object(value: Any) -> Any:

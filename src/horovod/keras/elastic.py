@@ -8,8 +8,16 @@ from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 from horovod._keras.callbacks import Callback as _Callback
 from horovod._keras.states import KerasState, run
+from horovod.common.elastic import PerRank
 
-__all__ = ["CommitStateCallback", "KerasState", "UpdateBatchStateCallback", "UpdateEpochStateCallback", "run"]
+__all__ = [
+    "CommitStateCallback",
+    "KerasState",
+    "PerRank",
+    "UpdateBatchStateCallback",
+    "UpdateEpochStateCallback",
+    "run",
+]
 
 
 class CommitStateCallback(_Callback):

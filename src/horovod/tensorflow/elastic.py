@@ -8,8 +8,9 @@ from typing import Any
 from horovod._errors import ArgumentError
 from horovod._keras.backends.tensorflow import NO_SESSIONS
 from horovod._keras.states import KerasState, VariableState, run
+from horovod.common.elastic import PerRank
 
-__all__ = ["TensorFlowKerasState", "TensorFlowState", "run"]
+__all__ = ["PerRank", "TensorFlowKerasState", "TensorFlowState", "run"]
 
 
 class TensorFlowKerasState(KerasState):

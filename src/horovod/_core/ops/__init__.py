@@ -3,7 +3,14 @@
 from horovod._core.ops.allgather import Allgather, AllgatherBytes
 from horovod._core.ops.allreduce import Allreduce
 from horovod._core.ops.alltoall import Alltoall
-from horovod._core.ops.barrier import Agreement, AnnounceProcessSet, Barrier, HostUpdateCheck, commit_tracker
+from horovod._core.ops.barrier import (
+    Agreement,
+    AnnounceProcessSet,
+    Barrier,
+    CommitVote,
+    HostUpdateCheck,
+    commit_tracker,
+)
 from horovod._core.ops.base import overlaps_itself, usable
 from horovod._core.ops.broadcast import Broadcast, broadcast_all
 from horovod._core.ops.join import Join

@@ -68,3 +68,15 @@ class HostUpdateCheck(Operation):
         if communicator.rank not in details and (is_reset_due or any(have_saved)):
             commit_tracker.missed += 1
         return is_reset_due
+
+
+class CommitVote(Operation):
+    """The exchange before each commit of a job with checkpoints. It gives the votes of the ranks not in join()."""
+
+    kind = "state.commit"
+
+    def __init__(self, vote: tuple[Any, ...]) -> None:
+        self.detail = vote
+
+    def execute(self, communicator: Communicator, details: dict[int, Any]) -> list[tuple[Any, ...]]:
+        return list(details.values())

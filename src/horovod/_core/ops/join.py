@@ -10,7 +10,7 @@ import torch
 from horovod._control import JOIN
 from horovod._core.engine import Key, Operation
 from horovod._core.ops.allreduce import Allreduce
-from horovod._core.ops.barrier import Barrier, HostUpdateCheck
+from horovod._core.ops.barrier import Barrier, CommitVote, HostUpdateCheck
 from horovod._core.transport import Communicator, StreamOrder
 
 
@@ -39,6 +39,8 @@ class Join(Operation):
             return Allreduce.neutral(self._communicator, spec, self._device_for)
         if key[0] == HostUpdateCheck.kind:
             return HostUpdateCheck(has_heard=False, is_ready=True)
+        if key[0] == CommitVote.kind:
+            return CommitVote(())
         return Barrier() if key[0] == Barrier.kind or self._others is None else self._others(key, spec)
 
     def _device_for(self, kind: str) -> torch.device:

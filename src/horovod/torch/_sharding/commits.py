@@ -9,6 +9,7 @@ commit() can leave the ranks at different commits, so a version is dropped only 
 from __future__ import annotations
 
 import pickle
+from collections import ChainMap
 from collections.abc import Sequence
 
 from horovod._core import Communicator, own_host
@@ -34,16 +35,19 @@ class CommittedShards:
     """The serialized pieces that this rank keeps on the CPU, by version. See [Note: Committed shards]."""
 
     def __init__(self) -> None:
-        self._versions: dict[int, dict[tuple[str, Rows], bytes]] = {}
+        self._versions: dict[int, ChainMap[tuple[str, Rows], bytes]] = {}  # its own first, and then others'
         self._replicated = self._saved = -1
 
     def pieces_of(self, version: int) -> Offers:
         return self._versions.get(version, {})
 
+    def own(self, version: int) -> Offers:
+        return self._versions[version].maps[0]
+
     def save(self, offers: Offers, version: int) -> None:
         """Make `version` this rank's commit. It never communicates."""
         if version != self._replicated:
-            self._versions[version] = _serialized(offers)
+            self._versions[version] = ChainMap(_serialized(offers))
             if self._replicated < 0:  # in a fixed job, no other rank relies on an older one
                 self._versions = {version: self._versions[version]}
         self._saved = version
@@ -58,8 +62,8 @@ class CommittedShards:
         version = max(*versions, *saved) + 1
         if all(are_whole):  # each rank's own commit has all of it
             return version
-        held, partner_of, me = _serialized(offers), partners(hosts), communicator.rank
-        sent = bytearray(pickle.dumps(held))
+        held, partner_of, me = ChainMap(_serialized(offers)), partners(hosts), communicator.rank
+        sent = bytearray(pickle.dumps(held.maps[0]))
         lengths = communicator.share(len(sent))
         counts = [
             [length * (to == partner) for to in range(len(hosts))]
@@ -69,7 +73,7 @@ class CommittedShards:
         communicator.transport(pieces.CPU).alltoall(pieces.as_tensor(sent), pieces.as_tensor(received), counts)
         start = 0
         for length in [row[me] for row in counts if row[me]]:
-            held |= pickle.loads(memoryview(received)[start : start + length])
+            held.maps.append(pickle.loads(memoryview(received)[start : start + length]))
             start += length
         self._versions[version], self._replicated = held, version
         communicator.share(None)  # no rank may save this commit before every rank holds its copies

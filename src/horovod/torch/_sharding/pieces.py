@@ -40,12 +40,21 @@ def join(parts: Sequence[tuple[Rows, State]]) -> State:
     }
 
 
+def join_shares(shares: Sequence[tuple[Any, Rows, State]]) -> dict[Any, State]:
+    """The `state` of an optimizer's state_dict(), from all ranks' pieces of it. Each piece comes with its key."""
+    by_key: dict[Any, dict[Rows, State]] = {}
+    for key, rows, state in shares:
+        if state:
+            by_key.setdefault(key, {})[rows] = state
+    return {key: join([(rows, found[rows]) for rows in _tiling(found, list(found))]) for key, found in by_key.items()}
+
+
 def serialize(state: State) -> bytes:
     torch.save(state, stream := io.BytesIO())
     return stream.getvalue()
 
 
-def _opened(piece: State | bytes) -> State:
+def opened(piece: State | bytes) -> State:
     return torch.load(io.BytesIO(piece), map_location=CPU, weights_only=False) if isinstance(piece, bytes) else piece
 
 
@@ -99,10 +108,10 @@ def exchange(communicator: Communicator, offers: Offers, wanted: Assignment) -> 
             root = holders[name][tile][0]
             data = _broadcast(communicator, offers[name, tile] if root == me else None, root)
             if mine and (part := (max(tile[0], mine[0]), min(tile[1], mine[1])))[0] < part[1]:
-                parts.append((part, cut(_opened(data), tile, part)))
+                parts.append((part, cut(opened(data), tile, part)))
         if mine:
             own = [held for held, ranks in holders[name].items() if me in ranks and _covers(held, mine)]
-            yield name, cut(_opened(offers[name, own[0]]), own[0], mine) if own else join(parts)
+            yield name, cut(opened(offers[name, own[0]]), own[0], mine) if own else join(parts)
 
 
 def _tiling(pieces: Mapping[Rows, object], lacking: Sequence[Rows]) -> list[Rows]:

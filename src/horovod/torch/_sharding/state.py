@@ -187,6 +187,13 @@ class ShardedState:
         self._commits.save(self._offers(), self._version)
         return self._version
 
+    def share_of_commit(self, saved: dict[str, Any], version: int | None) -> list[tuple[Any, Rows, State]]:
+        """This rank's pieces for join_shares(). A commit with no `version` has the whole state in `saved`."""
+        keys = dict(zip(self._parameters, _keys(saved), strict=False))
+        if version is None:
+            return [(key, all_rows(self._parameters[name]), saved["state"].get(key, {})) for name, key in keys.items()]
+        return [(keys[name], rows, pieces.opened(each)) for (name, rows), each in self._commits.own(version).items()]
+
     def _with_state(self, saved: dict[str, Any], states: dict[str, State]) -> dict[str, Any]:
         pairs = zip(_keys(saved), self._parameters, strict=True)
         return saved | {"state": {key: states[name] for key, name in pairs if states.get(name)}}

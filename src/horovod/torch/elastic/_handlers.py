@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import random
 from typing import Any
 
 import torch
@@ -104,6 +105,37 @@ class ParameterHandler(StateDictHandler):
         self._read().copy_(state)
 
 
+class PerRankHandler(StateDictHandler):
+    """For a PerRank value that is changed in place: a random generator, or anything with a state_dict()."""
+
+    def sync(self) -> None:
+        pass
+
+    def _read(self) -> Any:
+        value = self.value
+        if isinstance(value, torch.Generator | random.Random):
+            return value.get_state() if isinstance(value, torch.Generator) else value.getstate()
+        return value.bit_generator.state if hasattr(value, "bit_generator") else super()._read()
+
+    def _load(self, state: Any) -> None:
+        value = self.value
+        if isinstance(value, torch.Generator | random.Random):
+            (value.set_state if isinstance(value, torch.Generator) else value.setstate)(state)
+        elif hasattr(value, "bit_generator"):  # NumPy's Generator
+            value.bit_generator.state = state
+        else:
+            super()._load(state)
+
+    @staticmethod
+    def fits(value: Any) -> bool:
+        is_generator = isinstance(value, torch.Generator | random.Random) or hasattr(value, "bit_generator")
+        return is_generator or has_state_dict(value)
+
+
+def has_state_dict(value: Any) -> bool:
+    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+
+
 class ScalerHandler(StateDictHandler):
     def _load(self, state: Any) -> None:
         # Only update() makes a GradScaler forget a half-done step. It asserts that the scaler has been used.
@@ -179,25 +211,25 @@ class CollectionHandler(StateHandler):
 
     def __init__(self, value: Any, members: list[StateHandler]) -> None:
         super().__init__(value)
-        self._members = members
+        self.members = members
 
     def save(self) -> None:
-        for member in self._members:
+        for member in self.members:
             member.save()
 
     def restore(self) -> None:
-        for member in self._members:
+        for member in self.members:
             member.restore()
 
     def sync(self) -> None:
-        for member in self._members:
+        for member in self.members:
             member.sync()
 
     def _is_between_steps(self) -> bool:
-        return are_between_steps(self._members)
+        return are_between_steps(self.members)
 
     def _sharded_states(self) -> list[ShardedState]:
-        return sharded_states(self._members)
+        return sharded_states(self.members)
 
 
 def sharded_states(handlers: Any) -> list[ShardedState]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.utils.data
 
+from horovod._checkpoints import repeat_restore_of_random_state
 from horovod._core import rank, size
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
@@ -89,7 +90,14 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         self._is_resuming = False
-        return iter(self._samples_at(self._share()))
+        return self._lazily(self._samples_at(self._share()), is_mid_epoch=self._start > 0)
+
+    @staticmethod
+    def _lazily(samples: list[int], is_mid_epoch: bool) -> Iterator[int]:
+        """A DataLoader asks for the first sample only after it has drawn its seed."""
+        if is_mid_epoch:
+            repeat_restore_of_random_state()
+        yield from samples
 
     def __len__(self) -> int:
         return self.num_samples

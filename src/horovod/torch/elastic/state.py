@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from horovod._core import rank
 from horovod._errors import ArgumentError
-from horovod.common.elastic import ObjectState
-from horovod.torch.elastic import _handlers
+from horovod.common.elastic import ObjectState, PerRank, State
+from horovod.torch.elastic import _exports, _handlers
 from horovod.torch.elastic._handlers import (
     ModelStateHandler,
     OptimizerStateHandler,
     SamplerStateHandler,
     StateHandler,
 )
-from horovod.torch.elastic._snapshots import DetachedCopies
+from horovod.torch.elastic._snapshots import DetachedCopies, snapshot
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.functions import broadcast_object
 
@@ -61,6 +61,7 @@ class TorchState(ObjectState):
     def __setattr__(self, name: str, value: Any) -> None:
         handler = vars(self).get("_handlers", {}).get(name)
         if handler is not None and value is not handler.value:
+            self._before_saving()
             if not isinstance(handler, _handlers.CollectionHandler):
                 handler.set_value(value)
             elif (replacement := _handler_for(value)) is not None:
@@ -73,6 +74,35 @@ class TorchState(ObjectState):
         for handler in self._handlers.values():
             handler.sync()
         super()._broadcast()
+
+    def _exported_names(self) -> list[str]:
+        return [*super()._exported_names(), *self._handlers]
+
+    def _exported(self) -> dict[str, Any]:
+        return super()._exported() | {name: _exports.present_value(each) for name, each in self._handlers.items()}
+
+    def _exported_commit(self, is_first_rank: bool) -> dict[str, Any]:
+        handled = {name: _exports.committed_value(each, is_first_rank) for name, each in self._handlers.items()}
+        return super()._exported_commit(is_first_rank) | handled
+
+    def _joined(self, parts: list[dict[str, Any]]) -> dict[str, Any]:
+        handlers = self._handlers.items()
+        return parts[0] | {name: _exports.joined_value(each, [part[name] for part in parts]) for name, each in handlers}
+
+    def _import(self, values: Mapping[str, Any], is_own_only: bool = False) -> None:
+        for name, handler in self._handlers.items():
+            _exports.load_value(handler, values[name], is_own_only)
+        super()._import(values, is_own_only)
+
+    def _names_kept_by_rank(self) -> list[str]:
+        handled = [name for name, each in self._handlers.items() if isinstance(each, _handlers.PerRankHandler)]
+        return super()._names_kept_by_rank() + handled
+
+    def _values_to_compare(self) -> dict[str, Any]:
+        handled = {name: each for name, each in self._handlers.items() if type(each) is _handlers.StateDictHandler}
+        return super()._values_to_compare() | {
+            name: snapshot(_exports.present_value(handled[name])) for name in handled
+        }
 
     def _copy(self, values: dict[str, Any]) -> dict[str, Any]:
         with DetachedCopies():
@@ -115,6 +145,8 @@ def set_handler_registry(registry: _Registry) -> None:
 
 
 def _handler_for(value: Any) -> StateHandler | None:
+    if isinstance(value, PerRank):
+        return _handlers.PerRankHandler(value.value) if _handlers.PerRankHandler.fits(value.value) else None
     for kind, handler in _registry:
         if isinstance(value, kind):
             return handler(value)
@@ -123,7 +155,7 @@ def _handler_for(value: Any) -> StateHandler | None:
         return _handlers.ScalerHandler(value)
     if isinstance(value, torch.nn.Parameter):
         return _handlers.ParameterHandler(value)
-    if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
+    if _handlers.has_state_dict(value) and not isinstance(value, State):
         return _handlers.StateDictHandler(value)
     if isinstance(value, list | tuple | dict) and value:
         members = []

@@ -1,0 +1,37 @@
+"""Telling whether a sync has changed a value of any type."""
+
+from __future__ import annotations
+
+import random
+import sys
+from typing import Any
+
+import torch
+
+_DEEPEST = 8
+
+
+def visibly_differ(first: Any, second: Any, depth: int = 0) -> bool:
+    """Objects that offer no way to compare them count as equal, and so do two NaNs."""
+    if first is second or depth > _DEEPEST:
+        return False
+    if type(first) is not type(second):
+        return not (isinstance(first, int | float) and isinstance(second, int | float) and first == second)
+    if isinstance(first, torch.Tensor):
+        first, second = (each.detach().to_dense().cpu() for each in (first, second))
+    if isinstance(first, (torch.Tensor, getattr(sys.modules.get("numpy"), "ndarray", torch.Tensor))):
+        return first.shape != second.shape or bool(((first != second) & ((first == first) | (second == second))).any())
+    if isinstance(first, dict):
+        return first.keys() != second.keys() or any(visibly_differ(first[k], second[k], depth + 1) for k in first)
+    if isinstance(first, list | tuple):
+        pairs = zip(first, second, strict=False)
+        return len(first) != len(second) or any(visibly_differ(*pair, depth + 1) for pair in pairs)
+    if isinstance(first, int | float | str | bytes | set | frozenset):
+        return first != second and first == first
+    if isinstance(first, random.Random):
+        return first.getstate() != second.getstate()
+    if isinstance(first, torch.Generator):
+        return visibly_differ(first.get_state(), second.get_state())
+    return not callable(first) and visibly_differ(
+        getattr(first, "__dict__", 0), getattr(second, "__dict__", 0), depth + 1
+    )

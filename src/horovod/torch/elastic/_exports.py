@@ -1,0 +1,84 @@
+"""What each kind of handler puts into a TorchState's state_dict() and checkpoints, and how it takes that back."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from horovod._errors import ArgumentError
+from horovod.torch._sharding import join_shares, shards_of
+from horovod.torch.elastic._handlers import (
+    CollectionHandler,
+    OptimizerStateHandler,
+    ParameterHandler,
+    PerRankHandler,
+    StateDictHandler,
+)
+from horovod.torch.elastic._snapshots import snapshot
+
+
+def _is_users_own(handler: Any) -> bool:
+    """Such a handler is exported as the attributes that its save() sets. It may differ between ranks."""
+    return type(handler).save not in (StateDictHandler.save, CollectionHandler.save)
+
+
+def _attributes_of(handler: Any) -> dict[str, Any]:
+    return {name: each for name, each in vars(handler).items() if each is not handler.value}
+
+
+def present_value(handler: Any) -> Any:
+    if _is_users_own(handler):
+        handler = copy.deepcopy(handler, {id(handler.value): handler.value})
+        handler.save()
+        return _attributes_of(handler)
+    if isinstance(handler, CollectionHandler):
+        return list(map(present_value, handler.members))
+    if isinstance(handler, OptimizerStateHandler):
+        return {"optimizer": handler.value.state_dict(), "loss_scales": handler._scales()}
+    return handler._read()
+
+
+def committed_value(handler: Any, is_first_rank: bool) -> Any:
+    """This rank's part of the last commit. It is None for what the first rank's part holds for all."""
+    if _is_users_own(handler):
+        return _attributes_of(handler)
+    if isinstance(handler, CollectionHandler):
+        return [committed_value(each, is_first_rank) for each in handler.members]
+    if isinstance(handler, OptimizerStateHandler):
+        saved, scales, version = handler._saved
+        shards = shards_of(handler.value)
+        if shards is not None and (version is not None or not is_first_rank):
+            share = shards.share_of_commit(saved, version)
+            return {"optimizer": saved | {"state": {}}, "loss_scales": scales, "share": share}
+        return {"optimizer": saved, "loss_scales": scales} if is_first_rank else None
+    return handler._saved if is_first_rank or isinstance(handler, PerRankHandler) else None
+
+
+def joined_value(handler: Any, parts: list[Any]) -> Any:
+    """The value to load on the first rank, from all ranks' parts."""
+    if _is_users_own(handler):
+        return parts[0]
+    if isinstance(handler, CollectionHandler):
+        return [joined_value(each, list(its)) for each, *its in zip(handler.members, *parts, strict=True)]
+    if isinstance(handler, OptimizerStateHandler) and "share" in parts[0]:
+        state = join_shares([piece for part in parts for piece in part["share"]])
+        return parts[0] | {"optimizer": parts[0]["optimizer"] | {"state": state}}
+    return parts[0]
+
+
+def load_value(handler: Any, value: Any, is_own_only: bool = False) -> None:
+    """`is_own_only` leaves out whatever a sync would replace with the first rank's."""
+    if _is_users_own(handler):
+        vars(handler).update(snapshot(value))
+        handler.restore()
+    elif isinstance(handler, CollectionHandler):
+        for member, its in zip(handler.members, value, strict=True):
+            load_value(member, its, is_own_only)
+    elif is_own_only and not isinstance(handler, PerRankHandler):
+        return
+    elif isinstance(handler, OptimizerStateHandler):
+        handler._load(snapshot((value["optimizer"], value["loss_scales"], None)))
+    elif isinstance(handler, ParameterHandler) and value.shape != handler.value.shape:
+        raise ArgumentError(f"A parameter of shape {list(handler.value.shape)} was saved as {list(value.shape)}.")
+    else:
+        handler._load(snapshot(value))

@@ -1,0 +1,92 @@
+"""State that differs by rank, streams, and a state's own state_dict()."""
+
+import copy
+import logging
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import horovod.torch as hvd
+from ranks import SHM2, SHM3, on_ranks
+
+
+class Reader:
+    def __init__(self, position):
+        self.position = position
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def warnings_of_a_sync(state):
+    with mock.patch.object(logging.getLogger("horovod.common.elastic"), "warning") as warn:
+        hvd.elastic.run(lambda _: None)(state)
+    return [call.args[0] % call.args[1:] for call in warn.call_args_list]
+
+
+@on_ranks(SHM2)
+def test_per_rank_values_are_restored_and_never_synced():
+    seed = hvd.rank()
+    reader, rows = Reader(seed), [seed]
+    generators = torch.Generator().manual_seed(seed), random.Random(seed), np.random.default_rng(seed)
+    values = dict(zip("abcde", (reader, rows, *generators), strict=True))
+    state = hvd.elastic.TorchState(**{name: hvd.elastic.PerRank(each) for name, each in values.items()})
+    assert warnings_of_a_sync(state) == [] and state.a is reader and state.b is rows
+
+    def draws():
+        return torch.rand((), generator=generators[0]).item(), generators[1].random(), generators[2].random()
+
+    first, reader.position, rows[0] = draws(), 9, 9
+    state.restore()
+    assert (reader.position, rows, draws()) == (seed, [seed], first)
+    assert all(ours != theirs for ours, theirs in zip(*hvd.allgather_object(first), strict=True))
+
+
+@on_ranks(SHM2)
+def test_state_that_differs_at_the_first_sync_earns_one_warning():
+    torch.manual_seed(hvd.rank())
+    alike = {"loss": float("nan"), "tensor": torch.tensor([torch.nan]), "array": np.ones(2), "thing": object()}
+    state = hvd.elastic.TorchState(nn.Linear(2, 2), reader=Reader(hvd.rank()), seen=[hvd.rank()], **alike)
+    found = warnings_of_a_sync(state)
+    assert len(found) == hvd.rank()
+    assert all("its own state.seen and state.reader, and" in each and "PerRank" in each for each in found)
+    state.seen = [hvd.rank()]
+    assert warnings_of_a_sync(state) == []
+
+
+@on_ranks(SHM2, SHM3)
+def test_a_stream_gives_each_row_once_from_any_position():
+    for length, start in ((0, 0), (1, 0), (25, 0), (25, 7)):
+        stream = hvd.elastic.ElasticStream(lambda position, length=length: range(position, length), batch_size=2)
+        stream.load_state_dict({"version": 1, "position": start})
+        batches = hvd.allgather_object(list(stream))
+        assert len(set(map(len, batches))) == 1 and stream.position == length
+        assert sorted(row for each in batches for batch in each for row in batch) == list(range(start, length))
+
+
+@on_ranks(SHM2)
+def test_state_dict_and_load_state_dict():
+    def build():
+        model = nn.Linear(2, 2)
+        optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters()))
+        return hvd.elastic.TorchState(model, optimizer, readers=[Reader(0), Reader(0)], epoch=0)
+
+    state = build()
+    state.model(torch.ones(2)).sum().backward()
+    state.optimizer.step()
+    state.epoch = state.readers[1].position = 3
+    saved, other = copy.deepcopy(state.state_dict()), build()
+    other.load_state_dict(saved)
+    assert (other.epoch, other.readers[1].position) == (3, 3)
+    torch.testing.assert_close(other.model.state_dict(), state.model.state_dict())
+    torch.testing.assert_close(other.optimizer.state_dict()["state"], state.optimizer.state_dict()["state"])
+    with pytest.raises(ValueError, match="the saved one has"):
+        hvd.elastic.TorchState(epoch=0).load_state_dict(saved)
+    assert hvd.elastic.TorchState(state_dict={"a": 1}).state_dict == {"a": 1}
