@@ -17,6 +17,8 @@ from horovod.runner._text_files import read_text
 EXAMPLE = "horovodrun -np 2 python train.py"
 _EFFECTS = {
     "checks": "warn of mistakes such as replicas that differ (on by default)",
+    "checkpoint-dir": "keep the last commit of hvd.elastic.run in this folder, and resume from it",
+    "checkpoint-every": "the seconds between checkpoints (default 300)",
     "detect-nan": "end the job at the first NaN or infinite gradient, with its rank, parameter and step",
     "fusion-threshold-mb": "the size of a bucket of gradients",
     "autotune": "try several ways of bucketing, and keep the quickest",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -56,6 +57,8 @@ TUNABLES = [
     Tunable("log-hide-timestamp", "logging.hide_timestamp", "LOG_HIDE_TIME", SWITCH),
     Tunable("checks", "checks.enabled", "CHECKS", SWITCH, prefix="ROUNDEL_"),
     Tunable("detect-nan", "checks.detect_nan", "DETECT_NAN", SWITCH, prefix="ROUNDEL_"),
+    Tunable("checkpoint-dir", "checkpoint.dir", "CHECKPOINT_DIR", PATH, os.path.abspath, prefix="ROUNDEL_"),
+    Tunable("checkpoint-every", "checkpoint.every", "CHECKPOINT_EVERY", TIME_LIMIT, prefix="ROUNDEL_"),
 ]
 # fmt: on
 
