@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import sys
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ def visibly_differ(first: Any, second: Any, depth: int = 0) -> bool:
         return not (isinstance(first, int | float) and isinstance(second, int | float) and first == second)
     if isinstance(first, torch.Tensor):
         first, second = (each.detach().to_dense().cpu() for each in (first, second))
-    if isinstance(first, (torch.Tensor, getattr(sys.modules.get("numpy"), "ndarray", torch.Tensor))):
+    if hasattr(first, "__array__") and hasattr(first, "dtype"):
         return first.shape != second.shape or bool(((first != second) & ((first == first) | (second == second))).any())
     if isinstance(first, dict):
         return first.keys() != second.keys() or any(visibly_differ(first[k], second[k], depth + 1) for k in first)

@@ -99,7 +99,8 @@ class TorchState(ObjectState):
         return super()._names_kept_by_rank() + handled
 
     def _values_to_compare(self) -> dict[str, Any]:
-        handled = {name: each for name, each in self._handlers.items() if type(each) is _handlers.StateDictHandler}
+        kinds = _handlers.StateDictHandler, SamplerStateHandler, _handlers.ScalerHandler
+        handled = {name: each for name, each in self._handlers.items() if type(each) in kinds}
         return super()._values_to_compare() | {
             name: snapshot(_exports.present_value(handled[name])) for name in handled
         }
