@@ -7,6 +7,7 @@ import re
 
 from horovod._errors import ArgumentError
 
+_MOST_BYTES = 4 << 20
 # Among all code pages, a short file is too easily taken for an exotic one.
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
 # Invisible characters are dropped. That includes NUL, so Latin text in UTF-16 is read even without a BOM.
@@ -17,12 +18,15 @@ _LOOKALIKES = str.maketrans(
 )
 
 
-def read_text(path: str, what: str) -> str:
+def read_text(path: str, what: str, most_bytes: int = _MOST_BYTES) -> str:
     try:
         with open(path, "rb") as file:
-            return decode(file.read(), f"the {what} {path}")
+            data = file.read(most_bytes + 1)
     except OSError as error:
         raise ArgumentError(f"cannot read the {what} {path}: {error.strerror}; check its path") from None
+    if len(data) > most_bytes:
+        raise ArgumentError(f"the {what} {path} is larger than the limit of {most_bytes >> 10:,} KiB; check its path")
+    return decode(data, f"the {what} {path}")
 
 
 def decode(data: bytes, source: str) -> str:
@@ -36,4 +40,5 @@ def decode(data: bytes, source: str) -> str:
     ).best()
     if match is None:
         raise ArgumentError(f"{source} is not text; save it as UTF-8")
-    return re.sub(r"\r*\n|\r", "\n", str(match).translate(_LOOKALIKES))
+    text = str(match).translate(_LOOKALIKES)
+    return re.sub(r"\r+(\n)?", lambda returns: returns[1] or "\n" * len(returns[0]), text)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import errno
 import os
 import signal
 import sys
@@ -12,8 +13,15 @@ from typing import NoReturn
 from horovod._errors import ArgumentError
 from horovod._installation import HOROVOD_VERSION, roundel_version
 from horovod._logging import launcher_logger
-from horovod.runner._cli import describe_job, open_supervisor, parse_command_line
-from horovod.runner._driver import JobResult, describe_jobs, join_job
+from horovod.runner._cli import (
+    RAISE_THE_LIMIT,
+    describe_job,
+    open_supervisor,
+    parse_command_line,
+    replace_closed_streams,
+    reserve_descriptors,
+)
+from horovod.runner._driver import Job, JobResult, describe_jobs, join_job, outlive_warnings, run_with_restarts
 from horovod.runner._hosts import JoinOptions
 from horovod.runner._output import Console
 
@@ -24,9 +32,12 @@ _BAD_INPUT = 2
 
 def run_commandline() -> NoReturn:
     """Run the job that `sys.argv` describes, and exit with its exit code."""
+    outlive_warnings()
+    if "stdout" in replace_closed_streams():
+        launcher_logger(os.environ).warning("stdout is closed, so what is written to it is discarded")
     options = parse_args()
     if options.check_build:
-        print(_describe_build())
+        _print(_describe_build())
         sys.exit(0)
     if options.status:
         _show_status()
@@ -36,6 +47,10 @@ def run_commandline() -> NoReturn:
                 result = _run(options, console)
             except ArgumentError as error:
                 result = JobResult(_BAD_INPUT, str(error))
+            except OSError as error:
+                if error.errno not in (errno.EMFILE, errno.ENFILE):
+                    raise
+                result = JobResult(1, f"the launcher has too many open files; {RAISE_THE_LIMIT}")
             if result.message:
                 console.log.critical(result.message)
     except KeyboardInterrupt:
@@ -53,10 +68,21 @@ def parse_args() -> argparse.Namespace:
 
 
 def _run(options: argparse.Namespace, console: Console) -> JobResult:
-    job = describe_job(options)
+    reserve_descriptors(0 if options.coordinator else options.num_proc)
+    job = describe_job(options)._replace(save_seconds=options.grace_seconds, is_interactive=True)
     console.configure_log(job.variables)
     if options.output_filename:
         console.copy_to(options.output_filename, job.size)
+    if options.output_ranks is not None:
+        if not job.is_elastic and max(options.output_ranks) >= job.size:
+            raise ArgumentError(
+                f"--output-ranks names rank {max(options.output_ranks)}, and the last is {job.size - 1}"
+            )
+        console.show_only(options.output_ranks)
+    return run_with_restarts(job, options.max_restarts, lambda attempt: _run_once(attempt, options, console), console)
+
+
+def _run_once(job: Job, options: argparse.Namespace, console: Console) -> JobResult:
     if options.coordinator:
         return join_job(job, JoinOptions.from_options(options), console)
     with open_supervisor(job, options, console) as (supervisor, _):
@@ -70,8 +96,17 @@ def _show_status() -> NoReturn:
         sys.exit(f"horovodrun: {error}")
     if not jobs:
         sys.exit("horovodrun: no job of yours is running on this host; ask on the host where it was launched")
-    sys.stdout.buffer.write(os.fsencode("\n\n".join(jobs) + "\n"))
+    _print("\n\n".join(jobs))
     sys.exit(0)
+
+
+def _print(text: str) -> None:
+    try:
+        sys.stdout.buffer.write(os.fsencode(f"{text}\n"))
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would try the write again as it exits.
+        sys.exit(f"horovodrun: cannot write to stdout: {error.strerror}")
 
 
 def _describe_build() -> str:

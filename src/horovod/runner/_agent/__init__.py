@@ -12,6 +12,8 @@ from horovod.runner._agent.protocol import (
     Exited,
     Frozen,
     Heartbeat,
+    Input,
+    InputWanted,
     Interrupt,
     MessageDecoder,
     Output,
@@ -24,5 +26,6 @@ from horovod.runner._agent.protocol import (
     Stop,
     encode_message,
 )
+from horovod.runner._agent.recipients import WARNING_SIGNALS
 from horovod.runner._agent.resources import free_port, sweep_shared_memory
 from horovod.runner._agent.worker import worker_environment

@@ -80,6 +80,36 @@ def is_stopped_descendant(pid: int) -> bool:
         return False
 
 
+def members_of(group: int) -> dict[psutil.Process, psutil.Process | None]:
+    """Return the descendants in a process group, each with its parent if that is in the group too."""
+    import psutil
+
+    parents = {}
+    for process in _descendants():
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            if os.getpgid(process.pid) == group:
+                parents[process] = process.ppid()
+    by_pid = {process.pid: process for process in parents}
+    return {process: by_pid.get(parent) for process, parent in parents.items()}
+
+
+def signal_each(processes: list[psutil.Process], number: int) -> None:
+    import psutil
+
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    import psutil
+
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
+
+
 def _has_children() -> bool:
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
@@ -90,11 +120,7 @@ def _has_children() -> bool:
 
 
 def _signal_descendants(number: int) -> None:
-    import psutil
-
-    for process in _descendants():
-        with contextlib.suppress(psutil.Error):
-            process.send_signal(number)
+    signal_each(_descendants(), number)
 
 
 def _descendants() -> list[psutil.Process]:

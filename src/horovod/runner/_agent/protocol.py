@@ -29,10 +29,24 @@ class Start(NamedTuple):
     directory: str
     environment: dict[str, str | None]
     defaults: dict[str, str]
+    takes_input: bool = False  # Otherwise its standard input is empty.
+
+
+class Input(NamedTuple):
+    """More of a worker's standard input, in answer to InputWanted. An empty payload ends it."""
+
+    worker: int
+    payload: bytes
+
+
+class InputWanted(NamedTuple):
+    """The agent has room for a worker's next Input."""
+
+    worker: int
 
 
 class Signal(NamedTuple):
-    """Signal a worker's process group. Signals go by name, since their numbers differ between hosts."""
+    """Signal a worker, as [Note: Recipients] says. Signals go by name, since their numbers differ between hosts."""
 
     worker: int
     name: str
@@ -56,6 +70,7 @@ class Stop(NamedTuple):
 
     exit_code: int = 0
     message: str = ""
+    is_final: bool = True
 
 
 class Heartbeat(NamedTuple):
@@ -117,8 +132,8 @@ class Exited(NamedTuple):
     status: int
 
 
-_Request = Start | Signal | Probe | Stop | PreflightRequest
-_Report = AgentReady | PreflightResult | Output | StartFailed | Frozen | Exited | Interrupt
+_Request = Start | Input | Signal | Probe | Stop | PreflightRequest
+_Report = AgentReady | PreflightResult | InputWanted | Output | StartFailed | Frozen | Exited | Interrupt
 AgentMessage = _Request | _Report | Heartbeat
 _KINDS = {kind.__name__: kind for kind in get_args(AgentMessage)}
 

@@ -11,12 +11,14 @@ import functools
 import os
 import select
 import signal
+import subprocess
 import sys
 import time
 from collections import deque
 
 from horovod._control import EventLoop
 from horovod.runner._agent import process_tree, resources
+from horovod.runner._agent.input_pipe import InputPipe
 from horovod.runner._agent.protocol import (
     HEARTBEAT_SECONDS,
     READ_SIZE,
@@ -26,6 +28,8 @@ from horovod.runner._agent.protocol import (
     Exited,
     Frozen,
     Heartbeat,
+    Input,
+    InputWanted,
     MessageDecoder,
     Output,
     PreflightRequest,
@@ -35,6 +39,7 @@ from horovod.runner._agent.protocol import (
     Stop,
     encode_message,
 )
+from horovod.runner._agent.recipients import WARNING_SIGNALS
 from horovod.runner._agent.worker import Worker, explain_start_failure
 
 _STREAMS = ("stdout", "stderr")
@@ -102,6 +107,7 @@ class Agent:
     def __init__(self, guard_pipe: int) -> None:
         self._workers: dict[int, Worker] = {}
         self._pipes: dict[int, tuple[int, str]] = {}
+        self._inputs: dict[int, InputPipe] = {}
         self._launcher = LauncherConnection()
         self._serving = True
         self._loop = EventLoop()
@@ -136,6 +142,8 @@ class Agent:
             elif isinstance(request, Signal) and request.worker in self._workers:
                 self._workers[request.worker].send_signal(signal.Signals[request.name])
                 self._report_exits()
+            elif isinstance(request, Input) and request.worker in self._inputs:
+                self._inputs[request.worker].feed(request.payload)
             elif isinstance(request, Probe) and process_tree.is_stopped_descendant(request.pid):
                 self._launcher.send(Frozen(request.worker, request.seconds))
             elif isinstance(request, PreflightRequest):
@@ -147,16 +155,25 @@ class Agent:
                 self._stop()
 
     def _start(self, request: Start) -> None:
-        with contextlib.ExitStack() as write_ends:
+        with contextlib.ExitStack() as workers_ends:
             try:
-                stdout, stderr = (self._open_pipe(request.worker, stream, write_ends) for stream in _STREAMS)
-                self._workers[request.worker] = Worker(request, stdout, stderr)
+                stdin = self._open_input(request.worker, workers_ends) if request.takes_input else subprocess.DEVNULL
+                stdout, stderr = (self._open_pipe(request.worker, stream, workers_ends) for stream in _STREAMS)
+                self._workers[request.worker] = Worker(request, stdin, stdout, stderr)
             except OSError as error:
                 self._launcher.send(explain_start_failure(request, error))
 
-    def _open_pipe(self, worker: int, stream: str, write_ends: contextlib.ExitStack) -> int:
+    def _open_input(self, worker: int, workers_ends: contextlib.ExitStack) -> int:
         read_end, write_end = os.pipe()
-        write_ends.callback(os.close, write_end)
+        workers_ends.callback(os.close, read_end)
+        ask = functools.partial(self._launcher.send, InputWanted(worker))
+        self._inputs[worker] = InputPipe(write_end, self._loop, ask)
+        ask()
+        return read_end
+
+    def _open_pipe(self, worker: int, stream: str, workers_ends: contextlib.ExitStack) -> int:
+        read_end, write_end = os.pipe()
+        workers_ends.callback(os.close, write_end)
         os.set_blocking(read_end, False)
         self._pipes[read_end] = (worker, stream)
         self._loop.add_reader(read_end, functools.partial(self._forward, read_end))
@@ -197,6 +214,8 @@ class Agent:
             status = worker.final_status()
             if status is not None:
                 del self._workers[number]
+                if number in self._inputs:
+                    self._inputs.pop(number).close()
                 for pipe in [pipe for pipe, (owner, _) in self._pipes.items() if owner == number]:
                     self._drain(pipe)
                 self._launcher.send(Exited(number, status))
@@ -216,7 +235,7 @@ def _do_nothing(*_: object) -> None:
 
 def run_agent(job: str) -> None:
     # A scheduler signals every process of a job. The agent ignores that, so that the workers have time to save.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *WARNING_SIGNALS):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _do_nothing)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -9,24 +9,30 @@ import shlex
 import shutil
 import signal
 import subprocess
+from typing import TYPE_CHECKING
 
-from horovod.runner._agent.process_tree import die_with, signal_group
+from horovod.runner._agent.process_tree import die_with, is_alive, members_of, signal_each, signal_group
 from horovod.runner._agent.protocol import Start, StartFailed
+from horovod.runner._agent.recipients import WARNING_SIGNALS, choose_recipients
+
+if TYPE_CHECKING:
+    import psutil
 
 _NOT_EXECUTABLE = 126
 _NOT_FOUND = 127
 
 
 class Worker:
-    """A worker process. It leads a new session, and writes to the given descriptors."""
+    """A worker process. It leads a new session, and has the given descriptors."""
 
-    def __init__(self, request: Start, stdout: int, stderr: int) -> None:
+    def __init__(self, request: Start, stdin: int, stdout: int, stderr: int) -> None:
+        self._recipients: list[psutil.Process] = []  # the processes that were asked to end
         self._signals_sent: set[int] = set()
         self._process = subprocess.Popen(
             request.command,
             cwd=request.directory,
             env=worker_environment(request),
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=stdout,
             stderr=stderr,
             start_new_session=True,
@@ -35,8 +41,20 @@ class Worker:
         self.pid = self._process.pid
 
     def send_signal(self, number: int) -> None:
+        if number in WARNING_SIGNALS:
+            signal_each(choose_recipients(self.pid, number), number)
+            return
         self._signals_sent.add(number)
-        signal_group(self.pid, number)
+        if number == signal.SIGKILL:
+            self._recipients = []
+            signal_group(self.pid, number)
+        elif number == signal.SIGINT:  # Ctrl-C reaches every process, as it does in a terminal.
+            signal_group(self.pid, number)
+            self._recipients += members_of(self.pid)
+        else:
+            recipients = choose_recipients(self.pid, number)
+            self._recipients += recipients
+            signal_each(recipients, number)
         signal_group(self.pid, signal.SIGCONT)  # A stopped process would not see the signal.
 
     def reaped(self, status: int) -> None:
@@ -51,7 +69,7 @@ class Worker:
         if not status:
             return status
         # A wrapper script dies from a forwarded signal at once, while the program under it may still be saving.
-        if -status in self._signals_sent and signal.SIGKILL not in self._signals_sent and signal_group(self.pid, 0):
+        if -status in self._signals_sent and any(map(is_alive, self._recipients)):
             return None
         signal_group(self.pid, signal.SIGKILL)
         return status
@@ -77,6 +95,8 @@ def explain_start_failure(request: Start, error: OSError) -> StartFailed:
         reason = "it is a directory; name the program to run"
     elif error.errno == errno.EACCES:
         reason = f"it is not executable; run `chmod +x {quoted}`, or put its interpreter before it"
+    elif error.errno == errno.EMFILE:
+        reason = "too many open files, as each worker takes two; raise the limit with `ulimit -n`"
     elif error.errno != errno.ENOENT:
         reason = os.strerror(error.errno) if error.errno else str(error)
     elif shutil.which(path if os.sep in program else program, path=search_path):

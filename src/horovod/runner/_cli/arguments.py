@@ -12,7 +12,8 @@ from horovod._installation import HOROVOD_VERSION
 from horovod._logging import launcher_logger
 from horovod._settings import NUMBER, SWITCH, TIME_LIMIT, Parser, whole_number
 from horovod.runner._cli.tunables import TUNABLES, to_variables
-from horovod.runner._text_files import read_text
+from horovod.runner._driver import SAVE_SECONDS
+from horovod.runner._hosts import MOST_RANKS
 
 EXAMPLE = "horovodrun -np 2 python train.py"
 _EFFECTS = {
@@ -35,7 +36,7 @@ _EFFECTS = {
 }
 
 
-def _typed(read: Parser) -> Callable[[str], Any]:
+def _typed(read: Callable[[str], Any]) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
         try:
             return read(text)
@@ -43,6 +44,22 @@ def _typed(read: Parser) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return convert
+
+
+def _size(text: str) -> int:
+    size: int = whole_number(1)(text)
+    if size > MOST_RANKS:
+        raise ValueError(f"a job has at most {MOST_RANKS:,} ranks")
+    return size
+
+
+def _rank_list(text: str) -> set[int]:
+    ranks: set[int] = set()
+    for part in text.split(","):
+        first, dash, last = part.partition("-")
+        low = whole_number(0, MOST_RANKS)(first.strip())
+        ranks.update(range(low, whole_number(low, MOST_RANKS)(last.strip()) + 1) if dash else [low])
+    return ranks
 
 
 _COUNT: dict[str, Any] = {"type": _typed(whole_number(1)), "metavar": "N"}
@@ -62,11 +79,10 @@ def parse_command_line(words: Sequence[str] | None = None) -> argparse.Namespace
     if not options.command or not options.command[0]:
         parser.error(f"no command to run: put it after the options, as in `{EXAMPLE}`")
     if options.config_file:
-        from horovod.runner._cli.config_file import parse_config
+        from horovod.runner._cli.config_file import read_config
 
         log = launcher_logger(os.environ | to_variables(vars(options)))
-        text = read_text(options.config_file, "config file")
-        for name, value in parse_config(text, options.config_file, log).items():
+        for name, value in read_config(options.config_file, log).items():
             if getattr(options, name, None) is None:
                 setattr(options, name, value)
     return options
@@ -80,13 +96,18 @@ def build_parser() -> argparse.ArgumentParser:
         epilog=f"example: {EXAMPLE}",
     )
     add: Callable[..., Any] = parser.add_argument
-    add("-np", "--num-proc", **_COUNT, help="how many ranks to start")
+    add("-np", "--num-proc", type=_typed(_size), metavar="N", help="how many ranks to start")
     add("-v", "--version", action="version", version=HOROVOD_VERSION, help="print the Horovod API level")
     add("-cb", "--check-build", **_FLAG, help="list the frameworks and transports that can be used")
     add("--status", **_FLAG, help="show each rank of your running jobs on this host")
     add("--report", **_FLAG, help="end with a table of where the time went, and what would help most")
     add("--config-file", metavar="FILE", help="YAML settings; flags win over it")
     add("--start-timeout", **_SECONDS, help="how long to wait for hosts, and then for hvd.init()")
+    add("--grace-seconds", **_SECONDS, default=SAVE_SECONDS, help="the time to save after SIGTERM (default 30)")
+    restarts = {"type": _typed(whole_number()), "default": 0, "metavar": "N"}
+    add("--max-restarts", **restarts, help="how often to start the whole job again after a failure (default 0)")
+    ranks = {"type": _typed(Parser(_rank_list, "ranks such as 0 or 0,4-7")), "metavar": "RANK,..."}
+    add("--output-ranks", **ranks, help="show only these ranks' stdout; every rank's stderr is still shown")
     add("--output-filename", metavar="FOLDER", help="also write FOLDER/rank.N/stdout and stderr")
     add("-prefix-timestamp", "--prefix-output-with-timestamp", **_FLAG, help="put the time before each line")
     add("--verbose", **_FLAG, help="log each step of the start, as --log-level INFO does")

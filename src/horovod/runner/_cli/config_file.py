@@ -12,19 +12,28 @@ import yaml
 
 from horovod._errors import ArgumentError
 from horovod._settings import SWITCH, Parser
+from horovod.runner._cli.bounded_yaml import MOST_BYTES, BoundedLoader, entries
 from horovod.runner._cli.tunables import TUNABLES
+from horovod.runner._text_files import read_text
 
 _SETTINGS: dict[str, tuple[str, Parser]] = {tunable.key: (tunable.name, tunable.read) for tunable in TUNABLES} | {
     "logging.with_timestamp": ("log_hide_timestamp", SWITCH._replace(convert=lambda text: not SWITCH(text))),
     "controller": ("controller", Parser(str, "a name")),
 }
 _SECTIONS = {key.partition(".")[0] for key in _SETTINGS if "." in key}
+_LONGEST_KEY = 100  # The rest of a key is neither shown nor compared with the known ones.
+
+
+def read_config(path: str, log: logging.Logger) -> dict[str, Any]:
+    return parse_config(read_text(path, "config file", MOST_BYTES), path, log)
 
 
 def parse_config(text: str, source: str, log: logging.Logger) -> dict[str, Any]:
     """Return the options that the file sets, under the names that the command line's parser gives them."""
     options: dict[str, Any] = {}
-    for key, line, node in _leaves(_compose(text, source)):
+    for key, line, node in _leaves(text, source):
+        if _is_null(node):
+            continue
         place = f"{source}, line {line}: {key}"
         if key not in _SETTINGS:
             _handle_unknown_key(key, place, log)
@@ -53,25 +62,28 @@ def _handle_unknown_key(key: str, place: str, log: logging.Logger) -> None:
     log.warning(f"{place} is not a setting, and is ignored{guess}")
 
 
-def _compose(text: str, source: str) -> yaml.Node | None:
+def _compose(text: str, source: str) -> tuple[yaml.Node | None, set[yaml.Node]]:
+    """Return the document, and those of its nodes that an alias refers to."""
     try:
-        root: yaml.Node | None = yaml.compose(textwrap.dedent(text.expandtabs()), yaml.SafeLoader)
+        loader = BoundedLoader(textwrap.dedent(text.expandtabs()), source)
+        root = loader.get_single_node()
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{source}, line {mark.line + 1}" if mark else source
         raise ArgumentError(f"{place}: {getattr(error, 'problem', error)}; the file must be YAML") from None
     if root is not None and not _is_null(root) and not isinstance(root, yaml.MappingNode):
         raise ArgumentError(f"{source}, line {root.start_mark.line + 1}: expected a section, such as `params:`")
-    return root
+    return root, loader.aliased
 
 
-def _leaves(node: yaml.Node | None, section: str = "") -> Iterator[tuple[str, int, yaml.Node]]:
-    for name, value in node.value if isinstance(node, yaml.MappingNode) else []:
-        key = section + str(name.value).strip().lower().replace("-", "_")
-        if isinstance(value, yaml.MappingNode) and not section:
-            yield from _leaves(value, f"{key}.")
-        elif not _is_null(value):
-            yield key, name.start_mark.line + 1, value
+def _leaves(text: str, source: str) -> Iterator[tuple[str, int, yaml.Node]]:
+    root, aliased = _compose(text, source)
+    for section, line, node in entries(root, source) if isinstance(root, yaml.MappingNode) else ():
+        section = section[:_LONGEST_KEY]
+        if not isinstance(node, yaml.MappingNode):
+            yield section, line, node
+        elif section in _SECTIONS or node not in aliased:  # Any other section only holds an anchor.
+            yield from ((f"{section}.{key[:_LONGEST_KEY]}", at, value) for key, at, value in entries(node, source))
 
 
 def _is_null(node: yaml.Node) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+SAVE_SECONDS = 30.0
+
 
 class Job(NamedTuple):
     command: list[str]
@@ -15,6 +17,10 @@ class Job(NamedTuple):
     title: str = ""  # for --status
     is_elastic: bool = False
     checks_stalls: bool = True
+    save_seconds: float = SAVE_SECONDS  # how long the workers have after a signal to the launcher
+    is_interactive: bool = False  # The launcher's standard input goes to rank 0, and to breakpoints.
+    is_restart: bool = False
+    may_restart: bool = False
 
 
 class JobResult(NamedTuple):
@@ -23,6 +29,7 @@ class JobResult(NamedTuple):
     exit_code: int = 0
     message: str = ""
     worker: int | None = None
+    is_final: bool = False  # No restart may follow.
 
 
 class StartError(Exception):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from horovod._control import ELASTIC_WORKER, Credentials, Placement, place
 from horovod._errors import ArgumentError
 from horovod.runner._agent import AgentReady, Start
+from horovod.runner._debugger import HOOK
 from horovod.runner._driver.job import Job, StartError
 from horovod.runner._hosts import HostInfo, fill_slots
 
@@ -53,7 +54,10 @@ def start_requests(
             **dict.fromkeys([ELASTIC_WORKER, "HOROVOD_ELASTIC"]),
         }
         defaults = worker_defaults(facts.cores, ranks_per_machine[facts.machine], master, interfaces)
-        yield Start(placement.rank, job.command, job.directory, environment, defaults)
+        if job.is_interactive:
+            defaults["PYTHONBREAKPOINT"] = HOOK
+        takes_input = job.is_interactive and placement.rank == 0
+        yield Start(placement.rank, job.command, job.directory, environment, defaults, takes_input)
 
 
 def _host_of_each_rank(hosts: Sequence[HostInfo], size: int) -> list[int]:

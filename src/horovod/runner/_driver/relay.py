@@ -15,6 +15,7 @@ from horovod._control.coordinator import Coordinator
 from horovod._control.rpc import LOOPBACK, every_address, is_loopback, is_this_host
 from horovod.runner._agent import (
     SILENCE_SECONDS,
+    WARNING_SIGNALS,
     AgentMessage,
     Interrupt,
     MessageDecoder,
@@ -25,7 +26,7 @@ from horovod.runner._agent import (
 )
 from horovod.runner._driver.fixed import FixedSupervisor
 from horovod.runner._driver.job import Job, JobResult
-from horovod.runner._driver.supervisor import stop_signals_sent_to
+from horovod.runner._driver.signals import signals_sent_to
 from horovod.runner._hosts import JOIN_TIMEOUT_SECONDS, JoinedHosts, JoinOptions, LinkStream, start_local_agent
 from horovod.runner._output import Console
 
@@ -41,27 +42,31 @@ def join_job(job: Job, options: JoinOptions, console: Console) -> JobResult:
         try:
             coordinator = _try_to_lead(options)
         except OSError as error:
-            return JobResult(1, f"cannot listen as {where}: {error.strerror}; choose another port")
+            return JobResult(1, f"cannot listen as {where}: {error.strerror}; choose another port", is_final=True)
         if coordinator:
             with contextlib.closing(coordinator):
                 return FixedSupervisor(job, console, coordinator, JoinedHosts(options, coordinator)).run()
         try:
             link, answer, early = connect_to_leader(options.host, options.port, options.secret, options.introduction())
+            if job.is_restart and "refusal" in answer:  # The leader has not yet closed the job that failed.
+                link.close()
+                raise ConnectionError(answer["refusal"])
             break
         except PermissionError as error:
-            return JobResult(1, f"cannot join {where}: {error}; give every host the same secret, and each job its port")
+            fix = "give every host the same secret, and each job its port"
+            return JobResult(1, f"cannot join {where}: {error}; {fix}", is_final=True)
         except (OSError, UnicodeError) as error:
             waited = time.monotonic() - start
             if waited > (job.start_timeout or JOIN_TIMEOUT_SECONDS):
                 fix = "check the address, and that the host which has it runs this command, with --host-rank 0"
-                return JobResult(1, f"could not reach {where} in {waited:.0f} s ({error}); {fix}")
+                return JobResult(1, f"could not reach {where} in {waited:.0f} s ({error}); {fix}", is_final=True)
             if waited >= reminders * _REMINDER_SECONDS:
                 reminders += 1
                 console.log.warning(f"waiting for {where} ({error})")
         time.sleep(_RETRY_SECONDS)
     with contextlib.closing(link):
         if "refusal" in answer:
-            return JobResult(1, f"{where} refused this host: {answer['refusal']}")
+            return JobResult(1, f"{where} refused this host: {answer['refusal']}", is_final=True)
         console.log.warning(f"joined {where}, which prints the job's output")
         job = job._replace(variables={})  # The leader's flags apply to every host.
         return Relay(job, answer["job"], options.secret, LinkStream(link), where).run(early)
@@ -89,11 +94,13 @@ def connect_to_leader(
     link = rpc.connect(host, port, secret, _CONNECT_SECONDS)
     try:
         link.send({"type": "handoff", "purpose": "join", **introduction})
-        answer, *requests = link.wait_for_frames(SILENCE_SECONDS)
+        first, *requests = link.wait_for_frames(SILENCE_SECONDS)
+        if (answer := json.loads(first)).get("type") == "goodbye":
+            raise ConnectionError("its job has just ended")
     except BaseException:
         link.close()
         raise
-    return link, json.loads(answer), b"".join(requests)
+    return link, answer, b"".join(requests)
 
 
 def localize(request: AgentMessage, job: Job, secret: str) -> AgentMessage:
@@ -112,17 +119,22 @@ class Relay:
         self._agent = start_local_agent(job_id, site=True)
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._agent_end = ""
+        self._is_interrupted = False
 
     def run(self, early_requests: bytes) -> JobResult:
         reporter = threading.Thread(target=self._forward_reports, name="roundel-relay", daemon=True)
         reporter.start()
-        with stop_signals_sent_to(self._signals.put):
+        with signals_sent_to(self._on_signal):
             result = self._forward_requests(early_requests)
             with contextlib.suppress(OSError):
                 self._agent.write(encode_message(Stop()))
             reporter.join()
         self._agent.close()
-        return result
+        return result._replace(is_final=result.is_final or self._is_interrupted)
+
+    def _on_signal(self, number: int) -> None:
+        self._is_interrupted |= number not in WARNING_SIGNALS
+        self._signals.put(number)
 
     def _forward_requests(self, data: bytes) -> JobResult:
         decoder = MessageDecoder()
@@ -130,7 +142,7 @@ class Relay:
             while True:
                 for request in decoder.feed(data):
                     if isinstance(request, Stop):
-                        return JobResult(request.exit_code, request.message)
+                        return JobResult(request.exit_code, request.message, is_final=request.is_final)
                     self._agent.write(encode_message(localize(request, self._job, self._secret)))
                 data = self._leader.read(SILENCE_SECONDS)
         except OSError as error:

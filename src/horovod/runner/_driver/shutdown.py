@@ -8,13 +8,12 @@ from collections.abc import Callable
 
 from horovod._control import EventLoop, Timer, name_ranks
 from horovod._control.health import Fault
-from horovod.runner._driver.job import JobResult
+from horovod.runner._driver.job import SAVE_SECONDS, JobResult
 from horovod.runner._driver.worker_registry import WorkerRegistry
 
 # After a failure, the other ranks get a moment to report their own errors, and another to exit after SIGTERM.
 GRACE_SECONDS = 1.0
 TERMINATE_SECONDS = 3.0
-SAVE_SECONDS = 30.0
 # Under a wrapper that forwards signals, one Ctrl-C arrives twice.
 _ECHO_SECONDS = 0.1
 _LEFT_EARLY = (
@@ -26,9 +25,15 @@ class Shutdown:
     """Ends a job. The first cause is the one that is reported, and only a signal can alter the steps after that."""
 
     def __init__(
-        self, registry: WorkerRegistry, loop: EventLoop, blame: Callable[[int], Fault], log: logging.Logger
+        self,
+        registry: WorkerRegistry,
+        loop: EventLoop,
+        blame: Callable[[int], Fault],
+        log: logging.Logger,
+        save_seconds: float = SAVE_SECONDS,
     ) -> None:
         self._registry, self._loop, self._blame, self._log = registry, loop, blame, log
+        self._save_seconds = save_seconds
         self._cause: JobResult | None = None
         self._root_cause: Fault | None = None
         self._timer: Timer | None = None
@@ -54,10 +59,10 @@ class Shutdown:
             self._cause = self._cause or JobResult(128 + received, f"the job was stopped by {received.name}")
             self._find_root_cause()
             self._registry.signal(self._registry.running, received)
-            self._next(SAVE_SECONDS, self._kill)
+            self._next(self._save_seconds, self._kill)
             if self._registry.running:
                 self._log.warning(
-                    f"{received.name}: the workers have {SAVE_SECONDS:.0f} s to save; Ctrl-C kills them now"
+                    f"{received.name}: the workers have {self._save_seconds:g} s to save; Ctrl-C kills them now"
                 )
         elif received == signal.SIGINT and at - self._interrupted_at > _ECHO_SECONDS:
             self._kill()

@@ -5,9 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
 
 from horovod._control import Credentials, EventLoop, new_job_id
 from horovod._control.coordinator import Coordinator
@@ -15,18 +13,24 @@ from horovod._control.health import Error, Event, Failed, Fault, Notice, Silent
 from horovod._logging import TRACE
 from horovod._settings import REPORT
 from horovod.runner._agent import (
+    WARNING_SIGNALS,
     AgentMessage,
     AgentReady,
     Exited,
     Frozen,
+    InputWanted,
     Interrupt,
     PreflightResult,
     Probe,
+    Signal,
     StartFailed,
     Stop,
 )
+from horovod.runner._debugger import PURPOSE
 from horovod.runner._driver.job import Job, JobResult, StartError
+from horovod.runner._driver.keyboard import Keyboard
 from horovod.runner._driver.shutdown import Shutdown
+from horovod.runner._driver.signals import WarningRounds, signals_sent_to
 from horovod.runner._driver.status_server import serve_status
 from horovod.runner._driver.worker_registry import WorkerRegistry, describe_exit
 from horovod.runner._hosts import AgentConnection, AgentGone
@@ -51,7 +55,10 @@ class Supervisor(abc.ABC):
         self._registry = WorkerRegistry(
             console, lambda host, report: loop.call_soon(lambda: self._on_report(host, report))
         )
-        self._shutdown = Shutdown(self._registry, loop, self._blame, self._log)
+        self._shutdown = Shutdown(self._registry, loop, self._blame, self._log, job.save_seconds)
+        self._warnings = WarningRounds()
+        self._is_interrupted = False  # A signal sets this even if it comes too late for the loop.
+        self._keyboard: Keyboard | None = None
         coordinator.on_event = lambda event: loop.call_soon(lambda: self._on_event(event))
         self._notices: set[str] = set()  # those that have been printed
         self.members: list[int] = []  # the workers in rank order
@@ -62,10 +69,13 @@ class Supervisor(abc.ABC):
 
     def run(self) -> JobResult:
         """Run the job, and return once all of its processes have ended."""
-        result = JobResult(1, "the launcher failed; see its output")
-        with contextlib.closing(self._loop), stop_signals_sent_to(self._interrupt), contextlib.ExitStack() as stack:
-            stack.callback(lambda: self._registry.close(Stop(result.exit_code, result.message)))
+        result = JobResult(1, "the launcher failed; see its output", is_final=True)
+        with contextlib.closing(self._loop), signals_sent_to(self._on_signal), contextlib.ExitStack() as stack:
+            stack.callback(lambda: self._registry.close(Stop(result.exit_code, result.message, result.is_final)))
             stack.enter_context(serve_status(self._job.title, self._coordinator.describe_progress, self._log.warning))
+            if self._job.is_interactive:
+                self._keyboard = stack.enter_context(contextlib.closing(Keyboard(self._console)))
+                self._coordinator.register_handler(PURPOSE, self._keyboard.admit)
             self._begin(stack)
             while self._registry.running or not (self._shutdown.has_begun or self._is_complete()):
                 try:
@@ -73,6 +83,8 @@ class Supervisor(abc.ABC):
                 except StartError as error:
                     self._shutdown.fail(JobResult(1, str(error)))
             result = self._shutdown.result()
+            if self.stopped_by or self._is_interrupted or not self._job.may_restart:
+                result = result._replace(is_final=True)
         # The last samples of the checks can be compared after the last worker has exited.
         for warning in self._coordinator.finish_checks():
             if warning not in self._notices:
@@ -80,7 +92,7 @@ class Supervisor(abc.ABC):
         self._console.finish()
         if REPORT in self._job.variables and self.members:
             self._console.print(self._coordinator.describe_usage())
-        return result
+        return result._replace(is_final=result.is_final or self._is_interrupted)
 
     def report_error(self, worker: int, error: Error) -> None:
         """Report that a worker has raised, perhaps before it connected to the coordinator. Safe from any thread."""
@@ -134,9 +146,20 @@ class Supervisor(abc.ABC):
     def _blame(self, worker: int) -> Fault:
         return self._registry.complete(self._coordinator.blame(worker))
 
-    def _interrupt(self, number: int) -> None:
-        now = time.monotonic()
-        self._loop.call_soon(lambda: self._shutdown.interrupt(signal.Signals(number), now))
+    def _on_signal(self, number: int) -> None:
+        received, now = signal.Signals(number), time.monotonic()
+        if received in WARNING_SIGNALS:
+            self._loop.call_soon(lambda: self._pass_on(received, None))
+        else:
+            self._is_interrupted = True
+            self._loop.call_soon(lambda: self._shutdown.interrupt(received, now))
+
+    def _pass_on(self, warning: signal.Signals, source: AgentConnection | None) -> None:
+        """Send a warning to every worker. The registry is left out, as it takes any signal for an order to end."""
+        if self._warnings.is_new(warning, source, time.monotonic()):
+            self._log.info(f"passing {warning.name} on to the workers")
+            for worker in self._registry.running:
+                self._registry.records[worker].host.send(Signal(worker, warning.name))
 
     def _on_event(self, event: Event) -> None:
         self._log.log(TRACE, "the coordinator reports %s", event)
@@ -158,8 +181,12 @@ class Supervisor(abc.ABC):
 
     def _on_report(self, host: AgentConnection, report: AgentMessage | AgentGone) -> None:
         ended = self._record_exits(host, report)
+        if isinstance(report, InputWanted) and self._keyboard:
+            self._keyboard.request(report.worker, host.send)
+        elif isinstance(report, Interrupt) and signal.Signals[report.name] in WARNING_SIGNALS:
+            self._pass_on(signal.Signals[report.name], host)
         # A scheduler signals every host, so only the first report counts.
-        if isinstance(report, Interrupt) and not self.stopped_by:
+        elif isinstance(report, Interrupt) and not self.stopped_by:
             self._shutdown.interrupt(signal.Signals[report.name], time.monotonic())
         elif self._shutdown.has_begun:
             return
@@ -171,7 +198,7 @@ class Supervisor(abc.ABC):
             self._on_host_lost(host, report.reason, ended)
         elif isinstance(report, StartFailed):
             message = f"cannot run {self._job.command[0]!r} on {host.name}: {report.reason}"
-            self._on_start_failure(report.worker, JobResult(report.exit_code, message))
+            self._on_start_failure(report.worker, JobResult(report.exit_code, message, is_final=True))
         elif isinstance(report, Frozen) and report.worker in self._registry.running:
             self._kill_unresponsive(report.worker, f"froze: stopped by a signal for {report.seconds:.0f} s")
         elif isinstance(report, Exited):
@@ -200,19 +227,3 @@ class Supervisor(abc.ABC):
             self._registry.running.discard(worker)
             self._coordinator.worker_exited(worker, how, self._registry.records[worker].status == 0)
         return workers
-
-
-@contextlib.contextmanager
-def stop_signals_sent_to(receiver: Callable[[int], None]) -> Iterator[None]:
-    """Pass SIGINT, SIGTERM and SIGHUP to `receiver`. Python allows that only on the main thread."""
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup asks for the job to outlive its terminal.
-        numbers.append(signal.SIGHUP)
-    if threading.current_thread() is not threading.main_thread():
-        numbers = []
-    previous = {number: signal.signal(number, lambda received, _frame: receiver(received)) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -23,6 +23,7 @@ from horovod._installation import PACKAGE_PARENT
 from horovod.runner._cli import build_parser, describe_job, open_supervisor
 from horovod.runner._driver import JobResult, Supervisor
 from horovod.runner._function.worker import Failure, rebuild_error
+from horovod.runner._hosts import MOST_RANKS
 from horovod.runner._output import Console
 
 Supervised = contextlib.AbstractContextManager[tuple[Supervisor, Coordinator]]
@@ -54,6 +55,8 @@ class FunctionJob:
         self.options = build_parser().parse_args([])
         vars(self.options).update(flags, command=worker_command(self.python))
         job = describe_job(self.options)
+        if job.size > MOST_RANKS:
+            raise ArgumentError(f"{caller} can start at most {MOST_RANKS:,} ranks, not {job.size:,}")
         title = f"{caller}({getattr(func, '__name__', type(func).__name__)})"
         self.job = job._replace(title=title, variables=job.variables | as_variables(env))
         self._pickled_call = _pickle_call(caller, func, args, kwargs)

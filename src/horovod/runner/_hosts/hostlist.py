@@ -8,6 +8,10 @@ from collections.abc import Iterable
 
 from horovod._errors import ArgumentError
 
+MOST_RANKS = 65_536
+_MOST_LINES = 2 * MOST_RANKS
+_LONGEST_ENTRY = 1024
+_MOST_HOSTS_SHOWN = 16
 # A name must hold nothing that ssh could take for an option, or a ProxyCommand's shell for code.
 _NAME = re.compile(r"(\w[\w.-]*@)?(?!\d+$)\w[\w.-]*", re.ASCII)
 _ZONE = re.compile(r"[\w.-]*", re.ASCII)
@@ -22,6 +26,8 @@ def parse_hosts(text: str, default_slots: int = 1) -> dict[str, int]:
 
 def parse_hostfile(text: str, source: str, default_slots: int = 1) -> dict[str, int]:
     """Read one host a line. A bare name counts each time it appears, as in a PBS node file."""
+    if text.count("\n") > _MOST_LINES:
+        raise ArgumentError(f"{source} has more than {_MOST_LINES:,} lines; list each host once, as `host slots=N`")
     lines = enumerate(text.split("\n"), 1)
     entries = ((f"{source}, line {number}", line.partition("#")[0]) for number, line in lines)
     return _collect(entries, source, default_slots, counts_add_up=False)
@@ -38,7 +44,8 @@ def parse_discovered(text: str, source: str, default_slots: int = 1) -> dict[str
 def fill_slots(slots: dict[str, int], size: int) -> dict[str, int]:
     """Give ranks to the hosts in order. Hosts that get none are left out."""
     if size > (total := sum(slots.values())):
-        listed = ", ".join(f"{name}:{count}" for name, count in slots.items())
+        listed = ", ".join(f"{name}:{count}" for name, count in list(slots.items())[:_MOST_HOSTS_SHOWN])
+        listed += ", ..." * (len(slots) > _MOST_HOSTS_SHOWN)
         raise ArgumentError(
             f"{size} ranks do not fit in {total} slot{'s' * (total != 1)} ({listed}); "
             f"lower -np, or list more slots, as in host:{size}"
@@ -74,7 +81,10 @@ def _collect(entries: Iterable[tuple[str, str]], source: str, default: int, coun
 
 
 def _parse_entry(entry: str) -> tuple[str, int | None]:
-    separators = r"\s*([=:])\s*" if entry.count(":") == 1 else r"\s*(=)\s*"
+    entry = " ".join(entry.split())
+    if len(entry) > _LONGEST_ENTRY:
+        raise ValueError(f"the entry has more than {_LONGEST_ENTRY:,} characters; {_FORMS}")
+    separators = r" ?([=:]) ?" if entry.count(":") == 1 else r" ?(=) ?"
     first, *words = re.sub(separators, r"\1", entry).split()
     counts, limits = [], []
     for word in words:

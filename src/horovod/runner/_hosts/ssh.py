@@ -17,7 +17,8 @@ from horovod._installation import roundel_version
 from horovod.runner._hosts import ssh_bootstrap
 from horovod.runner._hosts.connection import ProcessStream
 
-_OPTIONS = ("BatchMode=yes", "ConnectTimeout=8", "ServerAliveInterval=5", "ServerAliveCountMax=6")
+# ssh refuses to run a command if the user's configuration has a RemoteCommand for that host.
+_OPTIONS = ("BatchMode=yes", "RemoteCommand=none", "ConnectTimeout=8", "ServerAliveInterval=5", "ServerAliveCountMax=6")
 # The remote shell sees only these constants and Python's path. LD_LIBRARY_PATH is sent first, on stdin, because a
 # Python from `module load` cannot start without it.
 _SHELL = 'IFS= read -r path; [ -z "$path" ] || export LD_LIBRARY_PATH="$path"; exec "$0" -c "$1"'

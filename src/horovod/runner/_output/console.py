@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
+import errno
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TextIO
 
@@ -15,18 +15,28 @@ from horovod._logging import launcher_logger
 from horovod.runner._output.line_merger import LineMerger
 from horovod.runner._output.writer import Writer
 
+_DEBUGGER = "pdb"  # in place of the name of a stream
+
 
 class _File:
     """An output file. It is opened for each write, since a large job has more files than a process has descriptors."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(b"")
+    def __init__(self, path: Path, on_loss: Callable[[OSError], None]) -> None:
+        self._path, self._on_loss = path, on_loss
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(b"")
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            on_loss(error)
 
     def write(self, data: bytes, *, droppable: bool = True) -> None:
-        with contextlib.suppress(OSError), self._path.open("ab") as file:  # A full disk must not end the job.
-            file.write(data)
+        try:
+            with self._path.open("ab") as file:
+                file.write(data)
+        except OSError as error:  # A full disk must not end the job.
+            self._on_loss(error)
 
     def close(self) -> int:
         return 0
@@ -38,14 +48,23 @@ class _Destination:
         self._writer = writer
         self._lock = threading.Lock()
 
-    def write(self, prefix: bytes, data: bytes, *, droppable: bool = True) -> None:
+    def write(self, prefix: bytes, data: bytes, *, droppable: bool = True, at_once: bool = False) -> None:
         with self._lock:
-            self._writer.write(self._merger.feed(prefix, data), droppable=droppable)
+            self._writer.write(self._merger.feed(prefix, data, at_once=at_once), droppable=droppable)
 
     def finish(self, prefix: bytes | None = None) -> None:
         with self._lock:
             last_lines = self._merger.finish_all() if prefix is None else self._merger.finish(prefix)
             self._writer.write(last_lines, droppable=False)
+
+    def show_if_idle(self, prefix: bytes) -> None:
+        with self._lock:
+            if prompt := self._merger.show_if_idle(prefix):
+                self._writer.write(prompt, droppable=False)
+
+    def note_echo(self, prefix: bytes) -> None:
+        with self._lock:
+            self._merger.note_echo(prefix)
 
     def close(self) -> int:
         self.finish()
@@ -58,17 +77,22 @@ class Console:
     def __init__(self, stdout: int | TextIO = 1, stderr: int | TextIO = 2, *, timestamps: bool = False) -> None:
         self._stamp: Callable[[], bytes] = (lambda: time.ctime().encode()) if timestamps else bytes
         self._own_prefix = b" horovodrun: " if timestamps else b"horovodrun: "
-        self._stdout = _Destination(Writer(stdout), self._stamp)
         # If both streams go to one terminal or file, they share a merger, so that their lines do not interleave.
         is_shared = (
             os.path.sameopenfile(stdout, stderr)
             if isinstance(stdout, int) and isinstance(stderr, int)
             else stdout is stderr
         )
+        self._stdout = _Destination(
+            Writer(stdout, on_loss=None if is_shared else self._report_lost_stdout), self._stamp
+        )
+        self._is_terminal = isinstance(stdout, int) and os.isatty(stdout)
         self._stderr = self._stdout if is_shared else _Destination(Writer(stderr), self._stamp)
         self._streams = {"stdout": self._stdout, "stderr": self._stderr}
         self._copies: dict[bytes, _Destination] = {}
         self._folder: Path | None = None
+        self._has_lost_copies = False
+        self._shown_ranks: set[int] | None = None
         self.log = launcher_logger(os.environ, self.print)
 
     def configure_log(self, variables: Mapping[str, str]) -> None:
@@ -83,11 +107,17 @@ class Console:
         except OSError as error:
             raise ArgumentError(f"cannot create {folder}: {error.strerror}; --output-filename takes a folder") from None
 
+    def show_only(self, ranks: Collection[int]) -> None:
+        """Leave out the stdout of other ranks. Their stderr and their copies are not affected."""
+        self._shown_ranks = set(ranks)
+
     def begin(self, rank: int) -> None:
         try:
             for stream in self._streams:
-                if self._folder:
-                    file = _File(self._folder / f"rank.{rank:0{self._digits}}" / stream)
+                if copy := self._copies.get(_prefix(rank, stream)):  # After a restart, the files go on.
+                    copy.finish()
+                elif self._folder:
+                    file = _File(self._folder / f"rank.{rank:0{self._digits}}" / stream, self._report_lost_copy)
                     self._copies[_prefix(rank, stream)] = _Destination(file, self._stamp)
         except OSError as error:
             raise ArgumentError(f"cannot write {error.filename}: {error.strerror}; change --output-filename") from None
@@ -96,7 +126,27 @@ class Console:
         prefix = _prefix(rank, stream)
         if copy := self._copies.get(prefix):
             copy.write(prefix, data)
-        self._streams[stream].write(prefix, data)
+        if stream == "stderr" or self._shown_ranks is None or rank in self._shown_ranks:
+            self._streams[stream].write(prefix, data)
+
+    def write_debugger(self, rank: int, data: bytes) -> None:
+        """Show what a rank's debugger says at once. From now on that rank's stdout is shown too."""
+        if self._shown_ranks is not None:
+            self._shown_ranks.add(rank)
+        self._stdout.write(_prefix(rank, _DEBUGGER), data, droppable=False, at_once=True)
+
+    def show_prompt(self, rank: int) -> None:
+        """Show a rank's unfinished lines, if they have not grown since the last call."""
+        for stream, destination in self._streams.items():
+            destination.show_if_idle(_prefix(rank, stream))
+
+    def end_prompt(self, rank: int, is_typed: bool) -> None:
+        """Note that a rank's prompt has been answered, on a terminal's keyboard or otherwise."""
+        if is_typed and self._is_terminal:
+            for stream in (*self._streams, _DEBUGGER):
+                self._stdout.note_echo(_prefix(rank, stream))
+        else:
+            self._stdout.finish(_prefix(rank, _DEBUGGER))
 
     def finish(self, rank: int | None = None) -> None:
         """Write the unfinished lines of one rank, or of all."""
@@ -113,6 +163,18 @@ class Console:
         if self._stdout is not self._stderr and (unread := self._stdout.close()):
             self.log.warning(f"dropped the last {unread} bytes of output: nothing was reading it")
         self._stderr.close()
+
+    def _report_lost_stdout(self, error: OSError) -> None:
+        self.log.error(
+            f"output is being lost, as stdout cannot be written: {error.strerror or error}. The job goes on."
+        )
+
+    def _report_lost_copy(self, error: OSError) -> None:
+        if not self._has_lost_copies:
+            self._has_lost_copies = True
+            self.log.error(
+                f"output is being lost, as {self._folder} cannot be written: {error.strerror}. The job goes on."
+            )
 
 
 def _prefix(rank: int, stream: str) -> bytes:

@@ -21,6 +21,8 @@ class _PendingLine:
         self.is_bar = False
         # A carriage return came last. The next byte says whether that ends the line or redraws it.
         self.returned = False
+        # Nothing has been added since show_if_idle() last looked.
+        self.is_idle = False
 
     def has_unshown_text(self) -> bool:
         return len(self.text) > (self.shown or 0)
@@ -38,9 +40,10 @@ class LineMerger:
         self._on_last_row: _PendingLine | None = None
         self._merged = bytearray()
 
-    def feed(self, prefix: bytes, data: bytes) -> bytes:
+    def feed(self, prefix: bytes, data: bytes, *, at_once: bool = False) -> bytes:
         """Take more of the stream that has this prefix, and return what to write now."""
         line = self._lines.setdefault(prefix, _PendingLine(prefix))
+        line.is_idle = False
         for piece in _LINE_ENDS.split(data):
             if piece == b"\n":
                 self._end(line)
@@ -50,13 +53,28 @@ class LineMerger:
                 if line.returned:
                     self._redraw(line)
                 line.text += piece
-        if (line.is_bar or line.returned) and line.has_unshown_text():
+        if (at_once or line.is_bar or line.returned) and line.has_unshown_text():
             self._show(line)
         if len(line.text) > LONGEST_HELD_LINE:
             self._show(line)
             line.text.clear()
             line.shown = 0
         return self._take()
+
+    def show_if_idle(self, prefix: bytes) -> bytes:
+        """Show an unfinished line that has not grown since the last call, because it may be a prompt."""
+        if line := self._lines.get(prefix):
+            if line.is_idle and line.has_unshown_text():
+                self._show(line)
+            line.is_idle = True
+        return self._take()
+
+    def note_echo(self, prefix: bytes) -> None:
+        """Forget a prompt, because the terminal has ended its row with the echo of the answer."""
+        if (line := self._lines.get(prefix)) and line.shown is not None and not line.has_unshown_text():
+            del self._lines[prefix]
+            if line is self._on_last_row:
+                self._on_last_row = None
 
     def finish(self, prefix: bytes) -> bytes:
         """End the last line of a stream, if it had no newline."""

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import codecs
-import contextlib
 import os
 import select
 import threading
+from collections.abc import Callable
 from typing import TextIO
 
 _BACKLOG_BYTES = 16 << 20
@@ -19,10 +19,19 @@ class Writer:
     """Writes on its own thread, from a bounded backlog.
 
     A reader that keeps reading loses nothing: a full backlog slows the job to its pace. When the reader stalls,
-    output is dropped until half of the backlog has gone, and a note in the stream says how much.
+    output is dropped until half of the backlog has gone, and a note in the stream says how much. Output that
+    cannot be written gets such a note too once writing works again, and `on_loss` is called with the first error.
     """
 
-    def __init__(self, target: int | TextIO, limit: int = _BACKLOG_BYTES, timeout: float = _STALL_SECONDS) -> None:
+    def __init__(
+        self,
+        target: int | TextIO,
+        limit: int = _BACKLOG_BYTES,
+        timeout: float = _STALL_SECONDS,
+        on_loss: Callable[[OSError], None] | None = None,
+    ) -> None:
+        self._on_loss = on_loss
+        self._lost, self._why_lost = 0, ""
         self._target = target
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._limit = limit
@@ -75,16 +84,28 @@ class Writer:
                 self._changed.notify_all()
 
     def _write_some(self, chunk: bytearray) -> int:
+        """Return how much of the chunk is dealt with. A closed pipe or a full disk is no reason to lose a run."""
+        try:
+            if self._lost:
+                self._send(f"\nhorovodrun: lost {self._lost} bytes of output here: {self._why_lost}\n".encode())
+                self._lost = 0
+            return self._send(chunk)
+        except (BrokenPipeError, ValueError):  # The reader wants no more, as with `| head`.
+            pass
+        except OSError as error:
+            self._lost, self._why_lost = self._lost + len(chunk), error.strerror or str(error)
+            on_loss, self._on_loss = self._on_loss, None
+            if on_loss:
+                on_loss(error)
+        return len(chunk)
+
+    def _send(self, chunk: bytes | bytearray) -> int:
         if not isinstance(self._target, int):
-            with contextlib.suppress(OSError, ValueError):
-                self._target.write(self._decoder.decode(chunk))
-                self._target.flush()
+            self._target.write(self._decoder.decode(chunk))
+            self._target.flush()
             return len(chunk)
         try:
             return os.write(self._target, chunk)
         except BlockingIOError:
             select.select([], [self._target], [])
             return 0
-        except OSError:
-            # A closed pipe or a full disk is no reason to lose a training run.
-            return len(chunk)
