@@ -36,7 +36,7 @@ _EFFECTS = {
 }
 
 
-def _typed(read: Callable[[str], Any]) -> Callable[[str], Any]:
+def _typed(read: Parser | Callable[[str], Any]) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
         try:
             return read(text)
