@@ -7,10 +7,11 @@ import select
 import shlex
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
-from fake_jobs import HOROVODRUN
+from fake_jobs import FAKE_WORKER, HOROVODRUN, published, run_in_worker
 
 from waiting import wait_until
 
@@ -98,6 +99,20 @@ def test_workers_take_turns_at_the_prompt():
             tty.answer("(Pdb) ", line)
         assert tty.process.wait(20) == 0
         assert "[0]<pdb>:70\n" in tty.read() and "[1]<pdb>:71\n" in tty.read()
+
+
+def test_time_at_a_prompt_does_not_count_toward_the_stall_limit():
+    command = [*HOROVODRUN, "-np", "2", "--stall-check-shutdown-time-seconds", "2", *FAKE_WORKER]
+    with contextlib.closing(Terminal(command)) as tty:
+        published("generation0")
+        run_in_worker(1, "breakpoint()\npass")
+        wait_until(lambda: "(Pdb) " in tty.read())
+        run_in_worker(0, "self.wait_for_the_others()")
+        time.sleep(4)
+        assert "stall limit" not in tty.read()
+        tty.answer("(Pdb) ", "continue")
+        assert tty.process.wait(20) == 1
+        assert "stall limit" in tty.read()
 
 
 def test_a_signal_ends_a_job_at_a_prompt():

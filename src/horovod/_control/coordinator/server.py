@@ -62,6 +62,10 @@ class Coordinator:
         """Return the root cause of a worker's end: its own failure, or the earlier one that led to it."""
         return self._loop.call_and_wait(lambda: self._monitor.blame(worker))
 
+    def excuse_lateness(self) -> None:
+        """Count no waiting until now against the stall limits, because a worker is at a debugger's prompt."""
+        self._loop.call_soon(self._monitor.excuse_lateness)
+
     def describe_progress(self) -> str:
         return self._loop.call_and_wait(self._monitor.describe_progress)
 

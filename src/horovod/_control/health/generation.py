@@ -40,6 +40,7 @@ class Generation:
         self.entered: set[int] = set()
         self._departures: list[WorkerState] = []
         self._cause_requests: list[tuple[float, Reply]] = []
+        self.excused_at = -math.inf  # Waiting before this time does not count as lateness.
         self._warn_at = limits.warning
         self._quiet_until = 0.0
 
@@ -97,6 +98,7 @@ class Generation:
         least = min(filter(None, (limits.warning, limits.shutdown)), default=math.inf)
         longest = {rank: max(s.waits, key=lambda wait: wait.seconds) for rank, s in statuses.items() if s.waits}
         seconds = max((wait.seconds for wait in longest.values()), default=0.0)
+        seconds = min(seconds, now - self.excused_at)
         if not statuses:
             self._check_silence(now)
             return

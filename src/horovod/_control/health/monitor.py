@@ -89,6 +89,10 @@ class Monitor:
         tables = [diagnosis.describe_progress(each.members, time.monotonic()) for each in self._live_generations()]
         return "\n".join(tables) or "No rank is between hvd.init() and hvd.shutdown()."
 
+    def excuse_lateness(self) -> None:
+        for generation in self._live_generations():
+            generation.excused_at = time.monotonic()
+
     def describe_usage(self) -> str:
         return describe_usage(self._latest.members if self._latest else [])
 

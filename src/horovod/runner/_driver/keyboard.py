@@ -26,8 +26,8 @@ _TURN_SECONDS = 0.5
 class Keyboard:
     """Reads standard input on a thread of its own. Its methods are safe from any thread."""
 
-    def __init__(self, console: Console) -> None:
-        self._console = console
+    def __init__(self, console: Console, while_debugging: Callable[[], None]) -> None:
+        self._console, self._while_debugging = console, while_debugging
         self._is_terminal = os.isatty(_STDIN)
         self._typed = b""  # what has been read, and not yet passed on
         self._has_ended = False
@@ -115,6 +115,8 @@ class Keyboard:
 
     def _wait(self, wants_input: bool, link: rpc.Link | None = None) -> bool:
         """Wait briefly, and keep any input that arrives. Return whether the link has ended."""
+        if self.is_debugging:
+            self._while_debugging()
         watched = [self._wakeups.fileno(), *([link.socket.fileno()] if link else [])]
         if wants_input and self._is_in_foreground():
             watched.append(_STDIN)

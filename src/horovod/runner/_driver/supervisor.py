@@ -74,7 +74,8 @@ class Supervisor(abc.ABC):
             stack.callback(lambda: self._registry.close(Stop(result.exit_code, result.message, result.is_final)))
             stack.enter_context(serve_status(self._job.title, self._coordinator.describe_progress, self._log.warning))
             if self._job.is_interactive:
-                self._keyboard = stack.enter_context(contextlib.closing(Keyboard(self._console)))
+                self._keyboard = Keyboard(self._console, self._coordinator.excuse_lateness)
+                stack.callback(self._keyboard.close)
                 self._coordinator.register_handler(PURPOSE, self._keyboard.admit)
             self._begin(stack)
             while self._registry.running or not (self._shutdown.has_begun or self._is_complete()):
