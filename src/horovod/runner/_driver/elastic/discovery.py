@@ -20,6 +20,15 @@ _INTERVAL_SECONDS = 1.0
 _POLL_MILLISECONDS = 20
 _MOST_BYTES = 1 << 20
 _QUOTED_LINES = 5
+# This shell runs the script beside a guard. Its input is a pipe that only the launcher holds, so the guard reads the
+# end of it if the launcher is killed, and then kills the script's process group.
+_GUARDED = """exec 3<&0 </dev/null
+(read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 &
+/bin/sh -c "$1" 3<&-
+status=$?
+{ kill -s KILL $!; wait $!; } 2>/dev/null
+exit $status
+"""
 
 
 class HostPoller:
@@ -84,7 +93,11 @@ class ScriptPoller(HostPoller):
     def _run(self, stdout: bytearray, stderr: bytearray) -> None:
         pipe = subprocess.PIPE
         with subprocess.Popen(
-            self._command, shell=True, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True
+            ["/bin/sh", "-c", _GUARDED, "sh", self._command],
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            start_new_session=True,
         ) as process:
             assert process.stdout and process.stderr
             try:
