@@ -1,5 +1,5 @@
 from horovod._control.coordinator.elastic_rendezvous import ElasticRendezvous
-from horovod._control.health.events import Dismissed, Formed, Shortage, StateLost
+from horovod._control.health.events import Dismissed, Formed, LeftEarly, Shortage, StateLost
 
 
 class Job:
@@ -9,10 +9,15 @@ class Job:
         self.rendezvous.expect(list(range(size)))
         self.apply(*range(size))
 
-    def apply(self, *workers, has_state=True, missed=0):
+    def apply(self, *workers, has_state=True, missed=0, is_training=True):
         for worker in workers:
             self.rendezvous.apply(
-                worker, None, has_state, missed, lambda answer, worker=worker: self.answers.update({worker: answer})
+                worker,
+                None,
+                has_state,
+                missed,
+                lambda answer, worker=worker: self.answers.update({worker: answer}),
+                is_training,
             )
 
     def add(self, *workers):
@@ -81,5 +86,14 @@ def test_once_a_member_has_finished_nobody_joins_and_the_rest_may_be_few():
     job = Job(2, min_workers=2)
     job.rendezvous.remove(0, succeeded=True)
     job.add(2)
-    job.apply(1)
+    job.apply(1, is_training=False)
     assert job.events[1:] == [Dismissed(2), Formed(1, [1])]
+
+
+def test_a_clean_exit_is_a_loss_if_another_member_trains_on_before_or_after_it():
+    job = Job(3, min_workers=2)
+    job.rendezvous.remove(0, succeeded=True)
+    job.apply(1)
+    job.rendezvous.remove(2, succeeded=True)
+    job.add(3)
+    assert job.events[1:] == [LeftEarly(0), LeftEarly(2), Shortage(1), Formed(1, [1, 3])]

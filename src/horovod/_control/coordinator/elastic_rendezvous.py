@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from horovod._control.health import Dismissed, Event, Formed, Shortage, StateLost
+from horovod._control.health import Dismissed, Event, Formed, LeftEarly, Shortage, StateLost
 from horovod._control.rpc import Message, Reply
 
 # A new worker waits this long for others that started with it, so that they all join in one reset.
@@ -19,6 +19,7 @@ class _JoinRequest(NamedTuple):
     missed_commits: int  # the commits that other workers made while this one waited in join()
     reply: Reply
     since: float
+    is_training: bool  # False for a worker that has called shutdown() and init() by itself
 
 
 class ElasticRendezvous:
@@ -37,8 +38,12 @@ class ElasticRendezvous:
         self._alive: set[int] = set()
         self._retiring: set[int] = set()
         self._waiting: dict[int, _JoinRequest] = {}
-        self._is_finishing = False
+        self._finished: list[int] = []  # the members that have exited with code 0
         self._announced: set[str] = set()  # what has been announced in this generation
+
+    @property
+    def is_finishing(self) -> bool:
+        return bool(self._finished)
 
     def expect(self, workers: list[int]) -> None:
         self._alive.update(workers)
@@ -48,16 +53,27 @@ class ElasticRendezvous:
         self.review()
 
     def remove(self, worker: int, succeeded: bool = False) -> None:
-        self._is_finishing |= succeeded and worker in self._alive and worker in self.members
+        if succeeded and worker in self._alive and worker in self.members:
+            self._finished.append(worker)
         self._alive.discard(worker)
         self._waiting.pop(worker, None)
         self.review()
 
-    def apply(self, worker: int, introduction: Any, has_state: bool, missed_commits: int, reply: Reply) -> None:
+    def apply(
+        self,
+        worker: int,
+        introduction: Any,
+        has_state: bool,
+        missed_commits: int,
+        reply: Reply,
+        is_training: bool = True,
+    ) -> None:
         if worker not in self._alive:
             reply({"error": "the launcher has given this worker up"})
             return
-        self._waiting[worker] = _JoinRequest(introduction, has_state, missed_commits, reply, time.monotonic())
+        self._waiting[worker] = _JoinRequest(
+            introduction, has_state, missed_commits, reply, time.monotonic(), is_training
+        )
         self.review()
 
     def absent(self) -> list[int]:
@@ -66,13 +82,21 @@ class ElasticRendezvous:
         return sorted(awaited - set(self._waiting))
 
     def review(self) -> None:
+        self._find_early_leavers()
         for worker in [each for each in self._waiting if each not in self.members]:
-            if worker in self._retiring or self._is_finishing:
+            if worker in self._retiring or self.is_finishing:
                 self._dismiss(worker)
         if self.absent():
             self._announce_changes()
         elif self._waiting or self.generations:
             self._form()
+
+    def _find_early_leavers(self) -> None:
+        """Ranks return from training together, so none has finished if another asks for a reset."""
+        if self._finished and any(each.is_training for w, each in self._waiting.items() if w in self.members):
+            for worker in self._finished:
+                self._publish(LeftEarly(worker))
+            self._finished, self._announced = [], set()
 
     def _announce_changes(self) -> None:
         """Have the members raise HostsUpdatedInterrupt at their next commit."""
@@ -82,7 +106,7 @@ class ElasticRendezvous:
             not is_anyone_starting or time.monotonic() - newcomers[0].since > _BATCH_SECONDS
         )
         has_change = are_newcomers_due or self._retiring & self._alive.intersection(self.members)
-        if self.generations and has_change and not self._is_finishing and self._announce_once("change"):
+        if self.generations and has_change and not self.is_finishing and self._announce_once("change"):
             for worker in self.members:
                 self._send(worker, {"type": "change", "generation": self.generations - 1})
 
@@ -90,9 +114,9 @@ class ElasticRendezvous:
         seniority = {worker: rank for rank, worker in enumerate(self.members)}
         holders = self._holders()
         if self.generations and not holders:
-            if not self._is_finishing and self._announce_once("lost"):
+            if not self.is_finishing and self._announce_once("lost"):
                 self._publish(StateLost())
-            for worker in list(self._waiting) if self._is_finishing else ():
+            for worker in list(self._waiting) if self.is_finishing else ():
                 self._dismiss(worker)
             return
         # If every worker that holds the state is retiring, one stays for a generation to pass the state on.
@@ -100,7 +124,7 @@ class ElasticRendezvous:
         for worker in self._retiring.intersection(self._waiting).difference(handover):
             self._dismiss(worker)
         staying = len(self._waiting) - len(handover)
-        if staying < self._min_workers and not self._is_finishing:
+        if staying < self._min_workers and not self.is_finishing:
             if self._announce_once(f"short of workers with {staying}"):
                 self._publish(Shortage(staying))
             return

@@ -31,11 +31,11 @@ class Coordinator:
     def __init__(self, secret: str, host: str = "127.0.0.1", port: int = 0) -> None:
         self._loop = EventLoop()
         try:
-            self._listener = Listener(host, port, secret, self._loop.selector, self._admit)
+            self._listeners = [Listener(host, port, secret, self._loop.selector, self._admit)]
         except OSError:
             self._loop.close()
             raise
-        self.host, self.port, self.secret = host, self._listener.port, secret
+        self.host, self.port, self.secret = host, self._listeners[0].port, secret
         self._handoff_handlers: dict[str, Callable[[Link, Message], None]] = {}
         # This is called on the coordinator's thread, and must not block.
         self.on_event: Callable[[Event], None] = _log_notices
@@ -93,6 +93,23 @@ class Coordinator:
         """Have a worker of an elastic job leave at its next commit."""
         self._loop.call_soon(lambda: self._elastic_rendezvous().retire(worker))
 
+    def is_finishing(self) -> bool:
+        """Whether a member of an elastic job has exited with code 0, and no other has asked to train on."""
+        return self._loop.call_and_wait(lambda: self._elastic_rendezvous().is_finishing)
+
+    def count_workers(self) -> int:
+        """Return how many workers are connected."""
+        return self._loop.call_and_wait(lambda: len(set(self._workers.values()) - {None}))
+
+    def also_listen_at(self, host: str) -> int:
+        """Open another port, at this address, and return its number."""
+
+        def listen() -> int:
+            self._listeners.append(Listener(host, 0, self.secret, self._loop.selector, self._admit))
+            return self._listeners[-1].port
+
+        return self._loop.call_and_wait(listen)
+
     def register_handler(self, purpose: str, receive: Callable[[Link, Message], None]) -> None:
         """Pass each link that opens with a handoff message for this purpose to `receive`, which must not block."""
         self._handoff_handlers[purpose] = receive
@@ -105,7 +122,8 @@ class Coordinator:
         for link in list(self._workers):
             self._send(link, {"type": "goodbye"})
             self._drop(link)
-        self._listener.close()
+        for listener in self._listeners:
+            listener.close()
         self._loop.close()
 
     def _publish(self, event: Event) -> None:
@@ -208,8 +226,15 @@ class Coordinator:
     def _handle_rendezvous(self, worker: int, message: Message, reply: Reply) -> None:
         rendezvous = self._elastic_rendezvous()
         if message["type"] == "apply":
-            # The worker called shutdown() only in order to call init() again.
-            self._monitor.state_of(worker).leave_reason = None
-            rendezvous.apply(worker, message["introduction"], message["has_state"], message["missed_commits"], reply)
+            member = self._monitor.state_of(worker)
+            if member.drop_reason:  # The launcher prints the reason, so the worker may exit in silence.
+                reply({"value": None})
+                return
+            # If the worker has called shutdown(), it did so only in order to call init() again.
+            is_training, member.leave_reason = member.leave_reason is None, None
+            member.host, member.has_state = message.get("host", member.host), message["has_state"]
+            rendezvous.apply(
+                worker, message["introduction"], message["has_state"], message["missed_commits"], reply, is_training
+            )
         else:
             reply({"value": rendezvous.absent() if message["type"] == "absent" else rendezvous.generations > 0})

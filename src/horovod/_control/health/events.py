@@ -54,8 +54,14 @@ class Dismissed(NamedTuple):
     worker: int
 
 
+class LeftEarly(NamedTuple):
+    """A worker exited with code 0, but the others have asked to train on. So it is lost, and the job is not over."""
+
+    worker: int
+
+
 class StateLost(NamedTuple):
     """Every worker that held the training state is gone."""
 
 
-Event = Notice | Failed | Silent | Stuck | Formed | Shortage | Dismissed | StateLost
+Event = Notice | Failed | Silent | Stuck | Formed | Shortage | Dismissed | LeftEarly | StateLost

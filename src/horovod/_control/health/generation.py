@@ -12,7 +12,8 @@ from typing import NamedTuple
 from horovod._control import is_withdrawable
 from horovod._control.health import diagnosis
 from horovod._control.health.events import Event, Notice, Stuck
-from horovod._control.health.status import NEXT_GENERATION, Status
+from horovod._control.health.link_check import LinkCheck
+from horovod._control.health.status import CONNECTING, NEXT_GENERATION, Status
 from horovod._control.health.wait_graph import WaitGraph
 from horovod._control.health.worker_state import WorkerState
 from horovod._control.rpc import Reply
@@ -22,6 +23,9 @@ LOST, DEADLOCK, STALL = "lost", "deadlock", "stall"  # the reasons to abort
 _RELEASE_SECONDS = 1.0
 _DEADLOCK_SECONDS = 3.0
 _CAUSE_SECONDS = 1.0
+_SUSPECT_LINKS_SECONDS = 3.0  # The links are checked once every rank has waited this long.
+_RECHECK_LINKS_SECONDS = 10.0
+_FRESH_CHECK_SECONDS = 2.0
 
 
 class StallLimits(NamedTuple):
@@ -42,6 +46,8 @@ class Generation:
         self._cause_requests: list[tuple[float, Reply]] = []
         self._warn_at = limits.warning
         self._quiet_until = 0.0
+        self.links: LinkCheck | None = None  # None unless the job is elastic
+        self.is_aborted = False
 
     def note_departure(self, member: WorkerState) -> None:
         if member not in self._departures:
@@ -63,12 +69,18 @@ class Generation:
 
     def abort(self, reason: str, text: str, rank: int | None = None) -> None:
         """Make the ranks raise. If `rank` is given, only the process sets that contain it are aborted."""
+        self.is_aborted |= rank is None
         for member in self.members:
             member.send({"type": "abort", "key": self.key, "reason": reason, "text": text, "rank": rank})
 
     def review(self, now: float) -> None:
         self.answer_cause_requests(now)
-        if not self._limits.is_checked or now < self._quiet_until:
+        if self.links and self.links.is_running:
+            self.links.review(now)
+            if self.is_aborted:  # The heartbeats still show the waits that the check has ended.
+                self._quiet_until = now + _DEADLOCK_SECONDS
+            return
+        if now < self._quiet_until:
             return
         statuses = {
             rank: member.status
@@ -77,13 +89,30 @@ class Generation:
             and not member.is_gone
             and now - member.heard_at <= diagnosis.SILENT_SECONDS
         }
+        if self._do_all_wait(statuses, _SUSPECT_LINKS_SECONDS) and not self._links_work(_RECHECK_LINKS_SECONDS, now):
+            return
+        if not self._limits.is_checked:
+            return
         graph = WaitGraph(statuses, len(self.members))
         if stuck := graph.deadlocked(_DEADLOCK_SECONDS):
-            self._give_up(DEADLOCK, diagnosis.explain_deadlock(self.members, stuck, now), [], now)
+            # A link that is cut in the middle of a cycle can leave its two ends in different operations.
+            if self._links_work(_FRESH_CHECK_SECONDS, now):
+                self._give_up(DEADLOCK, diagnosis.explain_deadlock(self.members, stuck, now), [], now)
         elif stuck := graph.deadlocked(_RELEASE_SECONDS):
             self._release_withdrawable_waits(stuck, statuses)
         else:
             self._check_lateness(graph, statuses, now)
+
+    def _do_all_wait(self, statuses: dict[int, Status], seconds: float) -> bool:
+        waiting = [each for each in statuses.values() if any(wait.seconds >= seconds for wait in each.waits)]
+        return len(waiting) == len(self.members)
+
+    def _links_work(self, max_age: float, now: float) -> bool:
+        """Whether the links need no check. If they need one, it begins. See [Note: Checking the links]."""
+        if self.links is None or self.is_aborted:
+            return True
+        is_connecting = any(wait.key == CONNECTING for member in self.members for wait in member.status.waits)
+        return self.links.ensure_passed_since(now - max_age, now, is_connecting)
 
     def _release_withdrawable_waits(self, stuck: set[int], statuses: dict[int, Status]) -> None:
         """Tell planners about members that are blocked in another process set, which they cannot see by themselves."""
@@ -110,6 +139,8 @@ class Generation:
             if not late:  # There are too few survivors, and the launcher reports that.
                 return
         if 0 < limits.shutdown <= seconds:
+            if self._do_all_wait(statuses, 0) and not self._links_work(_FRESH_CHECK_SECONDS, now):
+                return
             outcome = f"That is past the stall limit of {limits.shutdown:g} s."
             self._give_up(STALL, diagnosis.explain_stall(self.members, waits, late, now, outcome), sorted(late), now)
         elif 0 < self._warn_at <= seconds:

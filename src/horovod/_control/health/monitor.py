@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 
 from horovod._control.health import diagnosis
-from horovod._control.health.events import Event, Failed, Silent
+from horovod._control.health.events import Event, Failed, Notice, Silent
 from horovod._control.health.generation import LOST, Generation, StallLimits
+from horovod._control.health.link_check import LinkCheck
 from horovod._control.health.status import Status
 from horovod._control.health.usage_report import describe_usage
 from horovod._control.health.worker_state import Error, Fault, WorkerState
@@ -60,6 +61,10 @@ class Monitor:
             self._lose(member, is_unreported=True)
         elif kind == "broken" and self._generations[worker].key == message["key"]:
             self._generations[worker].abort(LOST, message["text"])
+        elif kind == "cannot_connect":
+            self._on_failure_to_connect(member, message, reply, now)
+        elif kind == "links" and (links := self._generations[worker].links):
+            links.note_result(worker, message["key"], dict(message["failures"]), now)
         elif kind == "cause":
             member.has_seen_a_loss = True
             self._generations[worker].ask_cause(reply, now)
@@ -124,6 +129,8 @@ class Monitor:
         if generation is None:
             members = [self.state_of(worker) for worker in workers]
             generation = Generation(key, members, StallLimits(*message["limits"]), self._publish)
+            if self.is_elastic:
+                self._watch_links(generation)
         for worker in workers:
             self._generations.setdefault(worker, generation)
         self._generations[member.worker] = self._latest = generation
@@ -133,6 +140,26 @@ class Monitor:
         for lost in self._lost.intersection(workers):  # These workers were lost after the rendezvous.
             generation.note_departure(self._workers[lost])
             generation.abort(LOST, self._workers[lost].fault().describe())
+
+    def _watch_links(self, generation: Generation) -> None:
+        def retry(text: str) -> None:
+            self._publish(Notice(f"{text}\nthe workers try once more"))
+            generation.abort(LOST, text)
+
+        last = self._latest
+        is_retry = bool(last and last.links and last.links.has_failed and last.members == generation.members)
+        generation.links = LinkCheck(generation.key, generation.members, is_retry, self._drop, retry)
+
+    def _on_failure_to_connect(self, member: WorkerState, message: Message, reply: Reply, now: float) -> None:
+        generation = self._generations[member.worker]
+        if generation.links and not generation.is_aborted:
+            generation.links.complain(member, message["text"], message["is_own_fault"], reply, now)
+        else:
+            reply({"value": None})
+
+    def _drop(self, member: WorkerState, how: str) -> None:
+        member.drop_reason = member.exit = how
+        self._lose(member, is_unreported=True)
 
     def _note_departure(self, member: WorkerState) -> None:
         if generation := self._generations.get(member.worker):

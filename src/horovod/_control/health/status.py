@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 HEARTBEAT_SECONDS = 0.5
 NEXT_GENERATION = "next generation"  # the key of the wait between two generations of an elastic job
+CONNECTING = "connecting"  # the key of the wait while the ranks of an elastic job connect a process set
+EVERY_KEY = "*"  # stands for the pending requests of a rank that has too many to list
 OWN_GPU = "own GPU"  # the key of a wait for kernels that this rank itself queued before a collective
 SHARED_MEMORY, LINK, GLOO_ON_ONE_HOST = "shared memory", "link", "Gloo on one host"  # the paths of CPU tensors
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from horovod._control import can_shadow, is_withdrawable
-from horovod._control.health.status import OWN_GPU, Status, Wait, ranks_of
+from horovod._control.health.status import EVERY_KEY, OWN_GPU, Status, Wait, ranks_of
 
 
 def waits_for_own_gpu(status: Status) -> Wait | None:
@@ -29,8 +29,14 @@ class WaitGraph:
     def _takes_part(self, rank: int, wait: Wait) -> bool:
         if (status := self._statuses.get(rank)) is None:
             return False
-        return wait.key in status.asked.get(wait.group, ()) or any(
-            own.group == wait.group and (own.key == wait.key or can_shadow(own.rule, wait.rule)) for own in status.waits
+        asked = status.asked.get(wait.group, ())
+        return (
+            wait.key in asked
+            or EVERY_KEY in asked
+            or any(
+                own.group == wait.group and (own.key == wait.key or can_shadow(own.rule, wait.rule))
+                for own in status.waits
+            )
         )
 
     def deadlocked(self, seconds: float) -> set[int]:

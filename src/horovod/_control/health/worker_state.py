@@ -48,7 +48,9 @@ class WorkerState:
     error: Error | None = None
     leave_reason: str | None = None  # what the worker itself said on leaving
     exit: str | None = None  # how the launcher saw it end
+    drop_reason: str | None = None  # why the coordinator took it out of an elastic job while it was alive
     has_seen_a_loss: bool = False
+    has_state: bool = True  # whether it held the training state when it asked for its latest generation
 
     @property
     def is_gone(self) -> bool:
@@ -57,6 +59,8 @@ class WorkerState:
     @property
     def is_secondary_failure(self) -> bool:
         """Whether this worker ended because another one failed."""
+        if self.drop_reason:
+            return False
         return self.error.is_consequence if self.error else self.has_seen_a_loss
 
     def is_explained(self, now: float) -> bool:
@@ -66,6 +70,8 @@ class WorkerState:
     def fault(self) -> Fault:
         steps = self.status.steps
         after = f", after {steps} step{'s' * (steps != 1)}" if steps else ""
+        if self.drop_reason:
+            return Fault(self.worker, self.rank, self.host, self.drop_reason, steps, None)
         if self.error:
             how = f"raised {self.error.summary}"
         elif self.leave_reason:

@@ -220,6 +220,7 @@ class Listener:
         self._listener.setblocking(False)
         _sockets.add(self._listener)
         self.port: int = self._listener.getsockname()[1]
+        self.accept_error: OSError | None = None  # the latest reason why a call could not be taken
         self._secret, self._selector, self._admit = secret, selector, admit
         self._unauthenticated: dict[socket.socket, tuple[float, bytearray]] = {}
         selector.register(self._listener, selectors.EVENT_READ, self._accept)
@@ -238,7 +239,8 @@ class Listener:
             self._reject(oldest)
         try:
             connection, _ = self._listener.accept()
-        except OSError:
+        except OSError as error:
+            self.accept_error = error
             return
         connection.setblocking(False)
         challenge = os.urandom(_NONCE_BYTES)

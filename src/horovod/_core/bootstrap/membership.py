@@ -103,7 +103,9 @@ def meet_next_generation(settings: Settings, has_state: bool, missed_commits: in
     # The local rank chooses a GPU, so it stays what the launcher made it.
     own = _own_info(client, settings, int(os.environ["HOROVOD_LOCAL_RANK"]))
     with watchdog_of(client).between_generations():
-        answer = client.ask("apply", keep_waiting, introduction=own, has_state=has_state, missed_commits=missed_commits)
+        answer = client.ask(
+            "apply", keep_waiting, introduction=own, host=own.host, has_state=has_state, missed_commits=missed_commits
+        )
     if answer is None:
         sys.exit(0)
     number, workers, answers = answer

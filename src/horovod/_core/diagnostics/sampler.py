@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import collections
+import hashlib
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 from horovod._control import STRICT, shadows_others
-from horovod._control.health import OWN_GPU, Status, Usage, Wait
+from horovod._control.health import EVERY_KEY, OWN_GPU, Status, Usage, Wait
 from horovod._core.diagnostics.stacks import current_frames, is_delegating, is_native, locate
 from horovod._core.engine import Engine, Operation, Steps, tracing
 from horovod._core.transport import Launch
 
 _WINDOW_SAMPLES = 200
 _LONG_WAIT_SECONDS = 0.9
+# These keep a heartbeat below the limit on a message's size, whatever the names are.
+_MOST_KEYS = 500_000
+_LONGEST_DESCRIPTION = 300
+
+
+def _digest_of(key: object) -> str:
+    return hashlib.blake2b(repr(key).encode(), digest_size=8).hexdigest()
 
 
 def usage() -> Usage:
@@ -36,6 +44,7 @@ class StatusSampler:
         self._step_ends: collections.deque[tuple[float, int]] = collections.deque(maxlen=_WINDOW_SAMPLES // 4)
         self._first_seen: dict[tuple[Operation, int], float] = {}
         self._gpu_seen: dict[tuple[Launch, bool], float] = {}
+        self._digests: dict[object, str] = {}  # of the keys in the last heartbeat
         self._blockage: tuple[Any, float] = (None, 0.0)
 
     def sample(self, engines: Sequence[Engine], now: float) -> None:
@@ -58,7 +67,8 @@ class StatusSampler:
                 mark = operation, engine.shadowed if shadows_others(operation.rule) else 0
                 since = first_seen[mark] = self._first_seen.get(mark, now)
                 where = locate(frames.get(thread), training)
-                waits.append(Wait(group, repr(operation.key), operation.rule, operation.describe(), where, now - since))
+                what = operation.describe()[:_LONGEST_DESCRIPTION]
+                waits.append(Wait(group, _digest_of(operation.key), operation.rule, what, where, now - since))
         self._first_seen = first_seen
         waits += self._gpu_waits(engines, locate(training), now)
 
@@ -72,13 +82,21 @@ class StatusSampler:
         if not is_blocked or self._blockage[0] != set(first_seen):
             self._blockage = (set(first_seen) if is_blocked else None), now
         is_long = any(wait.seconds >= _LONG_WAIT_SECONDS for wait in waits)
-        asked = {group: list(map(repr, list(engine.pending))) for group, engine in engines.items()} if is_long else {}
+        asked = self._pending_keys(engines if is_long else {})
         share = sum(self._samples) / max(1, len(self._samples))
         waits.sort(key=lambda wait: -wait.seconds)
         blocked_seconds = now - self._blockage[1]
         return Status(
             Steps.taken, self._step_seconds(), share, locate(training), waits, asked, blocked_seconds, usage()
         )
+
+    def _pending_keys(self, engines: dict[str, Engine]) -> dict[str, list[str]]:
+        pending = {group: list(engine.pending) for group, engine in engines.items()}
+        if sum(map(len, pending.values())) > _MOST_KEYS:
+            return {group: [EVERY_KEY] for group in pending}
+        known = self._digests
+        self._digests = {key: known.get(key) or _digest_of(key) for keys in pending.values() for key in keys}
+        return {group: [self._digests[key] for key in keys] for group, keys in pending.items()}
 
     def _gpu_waits(self, engines: dict[str, Engine], where: str, now: float) -> list[Wait]:
         """Report operations that were matched but that the GPU has not finished. Only events show who holds them up."""

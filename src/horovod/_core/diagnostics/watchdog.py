@@ -6,6 +6,7 @@ Nothing here runs on the hot path.
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import logging
 import os
@@ -16,6 +17,7 @@ from collections.abc import Iterator, Sequence
 
 from horovod._control import STRICT
 from horovod._control.health import (
+    CONNECTING,
     DEADLOCK,
     HEARTBEAT_SECONDS,
     LOST,
@@ -28,6 +30,7 @@ from horovod._control.health import (
     name_group,
 )
 from horovod._control.rpc import Client, Message, for_at_most
+from horovod._core.diagnostics.link_probe import probe_links
 from horovod._core.diagnostics.sampler import StatusSampler, unfinished_gpu_work, usage
 from horovod._core.engine import Engine, Steps
 from horovod._errors import DeadlockError, HorovodInternalError, StallError
@@ -49,10 +52,11 @@ class Watchdog:
         self._aborts: list[tuple[BaseException, int | None]] = []
         self._status = Status()
         self._is_acknowledged = True
-        self._between_generations_since: float | None = None
+        self._own_wait: tuple[str, str, float] | None = None  # the key, name and start of a wait outside any engine
         self._gpu_stuck_since: float | None = None
         self.outdated_generation = -1  # the latest generation whose hosts are known to have changed
         client.handlers |= dict.fromkeys(("heard", "change", "abort", "release"), self._on_command)
+        client.handlers["check_links"] = self._check_links
         client.on_loss = self._on_coordinator_loss
         error_report.address_to(client)
         threading.Thread(target=self._run, name="roundel-watchdog", daemon=True).start()
@@ -78,13 +82,42 @@ class Watchdog:
         if error := self._abort_for(ranks):
             raise type(error)(str(error))
 
+    def check_generation(self, key: str) -> None:
+        """Raise if this rank has left that generation, so that a thread that still connects for it ends."""
+        if key != self._key:
+            raise HorovodInternalError("the ranks have met again since")
+
+    def between_generations(self) -> contextlib.AbstractContextManager[None]:
+        return self._waiting_in(NEXT_GENERATION, "an elastic reset")
+
     @contextlib.contextmanager
-    def between_generations(self) -> Iterator[None]:
-        self._between_generations_since = time.monotonic()
+    def connecting(self) -> Iterator[None]:
+        """In an elastic job, report a failure to connect. See [Note: Checking the links]."""
+        if not self._is_elastic:
+            yield
+            return
+        with self._waiting_in(CONNECTING, "connecting to the other ranks"):
+            try:
+                yield
+            except (HorovodInternalError, OSError) as error:
+                # Gloo gives only the text of its error.
+                lacks_files = os.strerror(errno.EMFILE) in str(error)
+                text = f"too many open files, so raise `ulimit -n` ({error})" if lacks_files else str(error)
+                with contextlib.suppress(OSError):
+                    self._client.ask("cannot_connect", lambda: None, text=text, is_own_fault=lacks_files)
+                raise HorovodInternalError(text) from None
+
+    @contextlib.contextmanager
+    def _waiting_in(self, key: str, what: str) -> Iterator[None]:
+        self._own_wait = key, what, time.monotonic()
         try:
             yield
         finally:
-            self._between_generations_since = None
+            self._own_wait = None
+
+    def _check_links(self, command: Message) -> None:
+        arguments = self._client, command["key"], command["workers"]
+        threading.Thread(target=probe_links, args=arguments, name="roundel-link-probe", daemon=True).start()
 
     def _abort_for(self, ranks: Sequence[int]) -> BaseException | None:
         return next((error for error, rank in self._aborts if rank is None or rank in ranks), None)
@@ -100,9 +133,8 @@ class Watchdog:
             engine.communicator.devices.abort()
 
     def abort_if_broken(self) -> None:
-        """Before a reset that follows a failure, abort this rank's kernels and those of peers that wait for it."""
-        engines = [each for each in self._engines.values() if each.communicator.devices.is_asynchronous]
-        if failure := next((each.failure for each in self._engines.values() if engines and each.failure), None):
+        """Before a reset that follows a failure, abort this rank's kernels, and peers that may not have noticed it."""
+        if failure := next((each.failure for each in self._engines.values() if each.failure), None):
             with self._lock:
                 self._abort(failure, None)
             self._tell("broken", key=self._key, text=str(failure))
@@ -164,9 +196,10 @@ class Watchdog:
 
     def _observe(self, engines: dict[str, Engine], now: float) -> Status:
         status = self._sampler.status(engines, now)
-        if (since := self._between_generations_since) is None:
+        if (own_wait := self._own_wait) is None:
             return status
-        return status._replace(waits=[Wait("", NEXT_GENERATION, STRICT, "an elastic reset", status.where, now - since)])
+        key, what, since = own_wait
+        return status._replace(waits=[Wait("", key, STRICT, what, status.where, now - since)])
 
 
 @functools.cache

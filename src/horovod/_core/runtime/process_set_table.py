@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable
 
@@ -50,6 +51,8 @@ class ProcessSetTable:
         def open_communicator(check_engine: Callable[[], None]) -> Communicator:
             def keep_waiting() -> None:
                 check_engine()
+                if self._watchdog:
+                    self._watchdog.check_generation(self._membership.key)
                 if self._watchdog and process_set._engine is None:
                     self._watchdog.check(ranks)
 
@@ -64,7 +67,8 @@ class ProcessSetTable:
         if process_set is not global_process_set:
             engine_of(global_process_set).run(AnnounceProcessSet())
         if self._placement.rank in ranks:
-            process_set._engine = Engine(tuple(ranks), open_communicator)
+            with self._watchdog.connecting() if self._watchdog else contextlib.nullcontext():
+                process_set._engine = Engine(tuple(ranks), open_communicator)
             if self._watchdog:
                 self._watchdog.watch(process_set._engine)
         if self._membership.client:

@@ -142,7 +142,10 @@ def _begin(session: Session | None) -> None:
 
 
 def renew(has_state: bool) -> None:
-    """Move to the next generation of an elastic job. If a worker is lost while it connects, try the one after."""
+    """Move to the next generation of an elastic job. If that one breaks while it connects, try the one after.
+
+    The coordinator hears of each such failure, and the launcher prints it. See [Note: Checking the links].
+    """
     while True:
         with contextlib.suppress(HorovodInternalError):
             return _try_next_generation(has_state)

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import errno
 import select
 import selectors
 import socket
@@ -107,6 +108,8 @@ class _Links(Neighbours):
                 while len(self.by_peer) < count:
                     for key, _ in selector.select(rpc.TICK_SECONDS):
                         key.data()
+                    if (error := listener.accept_error) and error.errno in (errno.EMFILE, errno.ENFILE):
+                        raise error
                     rendezvous.keep_waiting()
 
     def _add(self, peer: int, link: rpc.Link, early: Sequence[bytes] = ()) -> None:

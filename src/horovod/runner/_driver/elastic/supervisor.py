@@ -7,7 +7,7 @@ import re
 import time
 
 from horovod._control.coordinator import Coordinator
-from horovod._control.health import Dismissed, Event, Fault, Formed, Shortage, StateLost, Stuck
+from horovod._control.health import Dismissed, Event, Fault, Formed, LeftEarly, Shortage, StateLost, Stuck
 from horovod.runner._agent import AgentReady, PreflightResult
 from horovod.runner._driver.elastic.host_pool import HostPool
 from horovod.runner._driver.elastic.options import ElasticOptions
@@ -121,7 +121,10 @@ class ElasticSupervisor(Supervisor):
     def _on_exit(self, worker: int, succeeded: bool) -> None:
         if succeeded and worker in self._scaler.active and worker in self.members:
             self._scaler.active.remove(worker)
-            self._finish()
+            if not self._has_formed or self._coordinator.is_finishing():
+                self._finish()
+            else:
+                self._on_early_exit(worker)
         elif succeeded:
             self._on_failure(
                 self._registry.fault_of(worker, "exited before it joined the job; is hvd.elastic.run used?")
@@ -151,6 +154,8 @@ class ElasticSupervisor(Supervisor):
             self._on_formed(event)
         elif isinstance(event, Dismissed):
             self._scaler.stop_after_grace(event.worker)
+        elif isinstance(event, LeftEarly):
+            self._on_early_exit(event.worker)
         elif isinstance(event, Shortage):
             self._begin_shortage()
             self._review_shortage()
@@ -165,6 +170,14 @@ class ElasticSupervisor(Supervisor):
             self._log.warning(event.text)
             for worker in self._scaler.active.intersection(event.late):
                 self._kill_unresponsive(worker, "was killed for being late past the stall limit")
+
+    def _on_early_exit(self, worker: int) -> None:
+        """The others may ask to train on before or after the exit is known, so this can be called twice."""
+        if worker in self._losses:
+            return
+        self._is_finishing = False
+        fault = self._losses[worker] = self._registry.fault_of(worker, "exited with code 0 in the middle of training")
+        self._log.warning(f"{fault.describe()}; {self._pool.blacklist(fault.host)}")
 
     def _on_formed(self, event: Formed) -> None:
         if (limit := self._options.reset_limit) is not None and event.number > limit:
