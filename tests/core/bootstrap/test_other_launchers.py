@@ -53,6 +53,7 @@ def env(**variables):
 
 
 def by_hand(rank, size=2, **variables):
+    variables.setdefault("LOCAL_WORLD_SIZE", "" if "MASTER_ADDR" in variables else size)
     return env(**{"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500} | variables)
 
 
@@ -107,6 +108,15 @@ def test_torchrun_on_two_hosts_with_a_restart(hosts):
 def test_master_port_is_shared_with_the_users_process_group(hosts, steps):
     variables = {"MASTER_ADDR": FIRST_ADDRESS, "LOCAL_RANK": 0, "GLOO_SOCKET_IFNAME": "wire"}
     check(ONE_ON_EACH, *([*enter, *by_hand(at, **variables), *RANK, *steps] for at, enter in enumerate(hosts)))
+
+
+def test_a_loopback_master_address_on_the_first_host_alone(hosts):
+    ranks = [(hosts[0], "localhost", 0), (hosts[0], "localhost", 1), (hosts[1], FIRST_ADDRESS, 0)]
+    commands = [
+        [*enter, *by_hand(rank, 3, MASTER_ADDR=master, LOCAL_RANK=local_rank), *RANK]
+        for rank, (enter, master, local_rank) in enumerate(ranks)
+    ]
+    check([[0, 3, 0, 2], [1, 3, 1, 2], [2, 3, 0, 1]], *commands)
 
 
 @pytest.mark.slow
@@ -216,6 +226,15 @@ def test_a_slurm_allocation_is_no_launcher(monkeypatch, step):
     for variable, value in {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_STEP_ID": step}.items():
         monkeypatch.setenv(variable, value)
     assert detect() is None
+
+
+@pytest.mark.parametrize(("shell", "size"), [(["bash", "--norc", "-i"], "None"), (["bash", "job.sh"], "4")])
+def test_a_shell_from_srun_pty_is_no_rank_but_a_script_is(shell, size):
+    Path("ask.py").write_text("from horovod._core.bootstrap.launchers import *\nprint(detect() and detect().size)")
+    Path("job.sh").write_text(line := f"{sys.executable} ask.py; exit\n")
+    step = env(SLURM_PROCID=0, SLURM_STEP_ID=0, SLURM_STEP_NUM_TASKS=4, SLURM_PTY_PORT=1, PMI_RANK=0, PMI_SIZE=4)
+    done = subprocess.run([*step, *shell], input=line, capture_output=True, text=True, start_new_session=True)
+    assert done.stdout.split()[-1:] == [size], done.stderr
 
 
 names = st.text("abc-.019", min_size=1, max_size=4)

@@ -57,6 +57,10 @@ def _choose_store(launch: Launch) -> BootstrapStore | None:
             f"{launch.launcher} does not say where rank 0 runs. Set MASTER_ADDR to its host on every rank, "
             "or install mpi4py, built for this MPI."
         )
+    return _master_store(launch, master)
+
+
+def _master_store(launch: Launch, master: str) -> TcpStore:
     is_served = launch.launcher == TORCHRUN and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     return TcpStore(master.strip("[]"), _master_port(_TORCH_PORT), is_served)
 
@@ -84,6 +88,10 @@ def _through_store(store: BootstrapStore, launch: Launch, address: str | None, d
     if launch.rank == 0:
         coordinator = _embedded_coordinator(launch.on_one_host, address)
         coordinator.publish(store, launch.size)
+        if launch.may_have_other_hosts:
+            coordinator.open_if_ranks_are_missing(
+                _master_store(launch, os.environ["MASTER_ADDR"]), launch.size, address
+            )
         return coordinator.credentials
     while True:
         # The store may still hold the ConnectInfo from before a restart. Connecting then fails, and it is read again

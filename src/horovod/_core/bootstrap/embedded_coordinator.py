@@ -6,8 +6,10 @@ import atexit
 import contextlib
 import hmac
 import json
+import logging
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +19,8 @@ from horovod._control.rpc import Client, every_address, for_at_most, is_loopback
 from horovod._core.bootstrap.stores import BootstrapStore
 from horovod._errors import ArgumentError
 
+_log = logging.getLogger(__name__)
+_LOCAL_ARRIVAL_SECONDS = 5.0
 _CONNECT_SECONDS = 3.0  # for each of the host's addresses
 _LINGER_SECONDS = 30.0
 _SAME_SECRET = "Set ROUNDEL_SECRET to the same value on every rank, or on none."
@@ -58,18 +62,22 @@ class ConnectInfo(NamedTuple):
         raise LookupError(f"its port {self.port} cannot be reached at {'; '.join(failures)}")
 
 
+def _addresses_to_offer(preferred: Sequence[str]) -> list[str]:
+    outward = sorted((each for each in own_addresses() if not is_loopback(each)), key=lambda each: ":" in each)
+    return list(dict.fromkeys([*preferred, *outward])) or ["127.0.0.1"]
+
+
 class EmbeddedCoordinator:
     """Runs a coordinator for as long as the process lives, so that it serves every init()."""
 
     def __init__(self, on_one_host: bool, preferred: Sequence[str]) -> None:
         secret, job = given_secret() or new_secret(), new_job_id()
-        known = [] if on_one_host else own_addresses()
-        outward = sorted((each for each in known if not is_loopback(each)), key=lambda each: ":" in each)
         self._coordinator = Coordinator(_job_secret(secret, job), "127.0.0.1" if on_one_host else every_address())
         self.credentials = Credentials("127.0.0.1", self._coordinator.port, _job_secret(secret, job), job)
-        addresses = ["127.0.0.1"] if on_one_host else list(dict.fromkeys([*preferred, *outward])) or ["127.0.0.1"]
+        addresses = ["127.0.0.1"] if on_one_host else _addresses_to_offer(preferred)
         self.connect_info = ConnectInfo(addresses, self.credentials.port, job, None if given_secret() else secret)
-        self._store: BootstrapStore | None = None
+        self._stores: list[BootstrapStore] = []
+        self._opener: threading.Timer | None = None
         self._expected: set[int] = set()
         self._last_connection: tuple[Client, list[str]] | None = None
         self._pid = os.getpid()
@@ -77,13 +85,41 @@ class EmbeddedCoordinator:
 
     def publish(self, store: BootstrapStore, size: int) -> None:
         store.put(json.dumps(self.connect_info))
-        self._store, self._expected = store, set(range(size))
+        self._stores, self._expected = [store], set(range(size))
+
+    def open_if_ranks_are_missing(self, store: BootstrapStore, size: int, address: str | None) -> None:
+        """Stay on loopback if all ranks soon arrive from this host. Otherwise let other hosts in, through `store`.
+
+        Kubeflow gives node 0 a loopback MASTER_ADDR, and the other nodes its name.
+        """
+
+        def open_to_other_hosts() -> None:
+            if self._coordinator.count_workers() >= size or not self._expected:
+                return
+            try:
+                addresses = _addresses_to_offer([address] if address else [])
+                port = self._coordinator.also_listen_at(every_address())
+                store.put(json.dumps(self.connect_info._replace(addresses=addresses, port=port)))
+                self._stores.append(store)
+            except (ArgumentError, OSError) as error:
+                _log.warning("only ranks on this host can join: %s", error)
+
+        self._opener = threading.Timer(_LOCAL_ARRIVAL_SECONDS, open_to_other_hosts)
+        self._opener.daemon = True
+        self._opener.start()
+
+    def _withdraw(self) -> None:
+        if self._opener:
+            self._opener.cancel()
+            self._opener.join()
+        for store in self._stores:
+            store.clear()
 
     def note_connected(self, client: Client, key: str, workers: Sequence[int]) -> None:
-        if self._store and self._expected:
+        if self._expected:
             self._expected -= set(workers)
             if not self._expected:  # A later program under the same launcher must not find the old entry.
-                self._store.clear()
+                self._withdraw()
         notices = [f"done/{key}/{worker}" for worker in workers] + [f"done/{worker}" for worker in self._expected]
         self._last_connection = client, notices
 
@@ -96,8 +132,8 @@ class EmbeddedCoordinator:
                 _await_notices(*self._last_connection)
                 self._coordinator.finish_checks()
         finally:
-            if self._store and self._expected:
-                self._store.clear()
+            if self._expected:
+                self._withdraw()
             self._coordinator.close()
 
 

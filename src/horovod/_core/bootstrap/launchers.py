@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import sys
@@ -17,6 +18,7 @@ HOROVODRUN, TORCHRUN, SRUN = "horovodrun", "torchrun", "srun"
 # Set beside the HOROVOD_* variables that init() exports, to tell them from those of the original horovodrun.
 EXPORTED = "ROUNDEL_LAUNCHER"
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers a batch script and salloc's shell from here
+_SHELLS = {"sh", "ash", "bash", "dash", "ksh", "zsh", "csh", "tcsh", "fish"}
 _NUMBERS = r"[0-9]+(?:-[0-9]+)?"
 _NODES = rf"(?:[^\[\],\s]|\[{_NUMBERS}(?:,{_NUMBERS})*\])+"
 
@@ -28,8 +30,9 @@ class Launch(NamedTuple):
     rank: int
     size: int
     local_rank: int | None = None
-    on_one_host: bool = False  # true only if the job is known to have one host
+    on_one_host: bool = False  # true only if this rank is known to be on rank 0's host, with no sign of another
     job: str = ""  # the same on all ranks of one host, and different for jobs that run side by side
+    may_have_other_hosts: bool = False  # Only a loopback MASTER_ADDR suggests one host, and another may have its own.
 
 
 def _optional(variable: str) -> int | None:
@@ -56,11 +59,14 @@ def _horovodrun() -> Launch:
 
 def _torchrun() -> Launch:
     size = _required("WORLD_SIZE")
-    on_one_host = _optional("LOCAL_WORLD_SIZE") == size or is_loopback(os.environ.get("MASTER_ADDR", ""))
+    are_all_here = _optional("LOCAL_WORLD_SIZE") == size
+    is_in_doubt = not are_all_here and is_loopback(os.environ.get("MASTER_ADDR", ""))
     job = _joined("MASTER_PORT", "TORCHELASTIC_RUN_ID")
     with contextlib.suppress(OSError):  # a port is unique only within its network namespace
         job += os.readlink("/proc/self/ns/net")
-    return Launch(TORCHRUN, _required("RANK"), size, _optional("LOCAL_RANK"), on_one_host, job)
+    return Launch(
+        TORCHRUN, _required("RANK"), size, _optional("LOCAL_RANK"), are_all_here or is_in_doubt, job, is_in_doubt
+    )
 
 
 def _open_mpi() -> Launch:
@@ -110,10 +116,35 @@ def _candidates() -> list[tuple[Sequence[str], Callable[[], Launch]]]:
         (["PMI_RANK", "MPI_LOCALNRANKS"], _mpich, True),
         (["PALS_RANKID"], _aprun, True),
         (["ALPS_APP_PE"], _aprun, True),
-        (["SLURM_PROCID", "SLURM_STEP_ID"], _srun, is_step),
-        (["PMI_RANK"], _mpich, True),  # srun and aprun may set this one
+        (
+            ["SLURM_PROCID", "SLURM_STEP_ID"],
+            _srun,
+            is_step and not _is_typed_into_srun(["SLURM_PROCID", "SLURM_STEP_ID"]),
+        ),
+        (["PMI_RANK"], _mpich, not _is_typed_into_srun(["PMI_RANK", "PMI_SIZE"])),  # srun and aprun may set this one
     ]
     return [(names, read) for names, read, applies in known if applies and all(map(os.environ.get, names))]
+
+
+def _is_typed_into_srun(variables: Sequence[str]) -> bool:
+    """Whether these variables come from the shell of `srun --pty bash`, whose other tasks do not run this program."""
+    if "SLURM_PTY_PORT" not in os.environ or not all(map(os.environ.get, variables)):
+        return False
+    import psutil
+
+    for ancestor in psutil.Process().parents()[: _setter_of(variables)[0]]:
+        with contextlib.suppress(psutil.Error):
+            if _is_interactive_shell(ancestor.cmdline()):
+                return True
+    return False
+
+
+def _is_interactive_shell(command: Sequence[str]) -> bool:
+    """Whether this command line starts a shell, and gives it neither a script nor a command."""
+    if not command or os.path.basename(command[0]).lstrip("-") not in _SHELLS:
+        return False
+    takes_value = ("--rcfile", "--init-file", "-o", "-O")
+    return all(word.startswith("-") or before in takes_value for before, word in itertools.pairwise(command))
 
 
 def _setter_of(variables: Sequence[str]) -> tuple[int, int]:

@@ -48,14 +48,14 @@ def share_memory(rendezvous: Rendezvous, length_for: Callable[[int], int]) -> tu
     # Every name is unlinked before this function returns, so that a later kill leaves nothing behind.
     with contextlib.ExitStack() as cleanup:
         try:
-            semaphore = _SemLock(_COUNTING, 0, _SemLock.SEM_VALUE_MAX, f"/{name}", False)
-            cleanup.callback(_unlink, f"sem.{name}")
+            semaphore = _SemLock(_COUNTING, 0, _SemLock.SEM_VALUE_MAX, _semaphore_of(name), False)
+            cleanup.callback(_unlink_semaphore, name)
         except OSError as error:
             semaphore, problem = None, str(error)
         names, hosts = zip(*rendezvous.gather("token", [name, socket.gethostname()]), strict=True)
 
         # Host names and boot ids can mislead. Seeing a rank's randomly named semaphore proves that memory is shared.
-        visible = (index for index, other in enumerate(names) if os.path.exists(_path(f"sem.{other}")))
+        visible = (index for index, other in enumerate(names) if _sees_semaphore(other))
         leaders = rendezvous.gather("leader", rendezvous.index if problem else next(visible, rendezvous.index))
         leader = leaders[rendezvous.index]
         group = [index for index, other in enumerate(leaders) if other == leader]
@@ -97,7 +97,7 @@ def _attach(local: Rendezvous, names: list[str], own_semaphore: Any, length: int
         semaphores = [
             own_semaphore
             if index == local.index
-            else _SemLock._rebuild(0, _COUNTING, _SemLock.SEM_VALUE_MAX, f"/{name}")
+            else _SemLock._rebuild(0, _COUNTING, _SemLock.SEM_VALUE_MAX, _semaphore_of(name))
             for index, name in enumerate(names)
         ]
     except BaseException:
@@ -126,6 +126,25 @@ def _warn_once(rendezvous: Rendezvous, affected: list[int], problem: str) -> Non
             RuntimeWarning,
             stacklevel=1,
         )
+
+
+def _semaphore_of(name: str) -> str:
+    """glibc puts "sem." before a semaphore's file name. musl does not, so the name must differ from the segment's."""
+    return f"/{name}-fence"
+
+
+def _sees_semaphore(name: str) -> bool:
+    # Only a file that this rank's own C library would open counts, since a peer may use another one.
+    try:
+        _SemLock._rebuild(0, _COUNTING, _SemLock.SEM_VALUE_MAX, _semaphore_of(name))
+    except OSError:
+        return False
+    return True
+
+
+def _unlink_semaphore(name: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        _multiprocessing.sem_unlink(_semaphore_of(name))
 
 
 def _path(name: str) -> str:
