@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import socket
@@ -29,6 +30,7 @@ class JoinOptions(NamedTuple):
     num_hosts: int
     host_rank: int | None
     slots: int | None
+    elastic: Namespace | None = None  # all of the launcher's options, if the job is elastic
 
     @classmethod
     def from_options(cls, options: Namespace) -> JoinOptions:
@@ -36,9 +38,13 @@ class JoinOptions(NamedTuple):
         if not address or not 0 < int(address[3]) < 65536:
             raise ArgumentError(f"--coordinator {options.coordinator!r} needs HOST:PORT, as in node1:29400")
         size, count, rank = options.num_proc, options.num_hosts, options.host_rank
-        if not count or count > size:
+        slots, elastic = options.slots, options if options.min_num_proc else None
+        if elastic:
+            # Here --num-hosts only shares the first ranks out. However few hosts there are, another may come.
+            slots, count = slots or math.ceil(size / (count or size)), max(count or 0, 2)
+        elif not count or count > size:
             raise ArgumentError(f"--coordinator needs --num-hosts, from 1 to -np {size}: how many hosts run this")
-        if rank is not None and rank >= count:
+        elif rank is not None and rank >= count:
             raise ArgumentError(f"--host-rank {rank} is too high for {count} hosts; count them from 0")
         file = options.secret_file
         secret = (read_text(file, "secret file") if file else os.environ.get("ROUNDEL_SECRET", "")).strip()
@@ -47,10 +53,12 @@ class JoinOptions(NamedTuple):
                 f"--coordinator needs a secret of at least {_SHORTEST_SECRET} characters, the same on every host, "
                 "in ROUNDEL_SECRET or --secret-file; `openssl rand -hex 32` makes one"
             )
-        return cls(address[1] or address[2], int(address[3]), secret, size, count, rank, options.slots)
+        return cls(address[1] or address[2], int(address[3]), secret, size, count, rank, slots, elastic)
 
     def introduction(self) -> rpc.Message:
-        must_match = {"Roundel": roundel_version(), "-np": self.size, "--num-hosts": self.num_hosts}
+        must_match = {"Roundel": roundel_version(), "-np": self.size}
+        must_match["--min-np"] = self.elastic.min_num_proc if self.elastic else "unset"
+        must_match["--num-hosts"] = "ignored" if self.elastic else self.num_hosts
         return {"name": socket.gethostname(), "rank": self.host_rank, "slots": self.slots, "must_match": must_match}
 
 
@@ -84,9 +92,8 @@ class JoinedHosts:
         return f"{self.count - len(present)} more did not{which}; run the same command on each of {self.count} hosts"
 
     def _refusal(self, joiner: rpc.Message) -> str:
-        for option, value in self._own["must_match"].items():
-            if (theirs := joiner["must_match"].get(option)) != value:
-                return f"it has {option} {value} and this host has {theirs}; use the same on every host"
+        if difference := _difference(self._own, joiner):
+            return difference
         if len(self._hosts) == self.count:
             return f"the job has its {self.count} hosts already; give another job another port"
         if taken := [info.name for info in self._hosts if info.order == joiner["rank"]]:
@@ -99,3 +106,38 @@ class JoinedHosts:
             name = f"{name}~{number}"
         order = self.count + number if joiner["rank"] is None else joiner["rank"]
         return HostInfo(name, order, joiner["slots"], False, routes=[route], has_secret=True)
+
+
+class ArrivingHosts:
+    """The hosts of an elastic job without ssh. Any number may connect to the leader, at any time."""
+
+    def __init__(self, options: JoinOptions, coordinator: Coordinator) -> None:
+        self._options, self._coordinator = options, coordinator
+
+    def open(self, job_id: str, add: Callable[[HostInfo, AgentStream], object]) -> None:
+        """Call `add` for the leader's own host now, and for each other on the coordinator's thread."""
+        own = self._options.introduction()
+
+        def admit(link: rpc.Link, joiner: rpc.Message) -> None:
+            try:
+                refusal = _difference(own, joiner)
+                link.send({"refusal": refusal} if refusal else {"job": job_id})
+                routes = [local_end(link.socket)]
+            except OSError as error:
+                refusal = str(error)
+            if refusal:
+                link.close()
+            else:
+                info = HostInfo(joiner["name"], 0, joiner["slots"], False, routes=routes, has_secret=True)
+                add(info, LinkStream(link))
+
+        add(HostInfo(own["name"], 0, own["slots"], True), start_local_agent(job_id))
+        self._coordinator.register_handler("join", admit)
+
+
+def _difference(own: rpc.Message, joiner: rpc.Message) -> str:
+    """Describe the first option that must be the same on two hosts and is not, if there is one."""
+    for option, value in own["must_match"].items():
+        if (theirs := joiner["must_match"].get(option)) != value:
+            return f"it has {option} {value} and this host has {theirs}; use the same on every host"
+    return ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import logging
 import math
 import time
@@ -17,7 +18,7 @@ from horovod.runner._driver.elastic.options import ElasticOptions
 from horovod.runner._driver.job import Job, StartError
 from horovod.runner._driver.preflight import Preflight
 from horovod.runner._driver.worker_registry import WorkerRegistry
-from horovod.runner._hosts import SSH_START_TIMEOUT_SECONDS, AgentConnection, remote_among
+from horovod.runner._hosts import SSH_START_TIMEOUT_SECONDS, AgentConnection, AgentStream, HostInfo, remote_among
 
 _REMINDER_SECONDS = 300.0
 
@@ -45,6 +46,10 @@ class Blacklist:
                 self._last[host] = min(high, max(low, 2 * self._last.get(host, 0.0), _SHORTEST_SECONDS))
             self._until[host] = now + self._last[host]
         return self._until[host] - now
+
+    def forget(self, host: str) -> None:
+        self._until.pop(host, None)
+        self._last.pop(host, None)
 
     def holds(self, host: str, now: float) -> bool:
         return now < self._until.get(host, -math.inf)
@@ -96,7 +101,12 @@ class HostPool:
         def on_problem(text: str) -> None:
             self._loop.call_soon(lambda: self._on_discovery_problem(text))
 
-        if script := self._options.script:
+        def on_arrival(info: HostInfo, stream: AgentStream) -> None:
+            self._loop.call_soon(lambda: self._admit(info, stream))
+
+        if self._options.arrivals:
+            self._options.arrivals.open(self._credentials.job, on_arrival)
+        elif script := self._options.script:
             self._discovery = ScriptPoller(script, self._options.default_slots, self._timeout, self._found, on_problem)
         elif self._options.finder:
             self._discovery = HostPoller(self._options.finder, self._found, on_problem)
@@ -123,6 +133,8 @@ class HostPool:
 
     def blacklist(self, name: str) -> str:
         """Give a host no new worker for a time, and return a sentence that says so."""
+        if self._options.arrivals and name not in self.listed:
+            return f"{name} has left"
         seconds = self._blacklist.add(name, time.monotonic())
         self._loop.call_soon(self._on_change)
         if seconds == math.inf:
@@ -165,12 +177,19 @@ class HostPool:
         if entry := self._entry_of(host):
             self._abandon(entry, f"{'lost' if entry.address else 'cannot start on'} {host.name}: {reason}")
 
+    def let_go(self, host: AgentConnection) -> None:
+        """Take a host that came by itself off the list. It is released once its workers have left."""
+        if self._entry_of(host) and self.listed.pop(host.name, None):
+            self._log.warning(f"{host.name} is leaving the job")
+            self._on_change()
+
     def release_unlisted(self) -> None:
         for name, entry in list(self.entries.items()):
             if (
                 name not in self.listed
                 and not self._registry.running_on(entry.host)
-                and not self._shares_machine(entry)
+                # A host that came by itself has a launcher that is waiting to exit.
+                and (self._options.arrivals or not self._shares_machine(entry))
             ):
                 self._registry.release(self.entries.pop(name).host)
 
@@ -183,6 +202,16 @@ class HostPool:
         machines = [each.facts.machine for each in self.entries.values() if each.facts]
         return entry.facts is None or machines.count(entry.facts.machine) > 1
 
+    def _admit(self, info: HostInfo, stream: AgentStream) -> None:
+        """List a host that came by itself. It starts afresh, whatever became of an earlier host of that name."""
+        # Workers tell hosts apart by name, and a host can be back before its loss is noticed.
+        names = itertools.chain([info.name], (f"{info.name}~{number}" for number in itertools.count(1)))
+        name = next(each for each in names if each not in self.entries)
+        self._blacklist.forget(name)
+        self.entries[name] = PoolHost(self._registry.add_host(info._replace(name=name), stream), self._credentials)
+        self.listed[name] = info.slots or 1
+        self._on_change()
+
     def _outer_credentials(self) -> Credentials:
         self._gateway = self._gateway or Gateway(self._credentials)
         return self._gateway.credentials
@@ -194,7 +223,12 @@ class HostPool:
     def _abandon(self, entry: PoolHost, text: str) -> None:
         name = entry.host.name
         self._registry.release(self.entries.pop(name).host)
-        self._log.warning(f"{text}\n{self.blacklist(name)}")
+        if self._options.arrivals:
+            self.listed.pop(name, None)
+            self._log.warning(f"{text}\nrun the same command on {name} to have it join again")
+            self._loop.call_soon(self._on_change)
+        else:
+            self._log.warning(f"{text}\n{self.blacklist(name)}")
 
     def _on_start_timeout(self, entry: PoolHost) -> None:
         if self._entry_of(entry.host) and entry.facts is None:

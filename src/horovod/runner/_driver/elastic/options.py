@@ -12,6 +12,7 @@ from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 from horovod._settings import TIME_LIMIT, read_variable
 from horovod.runner._hosts import AgentStream, HostInfo, SshConnector, fill_slots, listed_slots
+from horovod.runner._hosts.joined_hosts import ArrivingHosts
 
 _TIMEOUT_SECONDS = 600.0
 
@@ -36,13 +37,14 @@ class ElasticOptions(NamedTuple):
     connector: HostConnector
     finder: Callable[[], dict[str, int]] | None = None  # lists the hosts, as a script would
     is_start_timed: bool = True  # False if the connector's stream times out by itself when a host does not answer.
+    arrivals: ArrivingHosts | None = None  # With these, the list is of the hosts that are connected.
 
     @classmethod
     def from_options(
         cls, options: Namespace, python: str, finder: Callable[[], dict[str, int]] | None = None
     ) -> ElasticOptions:
         script = options.host_discovery_script and os.fspath(options.host_discovery_script)
-        hosts = {} if script or finder else listed_slots(options)
+        hosts = {} if script or finder or options.coordinator else listed_slots(options)
         if hosts:
             fill_slots(hosts, options.num_proc)  # This raises if the ranks can never fit.
         timeout = options.elastic_timeout

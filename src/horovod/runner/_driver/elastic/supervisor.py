@@ -8,18 +8,19 @@ import time
 
 from horovod._control.coordinator import Coordinator
 from horovod._control.health import Dismissed, Event, Fault, Formed, LeftEarly, Shortage, StateLost, Stuck
-from horovod.runner._agent import AgentReady, PreflightResult
+from horovod.runner._agent import AgentMessage, AgentReady, Interrupt, PreflightResult
 from horovod.runner._driver.elastic.host_pool import HostPool
 from horovod.runner._driver.elastic.options import ElasticOptions
 from horovod.runner._driver.elastic.scaler import Scaler
 from horovod.runner._driver.job import Job, JobResult
 from horovod.runner._driver.shutdown import describe_fault
 from horovod.runner._driver.supervisor import Supervisor
-from horovod.runner._hosts import AgentConnection
+from horovod.runner._hosts import AgentConnection, AgentGone
 from horovod.runner._output import Console
 
 # These errors are no single worker's fault, so dropping a worker would not help.
 _SHARED_BUGS = ("MismatchError", "DeadlockError")
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 _SET_UP_SECONDS = 600.0  # How long workers that were started in time may take to join, unless --start-timeout is given.
 
 
@@ -66,6 +67,12 @@ class ElasticSupervisor(Supervisor):
             self._log.warning(f"starting {', '.join(map(self.name_of, workers))}")
             if not self._has_formed:  # The first generation waits for these workers too.
                 self.members += workers
+
+    def _on_report(self, host: AgentConnection, report: AgentMessage | AgentGone) -> None:
+        if self._options.arrivals and isinstance(report, Interrupt) and report.name in _STOP_SIGNALS:
+            self._pool.let_go(host)  # Only a signal to the leader stops the whole job.
+        else:
+            super()._on_report(host, report)
 
     def _on_host_report(self, host: AgentConnection, report: AgentReady | PreflightResult) -> None:
         self._pool.handle_report(host, report)
