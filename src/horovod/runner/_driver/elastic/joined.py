@@ -9,12 +9,11 @@ from horovod.runner._driver.elastic.options import ElasticOptions
 from horovod.runner._driver.elastic.supervisor import ElasticSupervisor
 from horovod.runner._driver.job import Job, JobResult
 from horovod.runner._hosts import JoinOptions
-from horovod.runner._hosts.joined_hosts import ArrivingHosts
 from horovod.runner._output import Console
 
 
 def lead_elastic_job(job: Job, options: JoinOptions, console: Console, coordinator: Coordinator) -> JobResult:
     assert options.elastic is not None
     elastic = ElasticOptions.from_options(options.elastic, sys.executable)
-    elastic = elastic._replace(arrivals=ArrivingHosts(options, coordinator))
+    elastic = elastic._replace(arrivals=options.arrivals_at(coordinator))
     return ElasticSupervisor(job, console, coordinator, elastic).run()

@@ -12,7 +12,6 @@ from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 from horovod._settings import TIME_LIMIT, read_variable
 from horovod.runner._hosts import AgentStream, HostInfo, SshConnector, fill_slots, listed_slots
-from horovod.runner._hosts.joined_hosts import ArrivingHosts
 
 _TIMEOUT_SECONDS = 600.0
 
@@ -23,6 +22,13 @@ class HostConnector(Protocol):
     def connect(
         self, name: str, order: int, slots: int | None, is_remote: bool, job_id: str
     ) -> tuple[HostInfo, AgentStream]: ...
+
+
+class HostArrivals(Protocol):
+    """Hosts that connect by themselves."""
+
+    def open(self, job_id: str, add: Callable[[HostInfo, AgentStream], object]) -> None:
+        """Begin to admit hosts. `add` is called for each, now or later, from any thread."""
 
 
 class ElasticOptions(NamedTuple):
@@ -37,7 +43,7 @@ class ElasticOptions(NamedTuple):
     connector: HostConnector
     finder: Callable[[], dict[str, int]] | None = None  # lists the hosts, as a script would
     is_start_timed: bool = True  # False if the connector's stream times out by itself when a host does not answer.
-    arrivals: ArrivingHosts | None = None  # With these, the list is of the hosts that are connected.
+    arrivals: HostArrivals | None = None  # With these, the list is of the hosts that are connected.
 
     @classmethod
     def from_options(
