@@ -24,6 +24,13 @@ class HostConnector(Protocol):
     ) -> tuple[HostInfo, AgentStream]: ...
 
 
+class HostArrivals(Protocol):
+    """Hosts that connect by themselves."""
+
+    def open(self, job_id: str, add: Callable[[HostInfo, AgentStream], object]) -> None:
+        """Begin to admit hosts. `add` is called for each, now or later, from any thread."""
+
+
 class ElasticOptions(NamedTuple):
     min_workers: int
     max_workers: int | None
@@ -36,13 +43,14 @@ class ElasticOptions(NamedTuple):
     connector: HostConnector
     finder: Callable[[], dict[str, int]] | None = None  # lists the hosts, as a script would
     is_start_timed: bool = True  # False if the connector's stream times out by itself when a host does not answer.
+    arrivals: HostArrivals | None = None  # With these, the list is of the hosts that are connected.
 
     @classmethod
     def from_options(
         cls, options: Namespace, python: str, finder: Callable[[], dict[str, int]] | None = None
     ) -> ElasticOptions:
         script = options.host_discovery_script and os.fspath(options.host_discovery_script)
-        hosts = {} if script or finder else listed_slots(options)
+        hosts = {} if script or finder or options.coordinator else listed_slots(options)
         if hosts:
             fill_slots(hosts, options.num_proc)  # This raises if the ranks can never fit.
         timeout = options.elastic_timeout

@@ -7,19 +7,20 @@ import re
 import time
 
 from horovod._control.coordinator import Coordinator
-from horovod._control.health import Dismissed, Event, Fault, Formed, Shortage, StateLost, Stuck
-from horovod.runner._agent import AgentReady, PreflightResult
+from horovod._control.health import Dismissed, Event, Fault, Formed, LeftEarly, Shortage, StateLost, Stuck
+from horovod.runner._agent import AgentMessage, AgentReady, Interrupt, PreflightResult
 from horovod.runner._driver.elastic.host_pool import HostPool
 from horovod.runner._driver.elastic.options import ElasticOptions
 from horovod.runner._driver.elastic.scaler import Scaler
 from horovod.runner._driver.job import Job, JobResult
 from horovod.runner._driver.shutdown import describe_fault
 from horovod.runner._driver.supervisor import Supervisor
-from horovod.runner._hosts import AgentConnection
+from horovod.runner._hosts import AgentConnection, AgentGone
 from horovod.runner._output import Console
 
 # These errors are no single worker's fault, so dropping a worker would not help.
 _SHARED_BUGS = ("MismatchError", "DeadlockError")
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 _SET_UP_SECONDS = 600.0  # How long workers that were started in time may take to join, unless --start-timeout is given.
 
 
@@ -66,6 +67,12 @@ class ElasticSupervisor(Supervisor):
             self._log.warning(f"starting {', '.join(map(self.name_of, workers))}")
             if not self._has_formed:  # The first generation waits for these workers too.
                 self.members += workers
+
+    def _on_report(self, host: AgentConnection, report: AgentMessage | AgentGone) -> None:
+        if self._options.arrivals and isinstance(report, Interrupt) and report.name in _STOP_SIGNALS:
+            self._pool.let_go(host)  # Only a signal to the leader stops the whole job.
+        else:
+            super()._on_report(host, report)
 
     def _on_host_report(self, host: AgentConnection, report: AgentReady | PreflightResult) -> None:
         self._pool.handle_report(host, report)
@@ -121,7 +128,10 @@ class ElasticSupervisor(Supervisor):
     def _on_exit(self, worker: int, succeeded: bool) -> None:
         if succeeded and worker in self._scaler.active and worker in self.members:
             self._scaler.active.remove(worker)
-            self._finish()
+            if not self._has_formed or self._coordinator.is_finishing():
+                self._finish()
+            else:
+                self._on_early_exit(worker)
         elif succeeded:
             self._on_failure(
                 self._registry.fault_of(worker, "exited before it joined the job; is hvd.elastic.run used?")
@@ -151,6 +161,8 @@ class ElasticSupervisor(Supervisor):
             self._on_formed(event)
         elif isinstance(event, Dismissed):
             self._scaler.stop_after_grace(event.worker)
+        elif isinstance(event, LeftEarly):
+            self._on_early_exit(event.worker)
         elif isinstance(event, Shortage):
             self._begin_shortage()
             self._review_shortage()
@@ -165,6 +177,14 @@ class ElasticSupervisor(Supervisor):
             self._log.warning(event.text)
             for worker in self._scaler.active.intersection(event.late):
                 self._kill_unresponsive(worker, "was killed for being late past the stall limit")
+
+    def _on_early_exit(self, worker: int) -> None:
+        """The others may ask to train on before or after the exit is known, so this can be called twice."""
+        if worker in self._losses:
+            return
+        self._is_finishing = False
+        fault = self._losses[worker] = self._registry.fault_of(worker, "exited with code 0 in the middle of training")
+        self._log.warning(f"{fault.describe()}; {self._pool.blacklist(fault.host)}")
 
     def _on_formed(self, event: Formed) -> None:
         if (limit := self._options.reset_limit) is not None and event.number > limit:
