@@ -62,16 +62,20 @@ OPTIMIZER = {
     "DistributedOptimizer": (
         "optimizer, named_parameters=None, compression=none, backward_passes_per_step=1, op=Average, "
         f"gradient_predivide_factor=1.0, num_groups=0, groups=None, sparse_as_dense=False, {SET}, "
-        "wait_in_backward=True, average_weights_every=None"
+        "wait_in_backward=True, average_weights_every=None, shard_state=False"
     )
 }
-STATES = {"State": "bcast_object, get_rank", "ObjectState": "bcast_object, get_rank, kwargs"}
+STATES = {"PerRank": "value", "State": "bcast_object, get_rank", "ObjectState": "bcast_object, get_rank, kwargs"}
 TORCH_STATE = {"TorchState": "model=None, optimizer=None, kwargs"}
 SAMPLER = {"ElasticSampler": "dataset, shuffle=True, seed=0"}
 # For each module: names, and their signature or None where it is not pinned here.
 SURFACE = {
     "horovod.torch": MPI_OPS | FUNCTIONS | OPTIMIZER | {"Compression SyncBatchNorm amp elastic": None},
-    "horovod.torch.elastic": STATES | TORCH_STATE | SAMPLER | {"run": "func"},
+    "horovod.torch.elastic": {"ElasticStream": "rows_from, batch_size"}
+    | STATES
+    | TORCH_STATE
+    | SAMPLER
+    | {"run": "func"},
     "horovod.torch.elastic.sampler": SAMPLER,
     "horovod.torch.elastic.state": {
         **TORCH_STATE,

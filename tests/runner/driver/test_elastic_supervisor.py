@@ -215,7 +215,7 @@ def test_a_functions_bug_is_raised_as_it_is(launch):
     [
         ("--min-np 1 --blacklist-cooldown-range 2 1", "shorter first"),
         ("--min-np 1 -H localhost:1", "do not fit"),
-        ("--min-np 1 --coordinator localhost:1", "over ssh"),
+        ("--min-np 1 --coordinator localhost:1", "needs a secret"),
         ("--host-discovery-script ./absent", "not found"),
     ],
 )

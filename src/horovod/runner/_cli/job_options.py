@@ -29,8 +29,6 @@ def describe_job(options: Namespace) -> Job:
     if len(sources) > 1:
         raise ArgumentError(f"--{' and --'.join(sources).replace('_', '-')} each say where the hosts are; give one")
     is_elastic = bool(options.host_discovery_script or options.min_num_proc)
-    if is_elastic and options.coordinator:
-        raise ArgumentError("an elastic job starts its hosts over ssh; leave out --min-np, or use -H for --coordinator")
     if not options.coordinator and (options.num_hosts or options.host_rank is not None or options.secret_file):
         raise ArgumentError("--num-hosts, --host-rank and --secret-file need --coordinator HOST:PORT")
     try:

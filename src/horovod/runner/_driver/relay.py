@@ -45,6 +45,10 @@ def join_job(job: Job, options: JoinOptions, console: Console) -> JobResult:
             return JobResult(1, f"cannot listen as {where}: {error.strerror}; choose another port", is_final=True)
         if coordinator:
             with contextlib.closing(coordinator):
+                if job.is_elastic:
+                    from horovod.runner._driver.elastic import lead_elastic_job
+
+                    return lead_elastic_job(job, options, console, coordinator)
                 return FixedSupervisor(job, console, coordinator, JoinedHosts(options, coordinator)).run()
         try:
             link, answer, early = connect_to_leader(options.host, options.port, options.secret, options.introduction())
