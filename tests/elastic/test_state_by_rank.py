@@ -53,6 +53,7 @@ def test_per_rank_values_are_restored_and_never_synced():
 def test_state_that_differs_at_the_first_sync_earns_one_warning():
     torch.manual_seed(hvd.rank())
     alike = {"loss": float("nan"), "tensor": torch.tensor([torch.nan]), "array": np.ones(2), "thing": object()}
+    alike["uncomparable"] = torch.ones(2, device="meta")
     state = hvd.elastic.TorchState(nn.Linear(2, 2), reader=Reader(hvd.rank()), seen=[hvd.rank()], **alike)
     found = warnings_of_a_sync(state)
     assert len(found) == hvd.rank()

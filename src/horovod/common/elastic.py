@@ -11,20 +11,16 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from horovod._checkpoints import Checkpointer, checkpointer_for
-from horovod._core import Agreement, Steps, commit_tracker, elastic, engine_of, global_process_set, session
-from horovod._errors import ArgumentError, HorovodInternalError, HostsUpdatedInterrupt
+from horovod._core import Steps, commit_tracker, elastic, session
+from horovod._errors import ArgumentError, HostsUpdatedInterrupt
 from horovod.common._comparison import visibly_differ
 from horovod.common._elastic_data import PerRank
+from horovod.common._resets import train_with_resets
 
 __all__ = ["ObjectState", "PerRank", "State", "run_fn"]
 
 _log = logging.getLogger(__name__)
-_MOST_ATTEMPTS_WITHOUT_PROGRESS = 5
 _STATE_DICT_VERSION = 1
-_UNSYNCED = (
-    "WARNING: rank 0 was lost before it had shared its state, so a checkpoint that it alone loaded is NOT in use. "
-    "Load the checkpoint on every rank to be safe from this. Training starts from another worker's own state"
-)
 
 
 class State:
@@ -338,78 +334,10 @@ def run_fn(func: Callable[..., Any], reset: Callable[[], object]) -> Callable[..
         try:
             with state._checkpointer.training() if state._checkpointer else contextlib.nullcontext():
                 if elastic.is_elastic():
-                    return _train_with_resets(lambda: func(state, *args, **kwargs), state, reset)
+                    return train_with_resets(lambda: func(state, *args, **kwargs), state, reset)
                 state._sync_and_save()
                 return func(state, *args, **kwargs)
         finally:
             state._is_running, state._is_watching_hosts = before
 
     return run
-
-
-_has_state = False  # This worker has been in the first generation, or has completed a sync.
-
-
-class _RetryLimit:
-    """Ends a job whose error comes back after every reset, though no worker was lost and training has not moved on."""
-
-    def __init__(self, state: State) -> None:
-        self._state, self._failures = state, 0
-        self._workers: list[int] = []
-        self._commits, self._steps = state._commits, Steps.taken
-
-    def count(self, error: HorovodInternalError) -> None:
-        state, workers = self._state, list(session.current().membership.workers)
-        # One commit with no step before it may only be the first line of the loop.
-        has_progressed = state._commits - self._commits > 1 or state._steps_at_commit > self._steps
-        self._failures = self._failures + 1 if workers == self._workers and not has_progressed else 1
-        self._workers, self._commits, self._steps = workers, state._commits, Steps.taken
-        if self._failures == _MOST_ATTEMPTS_WITHOUT_PROGRESS:
-            raise RuntimeError(
-                f"Training failed {self._failures} times in a row with the same workers and no progress, so another "
-                f"reset would not help. The last error was: {error}"
-            ) from None
-
-
-def _train_with_resets(train: Callable[[], Any], state: State, reset: Callable[[], object]) -> Any:
-    global _has_state
-    _has_state |= session.was_in_first_generation
-    # Save now, since a checkpoint may have been loaded after the state was made, and the first sync may fail.
-    state._save_as_commit()
-    if elastic.is_newcomer():
-        session.renew(_has_state)
-    is_reset, loss = False, None
-    has_roots_state = session.current().placement.rank == 0
-    retries = _RetryLimit(state)
-    while True:
-        try:
-            if is_reset:
-                # The old engines close first, so that nothing in flight writes over what is restored.
-                session.renew(_has_state)
-                if loss is None:
-                    state.save()  # check_host_updates() does not save, and the sync may still fail.
-                else:
-                    _roll_back(state, loss, has_roots_state)
-                reset()
-                with elastic.resetting():
-                    state.on_reset()
-            state._sync_and_save()
-            _has_state = has_roots_state = True
-            result = train()
-            elastic.confirm_results()
-            # Wait for all ranks, since one that had exited would be missing if the others had to roll back.
-            engine_of(global_process_set).run(Agreement("return from hvd.elastic.run", {}))
-            return result
-        except HorovodInternalError as error:
-            retries.count(error)
-            is_reset, loss = True, str(error)
-        except HostsUpdatedInterrupt:
-            is_reset, loss = True, None
-            commit_tracker.missed = 0  # This rank goes on from its present state, so it has missed no commit.
-
-
-def _roll_back(state: State, loss: str, has_roots_state: bool) -> None:
-    if session.current().placement.rank == 0:
-        text = "going back to the last commit" if has_roots_state else _UNSYNCED
-        _log.warning("%s, since %s", text, loss)
-    state.restore()
