@@ -110,10 +110,19 @@ def test_master_port_is_shared_with_the_users_process_group(hosts, steps):
     check(ONE_ON_EACH, *([*enter, *by_hand(at, **variables), *RANK, *steps] for at, enter in enumerate(hosts)))
 
 
+@pytest.mark.parametrize("sign", [None, "KUBERNETES_SERVICE_HOST", "ROUNDEL_SECRET"])
+def test_a_loopback_job_lets_other_hosts_in_only_in_a_pod_or_with_a_secret(monkeypatch, sign):
+    for name in ("KUBERNETES_SERVICE_HOST", "ROUNDEL_SECRET"):
+        monkeypatch.setenv(name, "set" * (name == sign))
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost"}.items():
+        monkeypatch.setenv(name, value)
+    assert detect().on_one_host and detect().may_have_other_hosts == bool(sign)
+
+
 def test_a_loopback_master_address_on_the_first_host_alone(hosts):
     ranks = [(hosts[0], "localhost", 0), (hosts[0], "localhost", 1), (hosts[1], FIRST_ADDRESS, 0)]
     commands = [
-        [*enter, *by_hand(rank, 3, MASTER_ADDR=master, LOCAL_RANK=local_rank), *RANK]
+        [*enter, *by_hand(rank, 3, MASTER_ADDR=master, LOCAL_RANK=local_rank, KUBERNETES_SERVICE_HOST="set"), *RANK]
         for rank, (enter, master, local_rank) in enumerate(ranks)
     ]
     check([[0, 3, 0, 2], [1, 3, 1, 2], [2, 3, 0, 1]], *commands)

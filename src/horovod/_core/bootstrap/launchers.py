@@ -60,12 +60,15 @@ def _horovodrun() -> Launch:
 def _torchrun() -> Launch:
     size = _required("WORLD_SIZE")
     are_all_here = _optional("LOCAL_WORLD_SIZE") == size
-    is_in_doubt = not are_all_here and is_loopback(os.environ.get("MASTER_ADDR", ""))
+    has_loopback = is_loopback(os.environ.get("MASTER_ADDR", ""))
+    # Letting other hosts in publishes the job's secret unless one is given, which a job on a laptop must never do.
+    may_open = any(map(os.environ.get, ("KUBERNETES_SERVICE_HOST", "ROUNDEL_SECRET")))
+    is_in_doubt = has_loopback and may_open and not are_all_here
     job = _joined("MASTER_PORT", "TORCHELASTIC_RUN_ID")
     with contextlib.suppress(OSError):  # a port is unique only within its network namespace
         job += os.readlink("/proc/self/ns/net")
     return Launch(
-        TORCHRUN, _required("RANK"), size, _optional("LOCAL_RANK"), are_all_here or is_in_doubt, job, is_in_doubt
+        TORCHRUN, _required("RANK"), size, _optional("LOCAL_RANK"), are_all_here or has_loopback, job, is_in_doubt
     )
 
 
