@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import functools
 import os
+import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -67,9 +69,27 @@ _SECONDS: dict[str, Any] = {"type": _typed(TIME_LIMIT), "metavar": "SECONDS"}
 _FLAG: dict[str, Any] = {"action": "store_true"}
 
 
+# A short form that named one flag before these were added still names that flag.
+_LATER_FLAGS = re.compile(r"--((no-)?(checks|detect-nan)|checkpoint-.*|grace-seconds|max-restarts|output-ranks)")
+
+
+def _spelled_out(parser: argparse.ArgumentParser, words: list[str]) -> list[str]:
+    """Complete the launcher's abbreviated flags. argparse would also try that on the flags of the user's command."""
+    while unknown := parser.parse_known_args(words)[1]:
+        start, equals, value = unknown[0].partition("=")
+        flags = {action: flag for flag, action in parser._option_string_actions.items() if flag.startswith(start)}
+        found = [flag for flag in flags.values() if not _LATER_FLAGS.fullmatch(flag)] or list(flags.values())
+        if not start.startswith("--") or not found or start in found:
+            break
+        if len(found) > 1:
+            parser.error(f"ambiguous option: {start} could match {', '.join(found)}")
+        words[words.index(unknown[0])] = found[0] + equals + value
+    return words
+
+
 def parse_command_line(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser = build_parser()
-    options = parser.parse_args(words)
+    options = parser.parse_args(_spelled_out(parser, list(sys.argv[1:] if words is None else words)))
     if options.check_build or options.status:
         return options
     if options.command[:1] == ["--"]:
@@ -91,6 +111,7 @@ def parse_command_line(words: Sequence[str] | None = None) -> argparse.Namespace
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="horovodrun",
+        allow_abbrev=False,
         usage="horovodrun -np N [options] command ...",
         description="Run a command as the ranks of one training job.",
         epilog=f"example: {EXAMPLE}",

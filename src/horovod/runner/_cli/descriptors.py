@@ -6,7 +6,7 @@ import os
 import resource
 import sys
 
-from horovod._control.open_files import allow_open_files
+from horovod._control import allow_open_files
 from horovod._errors import ArgumentError
 
 _OWN_FILES = 32
