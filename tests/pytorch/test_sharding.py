@@ -126,6 +126,20 @@ def test_one_huge_embedding_is_shared_out_evenly(kind):
     assert sizes[1] < 0.34 * sizes[0]
 
 
+@on_ranks(SHM3)
+def test_sparse_momentum_is_consolidated_and_loaded():
+    def train(wrap):
+        table = nn.Embedding(9001, 10, sparse=True)
+        optimizer = wrap(optim.SGD(table.parameters(), 0.1, momentum=0.5), table)
+        for steps in (range(2), range(2, 4)):
+            fit(table, optimizer, lambda step: torch.arange(hvd.rank() + step, 9001, 700), steps)
+            optimizer.consolidate_state_dict()
+            optimizer.load_state_dict(hvd.broadcast_object(optimizer.state_dict() if hvd.rank() == 0 else None))
+        return table.state_dict()
+
+    assert_same_bits(train)
+
+
 @on_ranks(SHM2)
 @pytest.mark.parametrize("precision", ["scaler", "fused scaler", "amp before", "amp after"])
 def test_loss_scaling_with_an_overflow_and_a_resume(precision):

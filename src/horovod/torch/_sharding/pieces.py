@@ -25,8 +25,9 @@ def cut(state: State, held: Rows, wanted: Rows) -> State:
     """Values without rows, such as the count of steps, belong to every piece."""
     if held == wanted:
         return dict(state)
-    part = slice(wanted[0] - held[0], wanted[1] - held[0])
-    return {key: value[part].clone() if _has_rows(value, held) else value for key, value in state.items()}
+    start, count = wanted[0] - held[0], wanted[1] - wanted[0]
+    # Unlike a slice, narrow_copy() also takes a sparse tensor, such as SGD's momentum for a sparse gradient.
+    return {key: each.narrow_copy(0, start, count) if _has_rows(each, held) else each for key, each in state.items()}
 
 
 def join(parts: Sequence[tuple[Rows, State]]) -> State:
