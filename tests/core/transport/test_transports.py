@@ -5,6 +5,7 @@ import time
 from unittest import mock
 
 import psutil
+import pytest
 import torch
 
 import horovod.torch as hvd
@@ -43,6 +44,34 @@ def test_two_ranks_that_both_fill_their_sockets_go_on():
     assert rounds.exchange(messages[hvd.rank()]) == messages
     hvd.shutdown()
     hvd.init()  # so that later tests have the usual buffers
+
+
+@on_ranks(GLOO2, HOSTS3)
+def test_a_small_group_copies_without_gloo_even_when_its_sockets_fill():
+    me, ranks = hvd.rank(), range(hvd.size())
+
+    def part(sender, receiver):
+        length = 0 if sender == receiver == 0 else 2**20 + 7 * sender + receiver
+        return torch.arange(length) + 10**7 * (10 * sender + receiver)
+
+    outgoing = [part(me, to) for to in ranks]
+    with mock.patch.object(Gloo, "_start", side_effect=AssertionError):
+        received, _ = hvd.alltoall(torch.cat(outgoing), list(map(len, outgoing)))
+        assert torch.equal(received, torch.cat([part(sender, me) for sender in ranks]))
+        assert torch.equal(hvd.allgather(part(me, 0)), torch.cat([part(sender, 0) for sender in ranks]))
+        for root in ranks:
+            assert torch.equal(hvd.broadcast(part(1, 1) + me, root), part(1, 1) + root)
+
+
+@on_ranks(GLOO2)
+@pytest.mark.parametrize("root", [0, 1], ids=["sending", "receiving"])
+def test_a_direct_transfer_names_the_rank_that_left(root):
+    hvd.barrier()
+    if hvd.rank() == 0:
+        with pytest.raises(hvd.HorovodInternalError, match="rank 1"):
+            communicator().transport(torch.device("cpu")).broadcast(torch.zeros(2**23), root)
+    hvd.shutdown()
+    hvd.init()
 
 
 @on_ranks(GLOO2)

@@ -1,4 +1,4 @@
-"""CPU tensors between hosts, through Gloo."""
+"""CPU tensors between hosts, through Gloo. In a small group, blocking collectives that only copy use `Direct`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from horovod import _torch_private
 from horovod._control.rpc import TICK_SECONDS
 from horovod._core.transport.base import Work, as_bytes
+from horovod._core.transport.direct import Direct
 from horovod._core.transport.rendezvous import Rendezvous
 from horovod._core.transport.torch_group import GroupWork, TorchGroup, connect_interruptibly, leak
 from horovod._errors import HorovodInternalError
@@ -20,7 +21,7 @@ from horovod._errors import HorovodInternalError
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=15)
 _TICK = datetime.timedelta(seconds=TICK_SECONDS)
 _UNUSED_TAG = 0x7EAD
-_MOST_RANKS_TO_BROADCAST = 4  # Up to this size, an allgather is one broadcast for each rank.
+_SMALL_GROUP = 4  # Up to this size, each rank sends its part of an allgather to every other, and not round a ring.
 _FREE_PADDING_BYTES = 2**10  # Padding a part to this length costs less than a broadcast does.
 
 
@@ -53,7 +54,13 @@ class Gloo(TorchGroup):
         self._rendezvous = rendezvous
         self._store = _TorchStore(rendezvous)  # The group does not keep this Python object alive.
         self._unfinished: list[Any] = []
-        super().__init__(self._connect())
+        is_small = rendezvous.size <= _SMALL_GROUP
+        self._direct = Direct(rendezvous.among(range(rendezvous.size), "direct")) if is_small else None
+        try:
+            super().__init__(self._connect())
+        except BaseException:
+            self._close_direct()
+            raise
         self.has_fixed_order = self.size == 2  # A ring starts each segment's sum at another rank, but a + b is b + a.
 
     def _connect(self) -> Any:
@@ -73,8 +80,27 @@ class Gloo(TorchGroup):
 
         return connect_interruptibly(connect, rendezvous.keep_waiting, is_daemon=False)
 
+    def broadcast(self, data: torch.Tensor, root: int) -> None:
+        # Among more ranks, Gloo's tree puts fewer bytes on the root's link.
+        if self._direct and self.size == 2:
+            self._direct.broadcast(data, root)
+        else:
+            super().broadcast(data, root)
+
+    def allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> None:
+        if self._direct:
+            self._direct.allgather(source, target, counts)
+        else:
+            super().allgather(source, target, counts)
+
+    def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
+        if self._direct:
+            self._direct.alltoall(source, target, counts)
+        else:
+            super().alltoall(source, target, counts)
+
     def start_allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> Work:
-        if self.size <= _MOST_RANKS_TO_BROADCAST or not target.numel():
+        if self.size <= _SMALL_GROUP or not target.numel():
             return super().start_allgather(source, target, counts)
         if min(counts) == max(counts):
             return GroupWork(self, [self._start_even_allgather(source, target)])
@@ -124,7 +150,12 @@ class Gloo(TorchGroup):
             raise HorovodInternalError(f"a peer has exited, or its link broke ({error})") from None
         self._unfinished.remove(work)
 
+    def _close_direct(self) -> None:
+        if self._direct:
+            self._direct.close()
+
     def close(self) -> None:
+        self._close_direct()
         if self._unfinished:
             # abort() does nothing, but a receive that times out closes the connections. A transfer in progress
             # may still never end, and dropping the group would wait for it.

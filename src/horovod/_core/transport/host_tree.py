@@ -14,15 +14,13 @@ so none can start a cycle that nobody wants.
 from __future__ import annotations
 
 import collections
-import contextlib
-import errno
 import select
-import selectors
 import socket
 from collections.abc import Sequence
 
 from horovod._control import rpc
 from horovod._core.transport.base import ControlChannel
+from horovod._core.transport.connections import accept, dial
 from horovod._core.transport.rendezvous import Rendezvous
 from horovod._core.transport.tree import Layout, Neighbours, decode, encode, neighbours_of
 
@@ -41,13 +39,13 @@ def connect_tree(rendezvous: Rendezvous, hosts: list[list[int]], local: ControlC
         if me == leader:
             parent, children = neighbours_of(host, len(hosts))
             links.peers = [hosts[child][0] for child in children]
-            links.accept(len(children) + len(followers))
+            accept(rendezvous, len(children) + len(followers), links.add)
             if parent is not None:
-                links.dial(hosts[parent][0])
+                dial(rendezvous, hosts[parent][0], links.add)
                 links.peers.append(hosts[parent][0])
             channel = _Leader(links, local, Layout(hosts), host, followers)
         else:
-            links.dial(leader)
+            dial(rendezvous, leader, links.add)
             channel = _Follower(links, local, Layout(hosts), leader)
     except BaseException:
         links.close()
@@ -79,40 +77,7 @@ class _Links(Neighbours):
         self._poller = select.poll()
         self._poller.register(self._wake_reader, select.POLLIN)
 
-    def dial(self, peer: int) -> None:
-        rendezvous = self._rendezvous
-        host, port = rendezvous.get(f"leader{peer}")
-        try:
-            self._add(peer, link := rpc.connect(host, port, rendezvous.store.secret))
-            link.send_frame(str(rendezvous.index).encode())
-        except OSError as error:
-            raise rendezvous.unreachable(peer, host, error) from None
-
-    def accept(self, count: int) -> None:
-        """Publish an address, and wait until `count` ranks have dialled it."""
-        if not count:
-            return
-        rendezvous, store = self._rendezvous, self._rendezvous.store
-        with selectors.DefaultSelector() as selector:
-
-            def identify(link: rpc.Link) -> None:
-                if frames := link.receive_frames():
-                    selector.unregister(link.socket)
-                    self._add(int(frames[0]), link, frames[1:])
-
-            def admit(link: rpc.Link) -> None:
-                selector.register(link.socket, selectors.EVENT_READ, lambda: identify(link))
-
-            with contextlib.closing(rpc.Listener(store.address, 0, store.secret, selector, admit)) as listener:
-                rendezvous.set(f"leader{rendezvous.index}", [store.address, listener.port])
-                while len(self.by_peer) < count:
-                    for key, _ in selector.select(rpc.TICK_SECONDS):
-                        key.data()
-                    if (error := listener.accept_error) and error.errno in (errno.EMFILE, errno.ENFILE):
-                        raise error
-                    rendezvous.keep_waiting()
-
-    def _add(self, peer: int, link: rpc.Link, early: Sequence[bytes] = ()) -> None:
+    def add(self, peer: int, link: rpc.Link, early: Sequence[bytes]) -> None:
         self.by_peer[peer], self._frames[peer] = link, collections.deque(early)
         self._peer_of[link.socket.fileno()] = peer
         self._poller.register(link.socket, select.POLLIN)
@@ -184,7 +149,7 @@ class _Leader(ControlChannel):
     def __init__(self, links: _Links, local: ControlChannel, layout: Layout, host: int, followers: list[int]) -> None:
         self._links, self._local, self._layout, self._host, self._followers = links, local, layout, host, followers
 
-    def exchange(self, message: bytes, may_listen: bool = False) -> list[bytes]:
+    def exchange(self, message: bytes, may_listen: bool = False) -> Sequence[bytes]:
         links, followers = self._links, self._followers
         # See [Note: Waking the tree]. A leader that waits for nobody sends its table at once, which wakes as well.
         if may_listen and (followers or len(links.peers) > 1):
@@ -214,7 +179,7 @@ class _Follower(ControlChannel):
     def __init__(self, links: _Links, local: ControlChannel, layout: Layout, leader: int) -> None:
         self._links, self._local, self._layout, self._leader = links, local, layout, leader
 
-    def exchange(self, message: bytes, may_listen: bool = False) -> list[bytes]:
+    def exchange(self, message: bytes, may_listen: bool = False) -> Sequence[bytes]:
         if may_listen:
             self._links.send(self._leader, _WAKE_UP)
         self._local.exchange(message)
