@@ -48,7 +48,7 @@ def busiest_host(messages: list[bytes]) -> tuple[int, int]:
 
     def run(number: int) -> bool:
         here = messages[number * RANKS_PER_HOST :][:RANKS_PER_HOST]
-        return layout.messages_of(hosts[number].spread(layout.table_of(number, here)), here[0]) == messages
+        return list(layout.messages_of(hosts[number].spread(layout.table_of(number, here)), here[0])) == messages
 
     with concurrent.futures.ThreadPoolExecutor(count) as threads:
         if not all(threads.map(run, range(count))):

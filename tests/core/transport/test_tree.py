@@ -4,13 +4,14 @@ import concurrent.futures
 import math
 import queue
 import random
+from unittest import mock
 
 import pytest
 import torch
 
 import horovod.torch as hvd
 from horovod._core import engine_of
-from horovod._core.transport.tree import FAN_OUT, Layout, Neighbours, decode, encode, merge, neighbours_of
+from horovod._core.transport.tree import FAN_OUT, Layout, Neighbours, Repeated, decode, encode, merge, neighbours_of
 from ranks import Job, on_ranks
 from waiting import wait_until
 
@@ -39,7 +40,7 @@ def run_cycle(hosts, messages, order):
 
     def run(number):
         here = [messages[rank] for rank in hosts[number]]
-        return layout.messages_of(nodes[number].spread(layout.table_of(number, here)), here[0])
+        return list(layout.messages_of(nodes[number].spread(layout.table_of(number, here)), here[0]))
 
     with concurrent.futures.ThreadPoolExecutor(len(hosts)) as threads:
         return list(threads.map(run, order)), nodes
@@ -101,6 +102,37 @@ def test_any_rank_can_wake_a_tree_that_listens():
             handles.append(hvd.allreduce_async(torch.ones(3), name="late", op=hvd.Sum))
         wait_until(lambda handle=handles[0]: hvd.poll(handle))
         assert hvd.synchronize(handles[0]).tolist() == [size] * 3
+
+
+@on_ranks(SEVEN_HOSTS)
+def test_a_usual_cycle_handles_one_message_and_one_detail():
+    engine, weight = engine_of(hvd.global_process_set), torch.nn.Parameter(torch.zeros(3))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1), [("weight", weight)])
+    exchange, execute, kinds, shared = engine._control.exchange, engine._execute, [], []
+
+    def step():
+        optimizer.zero_grad()
+        (weight * hvd.rank()).sum().backward()
+        optimizer.step()
+
+    def watch_exchange(*arguments):
+        kinds.append(type(messages := exchange(*arguments)))
+        return messages
+
+    def watch_execute(operation, details):
+        shared.append(details is engine._no_details)
+        execute(operation, details)
+
+    step()
+    with (
+        mock.patch.object(engine._control, "exchange", watch_exchange),
+        mock.patch.object(engine, "_execute", watch_execute),
+    ):
+        step()
+        total = hvd.allreduce(torch.full([999], hvd.rank()), op=hvd.Sum)
+        copy = hvd.broadcast(torch.full([999], hvd.rank()), 8)
+    assert kinds == [Repeated] * 4 and shared == [True] * 4
+    assert weight.tolist() == [-8] * 3 and total.tolist() == [36] * 999 and copy.tolist() == [8] * 999
 
 
 @on_ranks(SEVEN_HOSTS)

@@ -340,7 +340,9 @@ class Engine:
 
     def _same_details(self, operation: Operation) -> dict[int, Any]:
         """Return the details of an operation for which every rank sent the same request."""
-        return self._no_details if operation.detail is None else dict.fromkeys(self._no_details, operation.detail)
+        if operation.detail is None or operation.omits_equal_details:
+            return self._no_details
+        return dict.fromkeys(self._no_details, operation.detail)
 
     def _run_cycle(self) -> None:
         """Run a cycle for all unsent requests. If every rank sends the same list, the planner is skipped."""
@@ -375,7 +377,7 @@ class Engine:
             each.posted = True
         return fresh, blocked_on
 
-    def _run_planned(self, messages: list[bytes], own: bytes, request_list: RequestList) -> None:
+    def _run_planned(self, messages: Sequence[bytes], own: bytes, request_list: RequestList) -> None:
         """Give a cycle's messages to the planner, and carry out its plan. `own` is this rank's `request_list`."""
         table = [request_list if other == own else marshal.loads(other) for other in messages]
         ready: dict[Operation, dict[int, Any]] = {}  # a run of operations that every rank has requested

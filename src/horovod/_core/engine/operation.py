@@ -19,6 +19,9 @@ class Operation:
     name: Hashable = None  # With None, the engine uses the next number for this kind.
     spec: Hashable = ()  # plain values, such as shapes, on which all ranks must agree
     detail: Any = None  # plain values that may differ between ranks, such as an inline payload
+    # With this, `details` may map every rank to None where all sent the same detail, which then must not be None. That
+    # takes no work for each rank. Read them through common_detail().
+    omits_equal_details = False
 
     order: StreamOrder | None = None  # is set if the operation has CUDA tensors
     batch: str | None = None  # Operations with the same label may run as one. See [Note: Batches].
@@ -40,6 +43,10 @@ class Operation:
         raised by all ranks or by none. Any other error makes the process set unusable.
         """
         raise NotImplementedError
+
+    def common_detail(self, details: dict[int, Any]) -> Any:
+        """Return the detail that every rank sent, if `details` omits it. Otherwise return None."""
+        return self.detail if details.get(0, ()) is None else None
 
     def execute_batch(self, communicator: Communicator, operations: Sequence[Any]) -> None:
         """Run `operations`, which share this one's `batch` and include it, and set the `result` of each."""

@@ -58,12 +58,14 @@ class HostUpdateCheck(Operation):
     """
 
     kind = "check_host_updates"
+    omits_equal_details = True
 
     def __init__(self, has_heard: bool, is_ready: bool) -> None:
         self.detail, commit_tracker.is_unannounced = (has_heard, is_ready, commit_tracker.is_unannounced), False
 
     def execute(self, communicator: Communicator, details: dict[int, Any]) -> bool:
-        have_heard, are_ready, have_saved = zip(*details.values(), strict=True)
+        common = self.common_detail(details)
+        have_heard, are_ready, have_saved = zip(*([common] if common else details.values()), strict=True)
         is_reset_due = any(have_heard) and all(are_ready)  # The other ranks save their state before a reset.
         if communicator.rank not in details and (is_reset_due or any(have_saved)):
             commit_tracker.missed += 1

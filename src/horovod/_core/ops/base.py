@@ -49,14 +49,17 @@ class TensorOperation(Operation):
         If `shares` gives the number of rows meant for each rank, this rank's own rows are left out.
         """
         first, start, stop = self.sources[0], 0, 0
-        if len(self.sources) != 1 or not first.is_cpu:
-            return None
         if shares and first.nbytes:
             row_bytes = first.nbytes // len(first)
             start = sum(shares[: communicator.rank]) * row_bytes
             stop = start + shares[communicator.rank] * row_bytes
-        limit = communicator.control.large_payload_bytes if self.has_large_payloads else 0
-        return communicator.inline.payload_of(first, start, stop, limit)
+        fits = self._fits_inline(communicator, first.nbytes - (stop - start))
+        return communicator.inline.payload_of(first, start, stop) if fits else None
+
+    def _fits_inline(self, communicator: Communicator, nbytes: int) -> bool:
+        control = communicator.control
+        limit = (self.has_large_payloads and control.large_payload_bytes) or control.payload_bytes
+        return nbytes <= limit and len(self.sources) == 1 and self.sources[0].is_cpu
 
     def _transport(self, communicator: Communicator, payloads: Sequence[Any]) -> Transport:
         """Use the inline payloads if every rank sent one, and otherwise the transport of the tensors' device."""

@@ -32,10 +32,12 @@ class Broadcast(TensorOperation):
         self._set_targets(in_place, what)
         self.root = root[1]
         self.spec = root[0], tuple(map(form_of, self.sources)), tuple(labels)
-        self.detail = self._payload(communicator) if communicator.rank == self.root else b""
+        # Without a payload all ranks send the same request, which costs no work for each rank.
+        if self._fits_inline(communicator, self.sources[0].nbytes):
+            self.detail = communicator.inline.payload_of(self.sources[0]) if communicator.rank == self.root else b""
 
     def execute(self, communicator: Communicator, details: dict[int, Any]) -> list[torch.Tensor]:
-        transport = self._transport(communicator, in_rank_order(details))
+        transport = self._transport(communicator, [None] if self.detail is None else in_rank_order(details))
 
         def move(source: torch.Tensor, target: torch.Tensor) -> None:
             if communicator.rank == self.root and source is not target:

@@ -46,7 +46,7 @@ class ControlChannel(abc.ABC):
     large_payload_bytes = 0  # a higher limit for broadcast and alltoall, or 0 if they have the same
 
     @abc.abstractmethod
-    def exchange(self, message: bytes, may_listen: bool = False) -> list[bytes]:
+    def exchange(self, message: bytes, may_listen: bool = False) -> Sequence[bytes]:
         """Send `message` to all ranks, and return every rank's.
 
         `may_listen` says that some rank may be in listen(), and so must be woken. All ranks must pass the same value.

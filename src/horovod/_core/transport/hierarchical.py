@@ -27,11 +27,12 @@ class Hierarchical(Transport):
     def __init__(self, rendezvous: Rendezvous, hosts: list[list[int]], local: Transport) -> None:
         self.rank, self.size = rendezvous.index, rendezvous.size
         self._rendezvous, self._hosts, self._local = rendezvous, hosts, local
-        self._host = next(number for number, ranks in enumerate(hosts) if self.rank in ranks)
+        self._host_of = {rank: number for number, ranks in enumerate(hosts) for rank in ranks}
+        self._host = self._host_of[self.rank]
         self._by_host = [rank for ranks in hosts for rank in ranks]
         self._is_in_host_order = self._by_host == sorted(self._by_host)
         self._cross = None if local.rank else Gloo(rendezvous.among([ranks[0] for ranks in hosts], "first"))
-        self._direct: Gloo | None = None
+        self._all_ranks: Gloo | None = None
         self.has_fixed_order = len(hosts) == 2  # Each host adds in rank order, and Gloo then adds just two values.
 
     def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
@@ -58,7 +59,7 @@ class Hierarchical(Transport):
         self._local.broadcast(chunk, 0)
 
     def broadcast(self, data: torch.Tensor, root: int) -> None:
-        host = next(number for number, ranks in enumerate(self._hosts) if root in ranks)
+        host = self._host_of[root]
         for chunk in data.split(_BROADCAST_BYTES // data.itemsize):
             if host == self._host:
                 self._local.broadcast(chunk, self._hosts[host].index(root))
@@ -99,10 +100,10 @@ class Hierarchical(Transport):
 
     def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
         # Every byte has one receiver, so going through the first ranks would only add copies.
-        self._direct = self._direct or Gloo(self._rendezvous.among(range(self.size), "all"))
-        self._direct.alltoall(source, target, counts)
+        self._all_ranks = self._all_ranks or Gloo(self._rendezvous.among(range(self.size), "all"))
+        self._all_ranks.alltoall(source, target, counts)
 
     def close(self) -> None:
-        for part in (self._cross, self._direct):
+        for part in (self._cross, self._all_ranks):
             if part is not None:
                 part.close()

@@ -32,18 +32,14 @@ class InlineTransport(Transport):
     """Makes a rank's payload before a cycle, and runs a collective on all payloads after it. It sends nothing."""
 
     def __init__(self, rank: int, size: int, most_bytes: int) -> None:
-        self.rank, self.size, self._most_bytes = rank, size, most_bytes
+        """`most_bytes` is the size of an allreduce's longest payload."""
+        self.rank, self.size = rank, size
         self._payloads: Sequence[bytes] = ()
         self._scratch = bytearray(size * most_bytes)
         self._views = functools.lru_cache(maxsize=256)(functools.partial(_views_of, self._scratch))
 
-    def payload_of(self, tensor: torch.Tensor, start: int = 0, stop: int = 0, limit: int = 0) -> bytes | None:
-        """Return a CPU tensor's bytes without those from `start` to `stop`, or None if they are too many.
-
-        `limit`, if given, replaces the usual one. An allreduce must not give it.
-        """
-        if tensor.nbytes - (stop - start) > (limit or self._most_bytes):
-            return None
+    def payload_of(self, tensor: torch.Tensor, start: int = 0, stop: int = 0) -> bytes:
+        """Return a CPU tensor's bytes, without those from `start` to `stop`."""
         plain = tensor if is_plain_memory(tensor) else flatten(tensor)
         address = plain.data_ptr()
         rest = string_at(address + stop, plain.nbytes - stop)

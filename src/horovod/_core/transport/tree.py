@@ -16,7 +16,8 @@ from __future__ import annotations
 import abc
 import itertools
 import marshal
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from horovod._core.transport.base import even_shares, offsets
 
@@ -62,6 +63,26 @@ def decode(frame: bytes) -> Table:
     return table
 
 
+class Repeated(Sequence[bytes]):
+    """One message that every rank sent. Unlike a list, it is made and counted in the same time at any length."""
+
+    def __init__(self, message: bytes, length: int) -> None:
+        self._message, self._length = message, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        found = range(self._length)[index]
+        return Repeated(self._message, len(found)) if isinstance(found, range) else self._message
+
+    def __iter__(self) -> Iterator[bytes]:
+        return itertools.repeat(self._message, self._length)
+
+    def count(self, value: Any) -> int:
+        return self._length if value == self._message else 0
+
+
 class Layout:
     """Converts between ranks and their positions. `hosts` lists the ranks of each host."""
 
@@ -77,10 +98,10 @@ class Layout:
             return [(start, start + len(messages), messages[0])]
         return merge([[(at, at + 1, message) for at, message in enumerate(messages, start)]])
 
-    def messages_of(self, table: Table, own: bytes) -> list[bytes]:
+    def messages_of(self, table: Table, own: bytes) -> Sequence[bytes]:
         """Return every rank's message, from a table that covers all positions. `own` is the caller's message."""
         if len(table) == 1:
-            return [own] * self._size  # Comparing an object with itself reads none of its bytes.
+            return Repeated(own, self._size)  # Comparing an object with itself reads none of its bytes.
         messages: list[bytes] = []
         for start, stop, message in table:
             messages += [message] * (stop - start)

@@ -8,12 +8,13 @@ and the plan's buckets are reduced. Anything else takes the general path, where 
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import dataclasses
 import functools
 import operator
 import sys
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +42,26 @@ class StepExtras(NamedTuple):
     has_loss_on_gpu: bool = False
     seconds: float = 0.0  # since the last step, while autotuning
     norms: tuple[Norms, ...] = ()  # of earlier steps' edited gradients on a GPU
+
+
+class ExtrasByRank(Mapping[int, StepExtras]):
+    """The StepExtras of each rank that has not joined. If all ranks sent the same, `sent` holds it only once."""
+
+    def __init__(self, ranks: Sequence[int], sent: list[StepExtras]) -> None:
+        self.ranks, self.sent = ranks, sent
+        self.copies = len(ranks) // len(sent)  # the number of ranks that each item of `sent` stands for
+
+    def __len__(self) -> int:
+        return len(self.ranks)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.ranks)
+
+    def __getitem__(self, rank: int) -> StepExtras:
+        at = bisect.bisect_left(self.ranks, rank)
+        if at == len(self.ranks) or self.ranks[at] != rank:
+            raise KeyError(rank)
+        return self.sent[at // self.copies]
 
 
 class Usual(NamedTuple):
@@ -235,11 +256,13 @@ class GradientSync:
         gradients = {each.number: each.parameter().grad for each in unchecked if each.number not in self._leaders}
         self.edit_checks.start({} if is_joined else gradients, count)
 
-    def hear_extras(self, extras: Sequence[StepExtras]) -> None:
+    def hear_extras(self, extras: ExtrasByRank) -> None:
         autotuner = self.layout.autotuner
-        if autotuner.is_running and autotuner.observe(max(each.seconds for each in extras)):
+        if autotuner.is_running and autotuner.observe(max(each.seconds for each in extras.sent)):
             self.layout.forget()
-        number = self.edit_checks.first_difference([norms for each in extras for norms in each.norms])
+        number = self.edit_checks.first_difference(
+            [norms for each in extras.sent for norms in each.norms] * extras.copies
+        )
         if number is not None:
             raise MismatchError(
                 f"In a recent step the ranks changed the gradient of {self._states[number].name!r} in different ways "
@@ -300,6 +323,7 @@ class SyncOperation(Operation):
     """Reduces what is local at the end of a pass, or at a step. Given only `waiting`, it shadows other ranks."""
 
     name = 0
+    omits_equal_details = True
 
     def __init__(
         self,
@@ -319,7 +343,10 @@ class SyncOperation(Operation):
         is_current = usual is not None and summary and summary[0] == sync.syncs and sync.can_follow_plan(usual)
         sync.syncs += 1
         self._usual = None  # the watchdog may hold this operation for a while, and must not hold the gradients
-        if usual and is_current and [each[0] for each in details.values()].count(summary) == communicator.size:
+        is_shared = (
+            self.common_detail(details) or [each[0] for each in details.values()].count(summary) == communicator.size
+        )
+        if usual and is_current and is_shared:
             sync.follow_plan(usual)
             return True
         return sync.reduce_in_general(self._describe() if self._describe else self._waiting, self._owner)
@@ -344,10 +371,14 @@ class StepSync(SyncOperation):
     kind = "step"
     rule = STEP
 
-    def execute(self, communicator: Communicator, details: dict[int, Any]) -> dict[int, StepExtras]:
+    def execute(self, communicator: Communicator, details: dict[int, Any]) -> ExtrasByRank:
         super().execute(communicator, details)
-        extras = {rank: StepExtras(*details[rank][1:]) for rank in sorted(details)}
-        self._sync.hear_extras(list(extras.values()))
+        if common := self.common_detail(details):
+            extras = ExtrasByRank(range(communicator.size), [StepExtras(*common[1:])])
+        else:
+            ranks = sorted(details)
+            extras = ExtrasByRank(ranks, [StepExtras(*details[rank][1:]) for rank in ranks])
+        self._sync.hear_extras(extras)
         return extras
 
     def describe(self) -> str:
