@@ -110,9 +110,13 @@ def test_a_usual_cycle_handles_one_message_and_one_detail():
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1), [("weight", weight)])
     exchange, execute, kinds, shared = engine._control.exchange, engine._execute, [], []
 
-    def step():
+    def closure():
         optimizer.zero_grad()
         (weight * hvd.rank()).sum().backward()
+        return 9.0 * hvd.rank()
+
+    def step():
+        closure()
         optimizer.step()
 
     def watch_exchange(*arguments):
@@ -131,8 +135,10 @@ def test_a_usual_cycle_handles_one_message_and_one_detail():
         step()
         total = hvd.allreduce(torch.full([999], hvd.rank()), op=hvd.Sum)
         copy = hvd.broadcast(torch.full([999], hvd.rank()), 8)
-    assert kinds == [Repeated] * 4 and shared == [True] * 4
-    assert weight.tolist() == [-8] * 3 and total.tolist() == [36] * 999 and copy.tolist() == [8] * 999
+        with mock.patch.object(engine._control, "payload_bytes", 0):  # as in a large job
+            assert optimizer.step(closure) == 36
+    assert kinds == [Repeated] * 7 and shared == [True] * 7
+    assert weight.tolist() == [-12] * 3 and total.tolist() == [36] * 999 and copy.tolist() == [8] * 999
 
 
 @on_ranks(SEVEN_HOSTS)

@@ -31,7 +31,15 @@ from horovod.torch._gradients.metadata import PASS, STEP, SyncMetadata, describe
 from horovod.torch._gradients.plan import Bucket, Layout
 from horovod.torch._gradients.registry import ParameterRegistry
 from horovod.torch._gradients.state import ParameterState, TrackedOptimizer
-from horovod.torch._gradients.sync import BackwardSync, BucketReduction, GradientSync, StepExtras, StepSync, Usual
+from horovod.torch._gradients.sync import (
+    BackwardSync,
+    BucketReduction,
+    ExtrasByRank,
+    GradientSync,
+    StepExtras,
+    StepSync,
+    Usual,
+)
 from horovod.torch.compression import PowerSGD
 
 
@@ -300,7 +308,7 @@ class GradientTracker:
 
     def synchronize(
         self, engine: Engine, owner: TrackedOptimizer, step: int, is_exact: bool, extras: StepExtras
-    ) -> dict[int, StepExtras]:
+    ) -> ExtrasByRank:
         """Reduce what is still local, shadowing other ranks' passes until all have come this far."""
         gradient_sync, before, self._stepped_at = self._sync, self._stepped_at, time.perf_counter()
         for state in self._take_touched():  # a pass has raised, or has called step() from a hook

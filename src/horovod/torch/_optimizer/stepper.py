@@ -5,13 +5,13 @@ from __future__ import annotations
 import abc
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from horovod._core import Allreduce, Engine, ProcessSet, Reduction, Steps, engine_of, is_initialized, uncompiled
-from horovod.torch._gradients import ReduceOptions, StepExtras, tracker_of
+from horovod.torch._gradients import ExtrasByRank, ReduceOptions, StepExtras, tracker_of
 from horovod.torch._optimizer.arguments import parameters_of, refuse_dtensors
 from horovod.torch._optimizer.checks import OptimizerChecks
 from horovod.torch._optimizer.placeholders import drop_placeholders
@@ -86,7 +86,7 @@ class GradientStepper(Stepper):
         self._parameters: list[torch.Tensor] = []
         self._handovers = -1
         self._steps = 0
-        self.active_ranks: list[int] = []  # those that had not joined at the last reduction, by their place in the set
+        self.active_ranks: Sequence[int] = []  # those not in join() at the last reduction, by their place in the set
         self._counted_since: tuple[Engine, int] | None = None
         self._synchronized: str | None = None
 
@@ -181,35 +181,47 @@ class GradientStepper(Stepper):
             self._counted_since, self._steps = (engine, engine.joins), 0
         precision = precision_of(optimizer)
         with contextlib.nullcontext() if precision is None else precision.scaled_for_reduction(optimizer):
-            extras = self._tracker.synchronize(engine, self._tracked, self._steps, is_exact, _describe_loss(loss))
+            extras = self._tracker.synchronize(
+                engine, self._tracked, self._steps, is_exact, _describe_loss(engine, loss)
+            )
         self._tracked.passes = 0
-        self.active_ranks = list(extras)
-        return _reduce_loss(engine, Reduction(self.options.op), loss, list(extras.values()))
+        self.active_ranks = extras.ranks
+        return _reduce_loss(engine, Reduction(self.options.op), loss, extras)
 
 
 def _is_scalar(loss: Any) -> bool:
     return isinstance(loss, torch.Tensor) and loss.numel() == 1
 
 
-def _describe_loss(loss: Any) -> StepExtras:
+def _sends_loss_inline(engine: Engine) -> bool:
+    """In a large job the loss is reduced by itself, because requests that differ cost work for each rank."""
+    return engine.communicator.is_one_host or engine.communicator.control.payload_bytes >= torch.float64.itemsize
+
+
+def _describe_loss(engine: Engine, loss: Any) -> StepExtras:
     if _is_scalar(loss):
-        return StepExtras(float(loss.item())) if loss.is_cpu else StepExtras(has_loss_on_gpu=True)
-    return StepExtras(float(loss) if isinstance(loss, int | float) else None)
+        if not loss.is_cpu:
+            return StepExtras(has_loss_on_gpu=True)
+        loss = loss.item()
+    if not isinstance(loss, int | float):
+        return StepExtras()
+    return StepExtras(float(loss) if _sends_loss_inline(engine) else 0.0)
 
 
-def _reduce_loss(engine: Engine, reduction: Reduction, loss: Any, extras: list[StepExtras]) -> Any:
+def _reduce_loss(engine: Engine, reduction: Reduction, loss: Any, extras: ExtrasByRank) -> Any:
     """Reduce a closure's loss, so that a line search takes the same branches on every rank.
 
     A loss on a GPU is reduced there, so that the host does not wait for it.
     """
     is_number = _is_scalar(loss) or isinstance(loss, int | float)
     total: Any
-    if any(each.has_loss_on_gpu for each in extras):
-        device = loss.device if all(each.has_loss_on_gpu for each in extras) else "cpu"
+    is_inline = _sends_loss_inline(engine)
+    if any(each.has_loss_on_gpu or not (is_inline or each.loss is None) for each in extras.sent):
+        device = loss.device if all(each.has_loss_on_gpu for each in extras.sent) else "cpu"
         own = torch.as_tensor(loss if is_number else 0.0, dtype=torch.float64, device=device).detach().reshape(())
         (total,) = engine.run(Allreduce(engine.communicator, [own], "optimizer.loss", reduction, in_place=False))
     elif is_number:
-        total = sum(each.loss or 0.0 for each in extras) / reduction.divisor(len(engine.ranks))
+        total = sum(each.loss or 0.0 for each in extras.sent) * extras.copies / reduction.divisor(len(engine.ranks))
     if not is_number:
         return loss
     return torch.empty_like(loss).fill_(total) if _is_scalar(loss) else float(total)

@@ -53,7 +53,7 @@ class ShardedStepper(GradientStepper):
         def sharded_step(reduced_closure: Closure | None) -> Any:
             with torch.enable_grad():  # the closure must see every parameter, so it runs before the swap
                 loss = reduced_closure() if reduced_closure else None
-            self.shards.begin_step(self.active_ranks if self._tracker.engine() else [0])
+            self.shards.begin_step(list(self.active_ranks) if self._tracker.engine() else [0])
             with self._stepping_own_share(optimizer):
                 result = step(None)
             return loss if reduced_closure else result
