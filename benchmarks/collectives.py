@@ -15,6 +15,7 @@ from turns import job, take_turns, timed
 
 Collective = Callable[[torch.Tensor], "torch.Tensor | None"]
 BURST_PIECES = 256
+QUEUED_BYTES = 2**14
 
 
 def _into(scale: float, collective: Callable[[torch.Tensor, torch.Tensor], object]) -> Collective:
@@ -74,14 +75,17 @@ def measure(kind: str, nbytes: int, with_gloo: bool, budget_bytes: int) -> dict[
     if with_gloo and not torch.equal(ours(pattern.clone()), gloos(pattern.clone())):
         raise SystemExit(f"Roundel and Gloo differ in {kind} of {size_label(nbytes)}")
 
+    # A broadcast's root returns before its data has arrived, and so does any rank whose bytes are queued for a link.
+    can_return_early = kind == "broadcast" or (hvd.cross_size() > 1 and nbytes >= QUEUED_BYTES)
+
     def contender(collective: Collective) -> Callable[[], float]:
-        def run() -> None:
+        def until_all_are_done() -> None:
             collective(tensor)
-            hvd.barrier()  # a broadcast's root is done before its data has arrived
+            hvd.barrier()
 
         def once() -> float:
             tensor.copy_(pattern)
-            return 1e6 * timed(run if kind == "broadcast" else lambda: collective(tensor))
+            return 1e6 * timed(until_all_are_done if can_return_early else lambda: collective(tensor))
 
         return once
 

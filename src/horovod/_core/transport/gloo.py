@@ -1,4 +1,4 @@
-"""CPU tensors between hosts, through Gloo. In a small group, blocking collectives that only copy use `Direct`."""
+"""CPU tensors between hosts, through Gloo. In a small group, most blocking collectives use `Direct`."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from horovod import _torch_private
 from horovod._control.rpc import TICK_SECONDS
+from horovod._core.transport.arithmetic import HALF_TYPES, ReduceOp, combine
 from horovod._core.transport.base import Work, as_bytes
 from horovod._core.transport.direct import Direct
 from horovod._core.transport.rendezvous import Rendezvous
@@ -22,6 +23,7 @@ _CONNECT_TIMEOUT = datetime.timedelta(seconds=15)
 _TICK = datetime.timedelta(seconds=TICK_SECONDS)
 _UNUSED_TAG = 0x7EAD
 _SMALL_GROUP = 4  # Up to this size, each rank sends its part of an allgather to every other, and not round a ring.
+_MOST_BYTES_TO_SWAP = 2**20  # Above this the ring is as fast, and needs no second buffer.
 _FREE_PADDING_BYTES = 2**10  # Padding a part to this length costs less than a broadcast does.
 
 
@@ -79,6 +81,15 @@ class Gloo(TorchGroup):
                 ) from None
 
         return connect_interruptibly(connect, rendezvous.keep_waiting, is_daemon=False)
+
+    def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
+        # Two ranks that swap whole tensors send as many bytes as the ring does, in one hop. A sum then has the ring's
+        # bits too, except in half precision, which the ring divides first.
+        can_swap = self.size == 2 and op == ReduceOp.Sum and source.dtype not in HALF_TYPES
+        if self._direct and can_swap and source.nbytes <= _MOST_BYTES_TO_SWAP:
+            combine((source, self._direct.swap(source)), target, op, divisor)
+        else:
+            super().allreduce(source, target, op, divisor)
 
     def broadcast(self, data: torch.Tensor, root: int) -> None:
         # Among more ranks, Gloo's tree puts fewer bytes on the root's link.
