@@ -33,6 +33,18 @@ def test_hosts_are_told_apart_by_their_memory_and_a_long_sum_is_pipelined():
     assert torch.equal(hvd.broadcast(ramp + hvd.rank(), 2), ramp + 2)
 
 
+@on_ranks(SHM2)
+def test_a_pair_sums_and_swaps_lengths_around_the_size_of_its_slots():
+    me, slot = hvd.rank(), 2**17  # in floats
+    for length in [slots * slot + more for slots in (1, 2, 3, 4) for more in (-17, -1, 0, 1, 17)]:
+        ramp = torch.arange(length, dtype=torch.float32)
+        assert torch.equal(hvd.allreduce(ramp + 2 * me), ramp + 1)
+        assert torch.equal(hvd.allreduce_(ramp + 2 * me), ramp + 1)
+        parts = [[ramp[:3], ramp], [-torch.arange(2 * slot + 5.0), ramp[:7]]]  # by sender, and then by receiver
+        received, _ = hvd.alltoall(torch.cat(parts[me]), [len(each) for each in parts[me]])
+        assert torch.equal(received, torch.cat([row[me] for row in parts]))
+
+
 @on_ranks(GLOO2)
 def test_two_ranks_that_both_fill_their_sockets_go_on():
     rounds = communicator().control

@@ -141,9 +141,9 @@ class SharedMemory(ControlChannel, Transport):
         # The addresses of the caller's tensors recur, so their views are cached too. A large tensor's are not, because
         # many cached views would scatter small blocks over the heap and raise its peak.
         views = _cached_views if total <= _CACHE_VIEWS_UP_TO else _views
-        for first in range(0, total, self._slot):
-            chunk = min(self._slot, total - first)
-            lower = chunk // (2 * _CACHE_LINE) * _CACHE_LINE
+        for first in range(0, total, 2 * self._slot):
+            chunk = min(2 * self._slot, total - first)
+            lower = min(chunk, _round_up(chunk, 2 * _CACHE_LINE) // 2)  # the larger half, which still fits in a slot
             here, away, length = (first + lower, first, chunk - lower) if me else (first, first + lower, lower)
             memmove(lent, reading + away, chunk - length)
             cross()
@@ -205,11 +205,25 @@ class SharedMemory(ControlChannel, Transport):
         reading = [source.data_ptr() + start for start in offsets(outgoing)]
         writing = [target.data_ptr() + start for start in offsets(incoming)]
         memmove(writing[me], reading[me], outgoing[me])
+        if self.size == 2 and min(outgoing[1 - me], incoming[1 - me]) > self._slot:
+            self._swap(reading[1 - me], outgoing[1 - me], writing[1 - me], incoming[1 - me])
+            return
         for done in range(0, max(map(max, counts)) * item, lane):
             slots = self._addresses[self._send_lanes(reading, outgoing, done)]
             for peer in self._peers:
                 if done < incoming[peer]:
                     memmove(writing[peer] + done, slots[peer] + me * lane, min(lane, incoming[peer] - done))
+
+    def _swap(self, reading: int, outgoing: int, writing: int, incoming: int) -> None:
+        """Trade bytes between two ranks. As in _allreduce_by_halves(), a rank writes where it has just read."""
+        cross, slot = self._fence.cross, self._slot
+        own, other = self._addresses[self.rank][-1], self._addresses[1 - self.rank][-1]
+        for done in range(0, max(outgoing, incoming), slot):
+            memmove(own, reading + done, max(0, min(slot, outgoing - done)))
+            cross()
+            memmove(writing + done, other, max(0, min(slot, incoming - done)))
+            own, other = other, own
+        cross()  # The next collective may write to the slot that the peer is still reading.
 
     def reducescatter(
         self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int], op: ReduceOp, divisor: float = 1
