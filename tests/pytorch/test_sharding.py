@@ -12,6 +12,7 @@ from torch import nn, optim
 
 import horovod.torch as hvd
 from horovod.torch import amp
+from horovod.torch._sharding import blocks
 from horovod.torch._sharding.assignment import Tensor, assign
 from horovod.torch._sharding.commits import partners
 from ranks import GLOO2, HOSTS3, SHM2, SHM3, on_ranks
@@ -108,6 +109,35 @@ def test_variants_of_the_loop(variant):
         return model.state_dict(), seen
 
     assert_same_bits(train)
+
+
+@on_ranks(SHM2)
+@pytest.mark.parametrize("kind", [*blocks._KINDS, optim.SGD], ids=lambda kind: kind.__name__)
+def test_large_tensors_are_stepped_in_blocks_and_swapped(kind):
+    """One weight is split between the ranks, one is in bfloat16, and one is contiguous on one rank only."""
+    forms = [(1501, 701, torch.float32), (523, 521, torch.bfloat16), (301, 299, torch.float32), (3, 5, torch.float64)]
+    threads, used_blocks = torch.get_num_threads(), []
+
+    def train(wrap):
+        weights = [torch.randn(height, width, dtype=dtype) for height, width, dtype in forms]
+        weights[2] = weights[2].T.contiguous().T if hvd.rank() else weights[2]
+        model = nn.ParameterList(weights)
+        optimizer = wrap(kind(model.parameters(), 0.01), model)
+        for step in range(3):
+            optimizer.zero_grad()
+            sum((each * torch.randn(each.shape)).sum() for each in model).mul(step + hvd.rank() + 1).backward()
+            with torch.autograd.profiler.profile(record_shapes=True) as profile:
+                optimizer.step()
+        used_blocks.append(any([blocks._BLOCK] in event.input_shapes for event in profile.function_events))
+        assert optimizer.state.keys() <= set(model)
+        return model.state_dict(), consolidated(optimizer)
+
+    torch.set_num_threads(1)
+    try:
+        assert_same_bits(train)
+    finally:
+        torch.set_num_threads(threads)
+    assert used_blocks == [False, kind is not optim.SGD]
 
 
 @on_ranks(SHM3)

@@ -7,7 +7,11 @@ from typing import Any
 
 import torch
 
-from horovod._core import Communicator, Operation, broadcast_all, order_for
+from horovod._control.health import SHARED_MEMORY
+from horovod._core import FUSE_BELOW, Communicator, Operation, broadcast_all, is_plain_memory, order_for
+from horovod.torch._sharding.pieces import CPU
+
+Parts = Sequence[tuple[int, list[torch.Tensor]]]  # each has an owner and its tensors, which are all on one device
 
 
 class ShardCollective(Operation):
@@ -32,8 +36,7 @@ class WeightBroadcast(Operation):
     kind = "sharded weights"
     name = 0
 
-    def __init__(self, parts: Sequence[tuple[int, list[torch.Tensor]]], digest: int) -> None:
-        """`parts` has an owner and its tensors, which are all on one device."""
+    def __init__(self, parts: Parts, digest: int) -> None:
         self._parts, self.spec = parts, digest
         self.order = order_for(tensors[0] for _, tensors in parts)
 
@@ -44,6 +47,8 @@ class WeightBroadcast(Operation):
             forms = communicator.share(forms)[min(details)]
             if communicator.rank not in details:
                 parts = [(owner, [_spare(*form) for form in each]) for owner, each in forms]
+        if communicator.size == 2 and communicator.path == SHARED_MEMORY:
+            parts = _swap_large(communicator, parts)
         for owner, tensors in parts:
             broadcast_all(communicator, tensors, owner)
 
@@ -53,6 +58,39 @@ class WeightBroadcast(Operation):
     @classmethod
     def facts(cls, spec: Any) -> dict[str, str]:
         return {"the digest of which parameters are trained": str(spec)}
+
+
+def _swap_large(communicator: Communicator, parts: Parts) -> Parts:
+    """Have both ranks of a pair send their large CPU tensors at the same time, and return the other tensors.
+
+    Between cores that share no cache, this is several times as fast as one broadcast after the other.
+    """
+    me, transport = communicator.rank, communicator.transport(CPU)
+    unsent: tuple[list[torch.Tensor], ...] = [], []  # for each owner, runs of bytes
+    rest, copies = [], []
+    for owner, tensors in parts:
+        rest.append((owner, [each for each in tensors if not _is_large(each)]))
+        for tensor in filter(_is_large, tensors):
+            plain = tensor if is_plain_memory(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+            unsent[owner].append(plain.view(-1).view(torch.uint8))
+            if plain is not tensor and owner != me:
+                copies.append((tensor, plain))
+    while all(unsent):
+        length = min(len(runs[-1]) for runs in unsent)
+        pair = [runs.pop() for runs in unsent]
+        transport.alltoall(pair[me][:length], pair[1 - me][:length], [[0, length], [length, 0]])
+        for runs, run in zip(unsent, pair, strict=True):
+            if len(run) > length:
+                runs.append(run[length:])
+    for owner, runs in enumerate(unsent):
+        broadcast_all(communicator, runs, owner)
+    for tensor, plain in copies:
+        tensor.copy_(plain)
+    return rest
+
+
+def _is_large(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.nbytes >= FUSE_BELOW
 
 
 def _spare(dtype: str, device: str, numel: int) -> torch.Tensor:

@@ -22,6 +22,7 @@ from horovod._torch_private import run_post_hook_first
 from horovod.torch._gradients import ReduceOptions
 from horovod.torch._optimizer import Closure, GradientStepper, Step, parameters_of
 from horovod.torch._sharding.assignment import Rows
+from horovod.torch._sharding.blocks import in_blocks
 from horovod.torch._sharding.operations import WeightBroadcast
 from horovod.torch._sharding.state import ShardedState, all_rows, digest_of
 
@@ -75,6 +76,7 @@ class ShardedStepper(GradientStepper):
                 swap.enter_context(
                     _own_rows_only(optimizer, {each: self.shards.held[stepped[each]] for each in stepped})
                 )
+                swap.enter_context(in_blocks(optimizer))
 
         def after(*_: Any) -> None:
             nonlocal depth
