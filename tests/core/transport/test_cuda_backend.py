@@ -18,6 +18,7 @@ from horovod._core.runtime.process_sets import engine_of
 from horovod._core.transport.cuda import nccl, nccl_settings
 from horovod._core.transport.cuda.backend import CudaBackend, reason_to_stage
 from horovod._core.transport.cuda.launch_order import LaunchTurn
+from horovod._core.transport.devices import DeviceContext
 from horovod._core.transport.fusion import Fuser
 from horovod._core.transport.gloo import Gloo
 from horovod._core.transport.single_rank import SingleRank
@@ -96,7 +97,7 @@ def test_the_reason_to_go_through_the_cpu(gpus, choice, reason):
 
 def test_a_capture_before_any_warm_up_is_refused():
     with pytest.raises(RuntimeError, match=r"CUDA graph.*warm-up"):
-        CudaBackend(None, SingleRank(), lambda value: [value], "nccl", is_elastic=False).check_capture()
+        CudaBackend(DeviceContext(None, SingleRank(), lambda value: [value], "nccl", is_elastic=False)).check_capture()
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import torch
 from horovod._control import allow_more_open_files, name_ranks
 from horovod._control.health import GLOO_ON_ONE_HOST, LINK, SHARED_MEMORY
 from horovod._core.transport.base import ControlChannel, Transport
-from horovod._core.transport.devices import Devices
+from horovod._core.transport.devices import DeviceContext, Devices
 from horovod._core.transport.fusion import Fuser
 from horovod._core.transport.gloo import Gloo
 from horovod._core.transport.hierarchical import Hierarchical
@@ -51,7 +51,7 @@ class Communicator:
         self.is_one_host = self.control is self._cpu
         self.fuser = Fuser()
         self.inline = InlineTransport(self.rank, self.size, self.control.payload_bytes)
-        self.devices = Devices(rendezvous, self._cpu, self.share, choice, is_elastic)
+        self.devices = Devices(DeviceContext(rendezvous, self._cpu, self.share, choice, is_elastic))
         # ROUNDEL_TRANSPORT=nccl makes even one rank reduce its gradients, which shows what that costs.
         self.is_alone = self.size == 1 and choice != "nccl"
         if rendezvous is not None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,20 +28,21 @@ class Launch:
     finished: Any = None  # an event recorded after the operation's own kernels, once all are queued
 
 
+class DeviceContext(NamedTuple):
+    """What a device's backend needs of its process set."""
+
+    rendezvous: Rendezvous | None
+    cpu: Transport
+    share: Callable[[Any], list[Any]]  # gathers a plain value from every rank
+    choice: str  # the value of ROUNDEL_TRANSPORT
+    is_elastic: bool
+
+
 class DeviceBackend(abc.ABC):
     """One process set's transport for one type of device. It must not touch the device before transport() is called."""
 
-    def __init__(
-        self,
-        rendezvous: Rendezvous | None,
-        cpu: Transport,
-        share: Callable[[Any], list[Any]],
-        choice: str,
-        is_elastic: bool,
-    ) -> None:
-        """`share` gathers a plain value from every rank, and `choice` is the value of ROUNDEL_TRANSPORT."""
-        self._rendezvous, self._cpu, self._share = rendezvous, cpu, share
-        self._choice, self._is_elastic = choice, is_elastic
+    def __init__(self, context: DeviceContext) -> None:
+        self._rendezvous, self._cpu, self._share, self._choice, self._is_elastic = context
 
     @classmethod  # noqa: B027
     def prepare(cls, address: str | None, rank: int, local_size: int, choice: str) -> None:
@@ -103,15 +104,8 @@ def prepare_devices(address: str | None, rank: int, local_size: int, choice: str
 class Devices:
     """One process set's backends, one for each registered type. Its methods apply DeviceBackend's to all of them."""
 
-    def __init__(
-        self,
-        rendezvous: Rendezvous | None,
-        cpu: Transport,
-        share: Callable[[Any], list[Any]],
-        choice: str,
-        is_elastic: bool,
-    ) -> None:
-        self._by_type = {name: each(rendezvous, cpu, share, choice, is_elastic) for name, each in _registry.items()}
+    def __init__(self, context: DeviceContext) -> None:
+        self._by_type = {name: backend(context) for name, backend in _registry.items()}
         self._backends = self._by_type.values()
         self.orders_launches = False  # is set once the job has more than one process set
         self.running = ""  # the description of the operation that is running

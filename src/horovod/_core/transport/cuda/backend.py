@@ -17,8 +17,7 @@ from horovod._core.transport.base import Transport
 from horovod._core.transport.cuda import driver, nccl, nccl_settings
 from horovod._core.transport.cuda.launch_order import LaunchTurn
 from horovod._core.transport.cuda.staged import Staged
-from horovod._core.transport.devices import DeviceBackend, Launch
-from horovod._core.transport.rendezvous import Rendezvous
+from horovod._core.transport.devices import DeviceBackend, DeviceContext, Launch
 from horovod._errors import ArgumentError
 
 _log = logging.getLogger(__name__)
@@ -49,16 +48,10 @@ def reason_to_stage(gpus: list[str | None], ranks: list[int], choice: str) -> st
 class CudaBackend(DeviceBackend):
     """Connects at the first operation on CUDA tensors. Without NCCL, it copies tensors to the CPU's transport."""
 
-    def __init__(
-        self,
-        rendezvous: Rendezvous | None,
-        cpu: Transport,
-        share: Callable[[Any], list[Any]],
-        choice: str,
-        is_elastic: bool,
-    ) -> None:
-        super().__init__(rendezvous, cpu, share, choice, is_elastic)
-        self._turn = LaunchTurn(cpu.rank, share, rendezvous.keep_waiting if rendezvous else lambda: None)
+    def __init__(self, context: DeviceContext) -> None:
+        super().__init__(context)
+        keep_waiting = context.rendezvous.keep_waiting if context.rendezvous else lambda: None
+        self._turn = LaunchTurn(context.cpu.rank, context.share, keep_waiting)
         self._transport_device: torch.device | None = None  # NCCL's device, or the CPU
         self._nccl: nccl.Nccl | None = None
         self._launches: collections.deque[Launch] = collections.deque()  # those not yet seen to finish
