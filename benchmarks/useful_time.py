@@ -5,10 +5,8 @@ lost worker until its replacement is ready. Under torchrun all ranks start again
 """
 
 import argparse
-import itertools
 import os
 import signal
-import statistics
 import time
 from pathlib import Path
 
@@ -48,9 +46,12 @@ class Training:
 
     def report(self, name: str) -> None:
         rows = [tuple(map(float, line.split())) for line in (self.folder / "log").read_text().splitlines()]
-        early = [row for row in rows if row[0] < KILL_SECONDS / 2]
-        rate = statistics.median((b[1] - a[1]) / (b[0] - a[0]) for a, b in itertools.pairwise(early))
-        publish({"useful time (%)": {name: 100 * (rows[-1][1] - rows[0][1]) / rate / (rows[-1][0] - rows[0][0])}})
+        undisturbed = [row for row in rows if row[0] < KILL_SECONDS / 2]
+        publish({"useful time (%)": {name: 100 * batches_per_second(rows) / batches_per_second(undisturbed)}})
+
+
+def batches_per_second(rows: list[tuple[float, ...]]) -> float:
+    return (rows[-1][1] - rows[0][1]) / (rows[-1][0] - rows[0][0])
 
 
 def with_roundel(training: Training, name: str) -> None:
