@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -15,7 +16,23 @@ import horovod.torch as hvd
 SAMPLES, BATCH = 48, 2
 
 
-def main(epochs=2, width=8, sharded=False, pause=0.0, stop_at=None, how="SIGKILL", who=None, commit_every=1, ballast=0):
+class Augmented:
+    def __getitem__(self, row):
+        return row, (torch.rand(4) + random.random() + np.random.rand()).float()
+
+
+def main(
+    epochs=2,
+    width=8,
+    sharded=False,
+    pause=0.0,
+    stop_at=None,
+    how="SIGKILL",
+    who=None,
+    commit_every=1,
+    ballast=0,
+    loaders=0,
+):
     hvd.init()
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, width), nn.Dropout(0.3), nn.Linear(width, 1))
@@ -27,9 +44,10 @@ def main(epochs=2, width=8, sharded=False, pause=0.0, stop_at=None, how="SIGKILL
     counter = hvd.DistributedOptimizer(torch.optim.SGD([model.tally], 1.0), model.named_parameters(), op=hvd.Sum)
     schedule = torch.optim.lr_scheduler.MultiStepLR(adam, [5, 15], 0.5)
     sampler = hvd.elastic.ElasticSampler(range(SAMPLES))
-    loader = torch.utils.data.DataLoader(range(SAMPLES), BATCH, sampler=sampler)
+    loader = torch.utils.data.DataLoader(Augmented(), BATCH, sampler=sampler, num_workers=loaders)
     torch.manual_seed(hvd.rank())
     random.seed(hvd.rank())
+    np.random.seed(hvd.rank())
     noise = torch.Generator().manual_seed(hvd.rank())
     parts = {"counter": counter, "schedule": schedule, "sampler": sampler, "noise": hvd.elastic.PerRank(noise)}
     state = hvd.elastic.TorchState(model, adam, **parts, epoch=0, step=0, padding=0)
@@ -39,9 +57,9 @@ def main(epochs=2, width=8, sharded=False, pause=0.0, stop_at=None, how="SIGKILL
         print(f"starts at step {state.step} on {hvd.size()} ranks", flush=True)
         while state.epoch < epochs:
             sampler.set_epoch(state.epoch)
-            for number, rows in enumerate(loader):
+            for number, (rows, jitter) in enumerate(loader):
                 model.zero_grad()
-                batch = inputs[rows] + random.random() * torch.randn(4, generator=noise)
+                batch = inputs[rows] + jitter + random.random() * torch.randn(4, generator=noise)
                 (model[2](model[1](model[0](batch))).square().mean() - model.tally[rows].sum()).backward()
                 for stepped in (adam, counter, schedule):
                     stepped.step()

@@ -91,6 +91,13 @@ def test_a_job_resumed_after_sigterm_has_the_bits_of_one_that_never_stopped(tmp_
     audit_samples(tmp_path)
 
 
+def test_random_numbers_in_loader_processes_repeat_after_a_resume(tmp_path, tmp_path_factory):
+    run(unbroken := tmp_path_factory.mktemp("loaders"), loaders=2)
+    run(tmp_path, how="SIGTERM", stop_at=4, loaders=2, fails=True)
+    assert first_step(run(tmp_path, loaders=2)) == 5
+    torch.testing.assert_close(result_of(tmp_path)["model"], result_of(unbroken)["model"], rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("before", "after"), [(True, False), (False, True)], ids=["sharded first", "sharded second"])
 def test_another_number_of_ranks_and_another_sharding(tmp_path, before, after):
     run(tmp_path, 3, how="SIGTERM", stop_at=3, sharded=before, width=2**14, fails=True)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import horovod.torch as hvd
-from ranks import SHM2, SHM3, on_ranks
+from ranks import SHM2, SHM3, on_ranks, run_script
 
 
 class Reader:
@@ -47,6 +47,36 @@ def test_per_rank_values_are_restored_and_never_synced():
     state.restore()
     assert (reader.position, rows, draws()) == (seed, [seed], first)
     assert all(ours != theirs for ours, theirs in zip(*hvd.allgather_object(first), strict=True))
+
+
+@pytest.mark.parametrize("behind", [0, 1])
+def test_per_rank_values_go_back_to_the_commit_that_rank_0_has(tmp_path, behind):
+    script = f"""
+        import random
+        hvd.init()
+        faults = [hvd.HorovodInternalError("a loss")] * (hvd.rank() == {behind})
+
+        class Interrupted(hvd.elastic.TorchState):
+            def save(self):
+                if self.step == 3 and faults:
+                    raise faults.pop()
+                super().save()
+
+        @hvd.elastic.run
+        def train(state):
+            print("starts at", state.step)
+            while state.step < 5:
+                state.step += 1
+                state.drawn.append(state.noise.random())
+                state.commit()
+
+        state = Interrupted(step=0, drawn=hvd.elastic.PerRank([]), noise=hvd.elastic.PerRank(random.Random(hvd.rank())))
+        train(state)
+        noise = random.Random(hvd.rank())
+        assert state.drawn == [noise.random() for _ in range(5)], state.drawn
+    """
+    code, output = run_script(tmp_path, script, flags=["--min-np", "2", "-H", "localhost:2"])
+    assert code == 0 and output.count(f"starts at {2 + behind}") == 2, output
 
 
 @on_ranks(SHM2)

@@ -45,3 +45,30 @@ def repeat_restore_of_random_state() -> None:
     if _restored is not None:
         restore_random_state(_restored)
     _restored = None
+
+
+class SeededIndex(int):
+    """The index of a sample, which seeds the global generators of a DataLoader's worker process as it arrives there.
+
+    Such a worker starts afresh when a job resumes, so its random numbers must depend on the batch alone, and not on the
+    batches before it. It unpickles a batch's indices just before it loads them, and gets plain ints.
+    """
+
+    seed: int
+
+    def __new__(cls, index: int, seed: int) -> SeededIndex:
+        self = super().__new__(cls, index)
+        self.seed = seed
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_loader_process, (int(self), self.seed)
+
+
+def _seed_loader_process(index: int, seed: int) -> int:
+    if torch.utils.data.get_worker_info() is not None:
+        random.seed(seed)
+        torch.default_generator.manual_seed(seed % 2**64)
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed([seed % 2**32])  # With an int, NumPy would repeat PyTorch's bits.
+    return index

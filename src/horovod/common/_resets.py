@@ -62,6 +62,8 @@ def train_with_resets(train: Callable[[], Any], state: State, reset: Callable[[]
                     state.save()  # check_host_updates() does not save, and the sync may still fail.
                 else:
                     _roll_back(state, loss, has_roots_state)
+            state._align_own_values(has_rolled_back=loss is not None)
+            if is_reset:
                 reset()
                 with elastic.resetting():
                     state.on_reset()

@@ -15,6 +15,7 @@ from horovod._core import Steps, commit_tracker, elastic, session
 from horovod._errors import ArgumentError, HostsUpdatedInterrupt
 from horovod.common._comparison import visibly_differ
 from horovod.common._elastic_data import PerRank
+from horovod.common._own_commits import OwnCommits
 from horovod.common._resets import train_with_resets
 
 __all__ = ["ObjectState", "PerRank", "State", "run_fn"]
@@ -151,6 +152,9 @@ class State:
     def _prepare_reset(self) -> None:
         """A collective before workers come or go, for the same."""
 
+    def _align_own_values(self, has_rolled_back: bool) -> None:
+        """A collective at the start of each generation, which takes PerRank values to the commit that rank 0 has."""
+
     def _sync_and_save(self) -> None:
         if self._checkpointer is None:
             self._sync_and_compare()
@@ -209,6 +213,7 @@ class ObjectState(State):
         self._refuse_taken_names(kwargs)
         self._per_rank = [name for name, value in kwargs.items() if isinstance(value, PerRank)]
         kwargs |= {name: kwargs[name].value for name in self._per_rank}
+        self._own_commits = OwnCommits()
         self._saved_state = self._copy(kwargs)
         self._assign(kwargs)
         self._containers = {name: value for name, value in kwargs.items() if isinstance(value, list | dict | set)}
@@ -272,6 +277,24 @@ class ObjectState(State):
 
     def _names_kept_by_rank(self) -> list[str]:
         return self._per_rank
+
+    def _own_values(self) -> dict[str, Any]:
+        return self._copy({name: getattr(self, name) for name in self._per_rank})
+
+    def _load_own_values(self, values: dict[str, Any]) -> None:
+        self._write(self._copy({name: values[name] for name in self._per_rank}))
+
+    def _prepare_commit(self) -> None:
+        if self._names_kept_by_rank():
+            self._own_commits.prepare(self._own_values())
+
+    def _save_as_commit(self) -> None:
+        super()._save_as_commit()
+        self._own_commits.note_save()
+
+    def _align_own_values(self, has_rolled_back: bool) -> None:
+        if self._names_kept_by_rank() and (values := self._own_commits.at_roots_commit(has_rolled_back)):
+            self._load_own_values(values)
 
     def _values_to_compare(self) -> dict[str, Any]:
         return self._copy(self._shared_values())

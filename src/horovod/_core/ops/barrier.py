@@ -73,7 +73,7 @@ class HostUpdateCheck(Operation):
 
 
 class CommitVote(Operation):
-    """The exchange before each commit of a job with checkpoints. It gives the votes of the ranks not in join()."""
+    """An exchange before a commit, which gives the votes of the ranks that are not in join()."""
 
     kind = "state.commit"
 

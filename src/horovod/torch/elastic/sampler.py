@@ -9,8 +9,8 @@ from typing import Any
 
 import torch.utils.data
 
-from horovod._checkpoints import repeat_restore_of_random_state
-from horovod._core import rank, size
+from horovod._checkpoints import SeededIndex, repeat_restore_of_random_state
+from horovod._core import is_initialized, rank, session, size
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 
@@ -90,10 +90,16 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         self._is_resuming = False
-        return self._lazily(self._samples_at(self._share()), is_mid_epoch=self._start > 0)
+        positions = self._share()
+        samples: Iterable[int] = self._samples_at(positions)
+        if is_initialized() and session.current().settings.checkpoint_dir is not None:
+            epoch = self.seed, self.epoch
+            seeds = (hash((torch.initial_seed(), *epoch, position)) for position in positions)
+            samples = map(SeededIndex, samples, seeds)
+        return self._lazily(samples, is_mid_epoch=self._start > 0)
 
     @staticmethod
-    def _lazily(samples: list[int], is_mid_epoch: bool) -> Iterator[int]:
+    def _lazily(samples: Iterable[int], is_mid_epoch: bool) -> Iterator[int]:
         """A DataLoader asks for the first sample only after it has drawn its seed."""
         if is_mid_epoch:
             repeat_restore_of_random_state()

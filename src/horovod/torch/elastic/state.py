@@ -94,9 +94,19 @@ class TorchState(ObjectState):
             _exports.load_value(handler, values[name], is_own_only)
         super()._import(values, is_own_only)
 
+    def _own_handlers(self) -> dict[str, _handlers.PerRankHandler]:
+        return {name: each for name, each in self._handlers.items() if isinstance(each, _handlers.PerRankHandler)}
+
     def _names_kept_by_rank(self) -> list[str]:
-        handled = [name for name, each in self._handlers.items() if isinstance(each, _handlers.PerRankHandler)]
-        return super()._names_kept_by_rank() + handled
+        return [*super()._names_kept_by_rank(), *self._own_handlers()]
+
+    def _own_values(self) -> dict[str, Any]:
+        return super()._own_values() | {name: snapshot(each._read()) for name, each in self._own_handlers().items()}
+
+    def _load_own_values(self, values: dict[str, Any]) -> None:
+        super()._load_own_values(values)
+        for name, handler in self._own_handlers().items():
+            _exports.load_value(handler, values[name])
 
     def _values_to_compare(self) -> dict[str, Any]:
         kinds = _handlers.StateDictHandler, SamplerStateHandler, _handlers.ScalerHandler
@@ -112,6 +122,7 @@ class TorchState(ObjectState):
     def _prepare_commit(self) -> None:
         for shards in _handlers.sharded_states(self._handlers.values()):
             shards.replicate()
+        super()._prepare_commit()
 
     def _prepare_reset(self) -> None:
         """Any number of workers may be about to leave, and the state may be newer than the last commit."""
