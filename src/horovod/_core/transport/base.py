@@ -43,7 +43,7 @@ class ControlChannel(abc.ABC):
     """Carries the messages of a negotiation cycle. Only one thread at a time may listen or exchange."""
 
     payload_bytes = 0  # the size of the largest tensor that should be sent inside a message
-    large_payload_bytes = 0  # a higher limit for broadcast and alltoall, or 0 if they have the same
+    large_payload_bytes = 0  # a limit of their own for broadcast and alltoall, or 0 if they have the same
 
     @abc.abstractmethod
     def exchange(self, message: bytes, may_listen: bool = False) -> Sequence[bytes]:

@@ -53,7 +53,8 @@ def connect_tree(rendezvous: Rendezvous, hosts: list[list[int]], local: ControlC
     channel.payload_bytes = _payload_bytes(rendezvous.size)
     # Through a transport, broadcast and alltoall need only one more hop, so the cycle before it would be half their
     # time. Between two small hosts, their payloads put few more bytes on the link than the transport would.
-    channel.large_payload_bytes = 2**16 if len(hosts) == 2 and rendezvous.size <= 4 else 0
+    # Above this size, signing and copying a payload costs more than the hop that it saves.
+    channel.large_payload_bytes = 2**15 if len(hosts) == 2 and rendezvous.size <= 4 else 0
     return channel
 
 
