@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import operator
 import sys
 import traceback
@@ -148,3 +149,72 @@ def foreach_non_finite(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Return a boolean scalar for each device and dtype, which is true if a dense tensor there has an inf or a NaN."""
     groups = grouped_for_foreach([each for each in tensors if each.numel()])
     return [~torch.stack(torch._foreach_norm(group, torch.inf)).isfinite().all() for (group,) in groups]
+
+
+# The rest serves the torch.distributed back end.
+
+_c10d: Any = torch._C._distributed_c10d
+PREMUL_SUM = int(_c10d.ReduceOp.RedOpType.PREMUL_SUM)
+
+
+def factor_of(op: Any) -> float:
+    """The factor of a PREMUL_SUM, which is a number or a tensor of one element."""
+    return float(op.__getstate__()[1])
+
+
+def unwrap_collective_result(tensor: Any) -> Any:
+    """A functional collective returns a wrapper, which holds no memory of its own and waits when it is first used."""
+    return tensor.trigger_wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
+def is_in_blocking_send_or_recv(depth: int) -> bool:
+    """Whether dist.send() or dist.recv() made the call that is `depth` frames up. They pass no option that says so."""
+    frame = sys._getframe(depth).f_back
+    return (
+        frame is not None
+        and frame.f_code.co_name in ("send", "recv")
+        and frame.f_code.co_filename == dist.distributed_c10d.__file__
+    )
+
+
+class WorkAliases:
+    """The private names under which PyTorch calls a Work's methods."""
+
+    def _source_rank(self: Any) -> int:
+        return self.source_rank()
+
+
+class BackendAliases:
+    """The private names under which PyTorch calls a process group's methods."""
+
+    def _allgather_base(self: Any, *arguments: Any) -> Any:
+        return self.all_gather_single(*arguments)
+
+    def _reduce_scatter_base(self: Any, *arguments: Any) -> Any:
+        return self.reduce_scatter_single(*arguments)
+
+    def _start_coalescing(self: Any, *arguments: Any) -> None:
+        self.start_coalescing(*arguments)
+
+    def _end_coalescing(self: Any, *arguments: Any) -> Any:
+        return self.end_coalescing(*arguments)
+
+
+PythonProcessGroup: Any = dist.ProcessGroup
+
+
+@functools.cache
+def _python_backend(methods: type) -> Any:
+    # These properties ask the subclass, and so call themselves without end unless it has an answer.
+    abilities = {name: False for name in dir(_c10d.Backend) if name.startswith("supports_")}
+    return type(_c10d.Backend)("Backend", (methods, _c10d.Backend), abilities)
+
+
+def add_python_backend(group: Any, methods: type, devices: Sequence[str]) -> Any:
+    """Give a process group one back end with these methods for all devices, and return it."""
+    backend = _python_backend(methods)(group.rank(), group.size())
+    kind = dist.ProcessGroup.BackendType.CUSTOM
+    for device in devices:
+        group._register_backend(torch.device(device), kind, backend)
+    group._set_default_backend(kind)
+    return backend

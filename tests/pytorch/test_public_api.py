@@ -49,6 +49,10 @@ MPI_OPS = {
     "grouped_reducescatter_async": f"tensors, name=None, op=Average, {SET}, {SCALES}",
     "poll synchronize": "handle",
     "barrier": SET,
+    "send send_async": f"tensor, dst, tag=0, {SET}",
+    "recv recv_async": f"tensor, src=None, tag=0, {SET}",
+    "gather scatter": f"tensor, root_rank, name=None, {SET}",
+    "reduce": f"tensor, root_rank, name=None, op=Average, {SET}",
     "join": "device=-1",
     "Average Sum Adasum Min Max Product global_process_set HorovodInternalError": None,
 }
@@ -70,7 +74,10 @@ TORCH_STATE = {"TorchState": "model=None, optimizer=None, kwargs"}
 SAMPLER = {"ElasticSampler": "dataset, shuffle=True, seed=0"}
 # For each module: names, and their signature or None where it is not pinned here.
 SURFACE = {
-    "horovod.torch": MPI_OPS | FUNCTIONS | OPTIMIZER | {"Compression SyncBatchNorm amp elastic": None},
+    "horovod.torch": MPI_OPS
+    | FUNCTIONS
+    | OPTIMIZER
+    | {"Compression SyncBatchNorm amp elastic": None, "init_process_group": ""},
     "horovod.torch.elastic": {"ElasticStream": "rows_from, batch_size"}
     | STATES
     | TORCH_STATE

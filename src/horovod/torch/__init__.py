@@ -1,7 +1,8 @@
 """Horovod's PyTorch API: `import horovod.torch as hvd`."""
 
 from horovod._core.exports import *  # noqa: F403 (mypy does not follow these through mpi_ops)
-from horovod.torch import amp, elastic, mpi_ops
+from horovod.torch import _backend, amp, elastic, mpi_ops
+from horovod.torch._backend import init_process_group
 from horovod.torch.compression import Compression
 from horovod.torch.functions import allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from horovod.torch.mpi_ops import *  # noqa: F403
@@ -18,5 +19,8 @@ __all__ = [
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "elastic",
+    "init_process_group",
 ]
 __all__ += mpi_ops.__all__
+
+_backend.register()

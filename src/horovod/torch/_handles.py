@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from horovod._core import Engine, Operation
+from horovod._core import Engine, Operation, PointToPoint
 from horovod._errors import ArgumentError
 
 FIRST = operator.itemgetter(0)
@@ -17,7 +17,7 @@ FIRST = operator.itemgetter(0)
 class Handle:
     """An operation in flight. Pass it to poll() or synchronize()."""
 
-    _engine: Engine
+    _engine: Engine | PointToPoint
     _operation: Operation
     _finish: Callable[[Any], Any]
 

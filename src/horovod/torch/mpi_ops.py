@@ -35,6 +35,8 @@ from horovod.torch._collectives import (
     reducescatter_async,
 )
 from horovod.torch._handles import poll, synchronize
+from horovod.torch._point_to_point import recv, recv_async, send, send_async
+from horovod.torch._rooted import gather, reduce, scatter
 
 __all__ = [
     "HorovodInternalError",
@@ -51,6 +53,7 @@ __all__ = [
     "broadcast_",
     "broadcast_async",
     "broadcast_async_",
+    "gather",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",
@@ -61,8 +64,14 @@ __all__ = [
     "grouped_reducescatter_async",
     "join",
     "poll",
+    "recv",
+    "recv_async",
+    "reduce",
     "reducescatter",
     "reducescatter_async",
+    "scatter",
+    "send",
+    "send_async",
     "sparse_allreduce_async",
     "synchronize",
 ]

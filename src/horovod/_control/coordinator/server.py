@@ -105,6 +105,15 @@ class Coordinator:
         """Return how many workers are connected."""
         return self._loop.call_and_wait(lambda: len(set(self._workers.values()) - {None}))
 
+    def has_active_workers(self) -> bool:
+        """Whether any connected worker has yet to shut down or fail."""
+
+        def look() -> bool:
+            workers = (worker for worker in self._workers.values() if worker is not None)
+            return not all(self._monitor.state_of(worker).is_gone for worker in workers)
+
+        return self._loop.call_and_wait(look)
+
     def also_listen_at(self, host: str) -> int:
         """Open another port, at this address, and return its number."""
 
@@ -214,6 +223,8 @@ class Coordinator:
             self._store.gather(message["key"], message["workers"], worker, message["value"], reply)
         elif kind == "arrived":
             reply({"value": self._store.arrived_at(message["key"])})
+        elif kind == "leave_scope":
+            self._store.leave_scope(message["scope"], worker, message["cause"])
         elif kind == "post":
             self._store.post(message["key"], message["value"])
         elif kind == "read":

@@ -16,12 +16,14 @@ class _Gather:
 class Store:
     """Posted values and gathers, by key.
 
-    A value stays. A gather is forgotten once complete, so its key can be reused.
+    A value stays. A gather is forgotten once complete, so its key can be reused. The part of a key before a "#" is
+    its scope, which a worker may leave.
     """
 
     def __init__(self) -> None:
         self._gathers: dict[str, _Gather] = {}
         self._gone: dict[int, str] = {}
+        self._left: dict[str, dict[int, str]] = {}  # by scope, like `_gone`
         self._values: dict[str, Any] = {}
         self._readers: dict[str, list[Reply]] = {}
 
@@ -55,9 +57,15 @@ class Store:
         for key in list(self._gathers):
             self._fail_if_member_gone(key)
 
+    def leave_scope(self, scope: str, worker: int, cause: str) -> None:
+        self._left.setdefault(scope, {})[worker] = cause
+        for key in list(self._gathers):
+            self._fail_if_member_gone(key)
+
     def _fail_if_member_gone(self, key: str) -> None:
         gather = self._gathers[key]
-        if causes := [cause for worker, cause in self._gone.items() if worker in gather.workers]:
+        absent = self._left.get(key.partition("#")[0], {}) | self._gone
+        if causes := [cause for worker, cause in absent.items() if worker in gather.workers]:
             del self._gathers[key]
             for _, answer in gather.arrived.values():
                 answer({"error": causes[0]})

@@ -17,6 +17,7 @@ from horovod._control.health.generation import DEADLOCK, LOST, STALL, StallLimit
 from horovod._control.health.link_check import CHECK_SECONDS, DIAL_SECONDS
 from horovod._control.health.monitor import REVIEW_SECONDS, Monitor
 from horovod._control.health.status import (
+    ANY_RANK,
     CONNECTING,
     EVERY_KEY,
     GLOO_ON_ONE_HOST,
@@ -24,7 +25,9 @@ from horovod._control.health.status import (
     LINK,
     NEXT_GENERATION,
     OWN_GPU,
+    POINT_TO_POINT,
     SHARED_MEMORY,
+    TORCH_GROUP,
     Status,
     Usage,
     Wait,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from horovod._control import JOIN, name_ranks, shadows_others, tabulate
-from horovod._control.health.status import HEARTBEAT_SECONDS, Wait
+from horovod._control.health.status import HEARTBEAT_SECONDS, POINT_TO_POINT, TORCH_GROUP, Wait, title_of
 from horovod._control.health.wait_graph import waits_for_own_gpu
 from horovod._control.health.worker_state import WorkerState
 
@@ -16,7 +16,7 @@ _MOST_ROWS = 24
 def explain_deadlock(members: Sequence[WorkerState], stuck: Collection[int], now: float) -> str:
     return (
         f"Deadlock: {name_ranks(stuck)} wait for each other in different operations.\n"
-        f"{_activity_table(members, now)}\n{_likely_fix(members, stuck)}"
+        f"{activity_table(members, now)}\n{_likely_fix(members, stuck)}"
     )
 
 
@@ -30,11 +30,11 @@ def explain_stall(
         headline = f"{who} for {name_ranks(late)} in {longest.what}."
     else:
         headline = f"{who} in {longest.what}. Every rank has arrived, so the transfer is slow or a link is down."
-    return f"{headline} {outcome}\n{_activity_table(members, now)}"
+    return f"{headline} {outcome}\n{activity_table(members, now)}"
 
 
 def explain_silence(members: Sequence[WorkerState], seconds: float, now: float) -> str:
-    return f"no rank has been heard from for {seconds:.0f} s. The job goes on.\n{_activity_table(members, now)}"
+    return f"no rank has been heard from for {seconds:.0f} s. The job goes on.\n{activity_table(members, now)}"
 
 
 def describe_progress(members: Sequence[WorkerState], now: float) -> str:
@@ -61,10 +61,11 @@ def _activity(member: WorkerState, now: float) -> tuple[str, str]:
     if not status.waits:
         return "runs", status.where
     wait = waits_for_own_gpu(status) or status.waits[0]
-    return f"waits in {wait.what}{f' of process set [{wait.group}]' if wait.group else ''}", wait.where
+    title = title_of(wait.group)
+    return f"waits in {wait.what}{f' of {title}' if title else ''}", wait.where
 
 
-def _activity_table(members: Sequence[WorkerState], now: float) -> str:
+def activity_table(members: Sequence[WorkerState], now: float) -> str:
     alike: dict[tuple[str, str, str], list[int]] = {}
     for rank, member in enumerate(members):
         alike.setdefault((*_activity(member, now), str(member.status.steps)), []).append(rank)
@@ -80,6 +81,13 @@ def _likely_fix(members: Sequence[WorkerState], stuck: Collection[int]) -> str:
     steps = {rank: members[rank].status.steps for rank in stuck}
     waits = {rank: members[rank].status.waits[0] for rank in stuck}
     training = {rank for rank, wait in waits.items() if shadows_others(wait.rule) and wait.rule != JOIN}
+    if any(wait.what.startswith(POINT_TO_POINT) for wait in waits.values()):
+        return (
+            "Each send needs a receive with the same tag, and waits for it. Have one rank of a pair receive first, or "
+            "start both with the asynchronous forms before waiting."
+        )
+    if all(wait.group.endswith(TORCH_GROUP) for wait in waits.values()):
+        return _likely_fix_in_torch_groups(steps, {wait.group for wait in waits.values()})
     if any(wait.rule == JOIN for wait in waits.values()):
         return "hvd.join() covers the global process set only. Finish the other sets' collectives before it."
     if len({wait.group for wait in waits.values()}) > 1:
@@ -92,3 +100,15 @@ def _likely_fix(members: Sequence[WorkerState], stuck: Collection[int]) -> str:
             f"every rank as many batches. Otherwise look for {conditional}."
         )
     return f"Every rank must make the same calls with the same names. Look for {conditional}."
+
+
+def _likely_fix_in_torch_groups(steps: dict[int, int], groups: Collection[str]) -> str:
+    if len(groups) > 1:
+        return "Ranks that share several process groups must use them in the same order."
+    conditional = "a collective under a condition such as `if dist.get_rank() == 0`"
+    if short := {rank for rank, count in steps.items() if count < max(steps.values())}:
+        return (
+            f"If {name_ranks(short)} ran out of data first, train inside DDP's `with model.join():`, or give every "
+            f"rank as many batches. Otherwise look for {conditional}."
+        )
+    return f"Every rank of a process group must make the same calls. Look for {conditional}."

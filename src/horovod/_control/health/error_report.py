@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import traceback
 from types import TracebackType
@@ -15,12 +14,12 @@ from horovod._errors import HorovodInternalError
 _LONGEST_SUMMARY = 2_000
 _LONGEST_TRACEBACK = 20_000
 
-_recipient: tuple[Client, int] | None = None  # the client to report through, and the pid that may use it
+_recipients: list[Client] = []  # There are several if a process group has a coordinator of its own.
 
 
 def address_to(client: Client) -> None:
-    global _recipient
-    _recipient, earlier_hook = (client, os.getpid()), sys.excepthook
+    _recipients.append(client)
+    earlier_hook = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         try:
@@ -33,15 +32,14 @@ def address_to(client: Client) -> None:
 
 def report(error: BaseException) -> None:
     """Report an error that is about to end this worker. Only the first call after hvd.init() has any effect."""
-    global _recipient
     is_interactive = sys.flags.inspect or hasattr(sys, "ps1")
-    if _recipient is None or _recipient[1] != os.getpid() or is_interactive:
+    if not _recipients or is_interactive:
         return
-    (client, _), _recipient = _recipient, None
     whole = record_of(error)
     brief = whole._replace(summary=whole.summary[:_LONGEST_SUMMARY], traceback=whole.traceback[-_LONGEST_TRACEBACK:])
-    with contextlib.suppress(OSError):
-        client.tell("raised", error=brief)
+    while _recipients:
+        with contextlib.suppress(OSError):  # A forked child gets this error too, since the client is its parent's.
+            _recipients.pop().tell("raised", error=brief)
 
 
 def report_if_crashed() -> None:

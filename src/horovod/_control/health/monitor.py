@@ -65,6 +65,8 @@ class Monitor:
             self._on_failure_to_connect(member, message, reply, now)
         elif kind == "links" and (links := self._generations[worker].links):
             links.note_result(worker, message["key"], dict(message["failures"]), now)
+        elif kind == "activity":
+            reply({"value": diagnosis.activity_table(self._generations[worker].members, now)})
         elif kind == "cause":
             member.has_seen_a_loss = True
             self._generations[worker].ask_cause(reply, now)

@@ -9,6 +9,9 @@ HEARTBEAT_SECONDS = 0.5
 NEXT_GENERATION = "next generation"  # the key of the wait between two generations of an elastic job
 CONNECTING = "connecting"  # the key of the wait while the ranks of an elastic job connect a process set
 EVERY_KEY = "*"  # stands for the pending requests of a rank that has too many to list
+ANY_RANK = "any rank"  # the key of a wait for a message from any member of a group
+POINT_TO_POINT = ("send to ", "recv from ")  # the first words that describe a send, and a receive
+TORCH_GROUP = "torch.distributed"  # ends the name of each group that belongs to the torch.distributed back end
 OWN_GPU = "own GPU"  # the key of a wait for kernels that this rank itself queued before a collective
 SHARED_MEMORY, LINK, GLOO_ON_ONE_HOST = "shared memory", "link", "Gloo on one host"  # the paths of CPU tensors
 
@@ -59,9 +62,21 @@ class Status(NamedTuple):
         return self._replace(waits=(), asked={}, blocked_seconds=0.0)
 
 
-def name_group(ranks: Sequence[int], is_global: bool) -> str:
-    return "" if is_global else ",".join(map(str, ranks))
+def name_group(ranks: Sequence[int], is_global: bool, title: str = "", key: str = "") -> str:
+    """Return the name under which all members report a group.
+
+    A process set is known by its ranks. Other groups may have the same ranks, so they add a unique `key`, and the
+    `title` that messages show.
+    """
+    members = "" if is_global else ",".join(map(str, ranks))
+    return f"{members}|{title}|{key}" if key else members
+
+
+def title_of(group: str) -> str:
+    """Return the words that name a group in a message, or nothing if it goes without saying."""
+    return group.split("|")[1] if "|" in group else group and f"process set [{group}]"
 
 
 def ranks_of(group: str, size: int) -> Sequence[int]:
-    return [int(rank) for rank in group.split(",")] if group else range(size)
+    members = group.partition("|")[0]
+    return [int(rank) for rank in members.split(",")] if members else range(size)

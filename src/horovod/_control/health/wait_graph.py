@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from horovod._control import can_shadow, is_withdrawable
-from horovod._control.health.status import EVERY_KEY, OWN_GPU, Status, Wait, ranks_of
+from horovod._control.health.status import ANY_RANK, EVERY_KEY, OWN_GPU, Status, Wait, ranks_of
 
 
 def waits_for_own_gpu(status: Status) -> Wait | None:
@@ -49,6 +49,8 @@ class WaitGraph:
         return stuck
 
     def _cannot_end(self, wait: Wait, stuck: set[int]) -> bool:
+        if wait.key == ANY_RANK:
+            return stuck.issuperset(ranks_of(wait.group, self._size))
         if is_withdrawable(wait.rule) and not stuck.issuperset(ranks_of(wait.group, self._size)):
             return False  # The planner withdraws this request when the last member blocks.
         return not stuck.isdisjoint(self.missing_from(wait))

@@ -13,8 +13,10 @@ _REMINDER_SECONDS = 30
 
 
 class StartDeadline:
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
+    def __init__(
+        self, seconds: float, call: str = "hvd.init()", setting: str = "--start-timeout or HOROVOD_START_TIMEOUT"
+    ) -> None:
+        self.seconds, self.call, self._setting = seconds, call, setting
         self._start, self._reminders = time.monotonic(), 0
 
     def check(self, describe: Callable[[], str | None], should_log: Callable[[], bool]) -> None:
@@ -31,11 +33,11 @@ class StartDeadline:
             return
         if waited >= self.seconds:
             raise TimeoutError(
-                f"hvd.init() timed out after {self.seconds:g} s: {state}. Check that every rank calls "
-                "hvd.init(), or allow more time with --start-timeout or HOROVOD_START_TIMEOUT."
+                f"{self.call} timed out after {self.seconds:g} s: {state}. Check that every rank calls "
+                f"{self.call}, or allow more time with {self._setting}."
             )
         if should_log():
-            _log.warning("hvd.init() has waited %.0f s: %s.", waited, state)
+            _log.warning("%s has waited %.0f s: %s.", self.call, waited, state)
 
     def pause(self, state: str, should_log: bool) -> None:
         self.check(lambda: state, lambda: should_log)

@@ -10,6 +10,7 @@ import logging
 import os
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -129,12 +130,22 @@ class EmbeddedCoordinator:
         try:
             # After a crash it does not wait, so that the launcher hears of it at once.
             if self._last_connection and not hasattr(sys, "last_value"):
-                _await_notices(*self._last_connection)
+                self._await_other_ranks(*self._last_connection)
                 self._coordinator.finish_checks()
         finally:
             if self._expected:
                 self._withdraw()
             self._coordinator.close()
+
+    def _await_other_ranks(self, client: Client, notices: Sequence[str]) -> None:
+        """Serve the other ranks a while longer. Two of them may yet connect to each other, for their first send."""
+        keep_waiting = for_at_most(_LINGER_SECONDS)
+        with contextlib.suppress(OSError):
+            for notice in notices:
+                client.ask("read", keep_waiting, key=notice)
+            while self._coordinator.has_active_workers():
+                keep_waiting()
+                time.sleep(0.01)
 
 
 _embedded: list[EmbeddedCoordinator] = []
@@ -153,14 +164,7 @@ def report_connected(client: Client, key: str, workers: Sequence[int]) -> None:
             coordinator.note_connected(client, key, workers)
 
 
-def _await_notices(client: Client, notices: Sequence[str]) -> None:
-    keep_waiting = for_at_most(_LINGER_SECONDS)
-    with contextlib.suppress(OSError):
-        for notice in notices:
-            client.ask("read", keep_waiting, key=notice)
-
-
 @atexit.register  # This is registered at import, so that it runs after shutdown() has released the peers.
-def _close_all() -> None:
-    for coordinator in _embedded:
-        coordinator.close()
+def close_coordinators() -> None:
+    while _embedded:
+        _embedded.pop().close()

@@ -39,6 +39,7 @@ class Membership:
     # A worker that is added to a running job starts with a provisional membership. It sets itself up alone, so that the
     # others need not wait for that.
     is_provisional: bool = False
+    launcher: str = ""  # is set if this is the fixed job that hvd.init() forms without `comm`
 
     @property
     def is_elastic(self) -> bool:
@@ -76,12 +77,17 @@ def meet(comm: Any, settings: Settings) -> Membership:
     workers = _chosen_workers(comm, launch.rank, launch.size)
     membership = Membership()
     if launch.size > 1 or launch.launcher == HOROVODRUN:
-        deadline, address = StartDeadline(settings.start_timeout), _chosen_address(settings, launch.rank)
-        client = _connect(obtain_credentials(launch, comm, address, deadline), launch.rank, address)
-        membership = _meet_fixed_job(client, launch, workers, deadline, settings)
-    if launch.launcher != HOROVODRUN:
-        os.environ.update(membership.placement.to_environment() | {EXPORTED: launch.launcher})
-    return membership
+        deadline, address = StartDeadline(settings.start_timeout), chosen_address(settings, launch.rank)
+        credentials = obtain_credentials(launch, comm, address, deadline)
+        membership = meet_fixed_job(credentials, launch, workers, deadline, settings)
+    export_placement(dataclasses.replace(membership, launcher=launch.launcher))
+    return dataclasses.replace(membership, launcher=launch.launcher if comm is None else "")
+
+
+def export_placement(membership: Membership) -> None:
+    """Set the variables that horovodrun would have set."""
+    if membership.launcher != HOROVODRUN:
+        os.environ.update(membership.placement.to_environment() | {EXPORTED: membership.launcher})
 
 
 _generations: list[int] = []  # the generations that this process has been in
@@ -123,7 +129,7 @@ def _elastic_client(settings: Settings) -> Client:
     worker, credentials = int(os.environ[ELASTIC_WORKER]), Credentials.from_environment(os.environ)
     if credentials is None:
         raise ArgumentError(f"{ELASTIC_WORKER} is set, though horovodrun did not start this process. Unset it.")
-    return _connect(credentials, worker, _chosen_address(settings, worker))
+    return _connect(credentials, worker, chosen_address(settings, worker))
 
 
 def _chosen_workers(comm: Any, worker: int, size: int) -> list[int]:
@@ -141,7 +147,7 @@ def _chosen_workers(comm: Any, worker: int, size: int) -> list[int]:
     return workers
 
 
-def _chosen_address(settings: Settings, worker: int) -> str | None:
+def chosen_address(settings: Settings, worker: int) -> str | None:
     if not (interfaces := settings.interfaces or settings.torch_interfaces):
         return None
     try:
@@ -169,9 +175,10 @@ def _is_beside_coordinator(client: Client) -> bool:
     return is_loopback(client.address) or client.address == client.credentials.host
 
 
-def _meet_fixed_job(
-    client: Client, launch: Launch, workers: list[int], deadline: StartDeadline, settings: Settings
+def meet_fixed_job(
+    credentials: Credentials, launch: Launch, workers: list[int], deadline: StartDeadline, settings: Settings
 ) -> Membership:
+    client = _connect(credentials, launch.rank, chosen_address(settings, launch.rank))
     own = _own_info(client, settings, launch.local_rank)
     everyone = _read_worker_info(client, own, _gather_at_start(client, workers, own, deadline), workers)
     placements = place(_hosts_of(everyone, launch, is_whole=workers == list(range(launch.size))))
@@ -233,7 +240,7 @@ def _gather_at_start(client: Client, workers: list[int], value: Any, deadline: S
     try:
         return list(client.ask("gather", keep_waiting, key=key, workers=workers, value=value))
     except ConnectionError as error:
-        raise HorovodInternalError(f"hvd.init() cannot complete: {error}") from None
+        raise HorovodInternalError(f"{deadline.call} cannot complete: {error}") from None
 
 
 def number_hosts(labels: Sequence[Hashable], local_ranks: Sequence[int]) -> list[int]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from horovod._control import STRICT, shadows_others
-from horovod._control.health import EVERY_KEY, OWN_GPU, Status, Usage, Wait
+from horovod._control.health import ANY_RANK, EVERY_KEY, OWN_GPU, Status, Usage, Wait
 from horovod._core.diagnostics.stacks import current_frames, is_delegating, is_native, locate
 from horovod._core.engine import Engine, Operation, Steps, tracing
 from horovod._core.transport import Launch
@@ -22,6 +22,8 @@ _LONGEST_DESCRIPTION = 300
 
 
 def _digest_of(key: object) -> str:
+    if key == (ANY_RANK, None):
+        return ANY_RANK
     return hashlib.blake2b(repr(key).encode(), digest_size=8).hexdigest()
 
 
@@ -48,7 +50,7 @@ class StatusSampler:
         self._blockage: tuple[Any, float] = (None, 0.0)
 
     def sample(self, engines: Sequence[Engine], now: float) -> None:
-        self._samples.append(any(engine.waiters for engine in engines))
+        self._samples.append(any(engine.waiters or engine.outside_waiters for engine in engines))
         if not self._step_ends or self._step_ends[-1][1] != Steps.taken:
             self._step_ends.append((now, Steps.taken))
 
@@ -59,7 +61,8 @@ class StatusSampler:
         training = frames.get(Engine.training_thread or 0)
         waits, first_seen, waiting_threads = [], {}, set[int]()
         for group, engine in engines.items():
-            waiters = {thread: each for thread, each in dict(engine.waiters).items() if not each.done}
+            waiters = engine.waiters | engine.outside_waiters
+            waiters = {thread: each for thread, each in waiters.items() if not each.done}
             waiting_threads.update(waiters)
             oldest = list(engine.pending.values())[:1]  # This is reported for a rank that polls and never waits.
             for thread, operation in waiters.items() or [(0, each) for each in oldest]:

@@ -27,7 +27,6 @@ from horovod._control.health import (
     Status,
     Wait,
     error_report,
-    name_group,
 )
 from horovod._control.rpc import Client, Message, for_at_most
 from horovod._core.diagnostics.link_probe import probe_links
@@ -69,13 +68,27 @@ class Watchdog:
     def leave(self, how: str) -> None:
         self._tell("leave", how=how, status=self._status.without_waits()._replace(steps=Steps.taken, usage=usage()))
 
-    def watch(self, engine: Engine) -> None:
+    def watch(self, name: str, engine: Engine) -> None:
+        """`name` comes from name_group()."""
         engine.explain_loss = self._ask_cause
         with self._lock:
-            # The global set comes first. Once an elastic job has shrunk, another may have the same ranks.
-            self._engines = self._engines | {name_group(engine.ranks, is_global=not self._engines): engine}
+            self._engines = self._engines | {name: engine}
         if error := self._abort_for(engine.ranks):
             engine.fail(error)
+
+    def unwatch(self, engine: Engine) -> None:
+        with self._lock:
+            self._engines = {name: each for name, each in self._engines.items() if each is not engine}
+
+    def is_in_good_standing(self, key: str) -> bool:
+        """Whether this rank is still in that generation, and nothing has aborted all of it."""
+        return key == self._key and not self._client.is_over and all(rank is not None for _, rank in self._aborts)
+
+    def describe_activity(self) -> str:
+        """Return the coordinator's table of what each rank is doing, or nothing if it does not answer."""
+        with contextlib.suppress(OSError):
+            return str(self._client.ask("activity", for_at_most(2)))
+        return ""
 
     def check(self, ranks: Sequence[int]) -> None:
         """Raise if a process set of these ranks, which is still connecting, can no longer succeed."""

@@ -39,6 +39,7 @@ _BARE_REQUESTS_IN_ALL = 2**13  # Requests without a detail are short, so all ran
 # after a pause of the first length, or when the oldest has waited for the second.
 _PAUSE_SECONDS = 1e-3
 _LINGER_SECONDS = 5e-3
+_DEFER_SECONDS = 0.25
 _request_of = operator.attrgetter("key", "spec", "rule", "detail")
 _detail_of = operator.attrgetter("detail")
 _rule_of = operator.attrgetter("rule")
@@ -72,6 +73,8 @@ class Engine:
         self.failure: BaseException | None = None
         self.waiters: dict[int, Operation] = {}  # by thread
         self.pending: dict[Key, Operation] = {}
+        self.is_probed = False  # It answers its peers' cycles even while nothing is pending, to learn their requests.
+        self.outside_waiters: dict[int, Operation] = {}  # by thread: waits for its members that it does not run
         # The watchdog reads the next three attributes, and sets the fourth.
         self.users: set[int] = set()  # the threads that have made requests
         self.is_moving = False  # an operation is executing
@@ -122,7 +125,7 @@ class Engine:
                 self._wait(operation, thread, announced=alone)
         finally:
             self.waiters.pop(thread, None)
-            if self.pending:
+            if self.pending or self.is_probed:
                 self._hand_over_to_progress()
         if self._uncollected:
             self._uncollected = {}
@@ -140,7 +143,15 @@ class Engine:
             self._submitted_at = now = monotonic()
             # A small request that follows others goes with them. To wake a thread for it would cost more than the call.
             if not operation.can_linger or len(self._unsent) == 1:
-                self._send_by = now + _LINGER_SECONDS if operation.can_linger else now
+                delay = _DEFER_SECONDS if operation.is_deferred else _LINGER_SECONDS
+                self._send_by = now + delay if operation.can_linger else now
+                self._start_progress()
+
+    def flush(self) -> None:
+        """Have the progress thread send the requests that linger or are deferred."""
+        with self._lock:
+            self._send_by = 0.0
+            if self.failure is None and (self._unsent or self.is_probed):
                 self._start_progress()
 
     def declare_blocked_elsewhere(self) -> None:
@@ -169,7 +180,7 @@ class Engine:
                     self._wait(operation, thread, announced=False)
             finally:
                 self.waiters.pop(thread, None)
-                if self.pending:
+                if self.pending or self.is_probed:
                     self._hand_over_to_progress()
         if self._uncollected.get(operation.key) is operation:  # This repeats poll(), to save a call for each handle.
             self._uncollected.pop(operation.key, None)
@@ -266,7 +277,7 @@ class Engine:
         while True:
             with self._lock:
                 while not self.failure:
-                    if self._driver or self.waiters or not (self.pending or self._blocked_on):
+                    if self._driver or self.waiters or not (self.pending or self._blocked_on or self.is_probed):
                         self._has_work.wait()
                     elif self._unsent and not self._blocked_on and (left := self._time_to_linger()) > 0:
                         self._has_work.wait(left)
@@ -278,7 +289,8 @@ class Engine:
             self._drive(thread)
 
     def _time_to_linger(self) -> float:
-        return min(self._send_by, self._submitted_at + _PAUSE_SECONDS) - monotonic()
+        pause = _DEFER_SECONDS if self._unsent[-1].is_deferred else _PAUSE_SECONDS
+        return min(self._send_by, self._submitted_at + pause) - monotonic()
 
     def _wake_driver(self) -> None:
         if self._listening and (self._unsent or self._blocked_on):
@@ -297,7 +309,7 @@ class Engine:
             # This rank is now out of step with its peers.
             interrupted = not isinstance(error, Exception)
             is_loss = isinstance(error, HorovodInternalError)
-            cause = self.explain_loss() if is_loss and self.failure is None else None
+            cause = self.explain_loss() if is_loss and self.failure is None and self.pending else None
             with self._lock:
                 self.failure = self.failure or (HorovodInternalError(cause) if cause else error)
                 self._listening = False
@@ -473,6 +485,8 @@ class Engine:
                 elif isinstance(operation.name, str) and operation not in awaited:
                     self._uncollected[key] = operation
                 operation.done = True
+                if operation.on_done is not None:
+                    operation.on_done()
 
     def _keep_waiting(self) -> None:
         if self.failure is not None:
@@ -481,6 +495,8 @@ class Engine:
     def _fail_pending(self) -> None:
         for operation in self.pending.values():
             operation.error, operation.done = self._error_for(operation), True
+            if operation.on_done is not None:
+                operation.on_done()
         self.pending.clear()
         self._unsent.clear()
         self._changed.notify_all()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from horovod._control import PLAIN, name_ranks
@@ -26,6 +26,10 @@ class Operation:
     order: StreamOrder | None = None  # is set if the operation has CUDA tensors
     batch: str | None = None  # Operations with the same label may run as one. See [Note: Batches].
     can_linger = False  # It is small, so its request may wait a moment in case more follow.
+    # With `can_linger`, its request waits for a thread that needs the result, though for no more than a moment.
+    is_deferred = False
+    timeout: float | None = None  # the seconds for which it may wait, in place of its group's limit
+    on_done: Callable[[], None] | None = None  # is called under the engine's lock, so it must not block
 
     # The engine sets the rest.
     key: Key

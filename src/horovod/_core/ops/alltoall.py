@@ -21,6 +21,10 @@ from horovod._errors import ArgumentError
 _MOST_RANKS_TO_SHARE_SPLITS = 8
 
 
+def is_large_job(communicator: Communicator) -> bool:
+    return communicator.size > _MOST_RANKS_TO_SHARE_SPLITS and not communicator.is_one_host
+
+
 class Alltoall(TensorOperation):
     """Its result is the received tensor, and the number of rows that came from each rank."""
 
@@ -34,7 +38,7 @@ class Alltoall(TensorOperation):
         self.spec = self._row_forms()
         shares = _checked_splits(splits, len(self.sources[0]), communicator.size, what)
         self._shares = shares
-        self._is_large_job = communicator.size > _MOST_RANKS_TO_SHARE_SPLITS and not communicator.is_one_host
+        self._is_large_job = is_large_job(communicator)
         if self._is_large_job:
             self.detail = shares[0] if shares.count(shares[0]) == len(shares) else None
         else:

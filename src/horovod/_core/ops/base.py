@@ -139,6 +139,12 @@ def form_of(tensor: torch.Tensor) -> Form:
     return _DTYPE_NAMES[tensor.dtype], "cpu" if tensor.is_cpu else "cuda", (*tensor.shape,)
 
 
+def loose_form_of(tensor: torch.Tensor) -> Form:
+    """Return a form in which a scalar equals a tensor of one element, since torch.distributed scripts mix the two."""
+    dtype, device, shape = form_of(tensor)
+    return dtype, device, shape or (1,)
+
+
 def form_facts(forms: Sequence[Form], labels: Sequence[str] = (), shape_label: str = "shape") -> dict[str, str]:
     facts = {"the number of tensors": str(len(forms))}
     for at, (dtype, device, shape) in enumerate(forms):

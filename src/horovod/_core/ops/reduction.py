@@ -165,8 +165,9 @@ def reduction_of(op: Any, prescale: Any = 1.0, postscale: Any = 1.0) -> Reductio
         ) from None
 
 
-def reduction_facts(spec: tuple[int, float, float]) -> dict[str, str]:
-    return {"the op": ReduceOp(spec[0]).name, "prescale_factor": str(spec[1]), "postscale_factor": str(spec[2])}
+def reduction_facts(spec: tuple[int | str, float, float]) -> dict[str, str]:
+    op = spec[0] if isinstance(spec[0], str) else ReduceOp(spec[0]).name
+    return {"the op": op, "prescale_factor": str(spec[1]), "postscale_factor": str(spec[2])}
 
 
 def choose_op(op: Any, average: bool | None) -> Any:

@@ -1,6 +1,6 @@
 """The state between init() and shutdown(): process sets, and the generations of an elastic job."""
 
-from horovod._core.runtime import basics, elastic, objects, session
+from horovod._core.runtime import basics, elastic, objects, session, torch_groups
 from horovod._core.runtime.basics import (
     ccl_built,
     cross_rank,
@@ -20,12 +20,15 @@ from horovod._core.runtime.basics import (
     rocm_built,
     size,
 )
+from horovod._core.runtime.groups import Group
 from horovod._core.runtime.objects import allgather_object
+from horovod._core.runtime.point_to_point import PointToPoint
 from horovod._core.runtime.process_sets import (
     ProcessSet,
     engine_of,
     find_process_set,
     global_process_set,
+    index_in,
     registered,
     root_in,
 )

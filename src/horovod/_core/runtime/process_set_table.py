@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Callable
 
-from horovod._core.bootstrap import CoordinatorStore, Membership, mpi, report_connected
-from horovod._core.diagnostics import Watchdog
-from horovod._core.engine import Engine, tracing
+from horovod._control.health import name_group
+from horovod._core.bootstrap import CoordinatorStore, mpi, report_connected
 from horovod._core.ops import AnnounceProcessSet
+from horovod._core.runtime.groups import Group
+from horovod._core.runtime.job_engine import JobContext
 from horovod._core.runtime.objects import broadcast_object
 from horovod._core.runtime.process_sets import ProcessSet, engine_of, global_process_set, registered
-from horovod._core.transport import Communicator, Rendezvous
+from horovod._core.transport import Rendezvous
 from horovod._errors import ArgumentError
-from horovod._settings import Settings
 
 
 class ProcessSetTable:
-    def __init__(self, settings: Settings, membership: Membership, watchdog: Watchdog | None) -> None:
-        self._settings, self._membership, self._watchdog = settings, membership, watchdog
-        self._placement = membership.placement
+    def __init__(self, context: JobContext) -> None:
+        self._context, self._membership, self._placement = context, context.membership, context.membership.placement
         self._serials = itertools.count()
 
     def add(self, process_set: ProcessSet) -> None:
@@ -47,30 +44,14 @@ class ProcessSetTable:
 
     def connect(self, process_set: ProcessSet) -> None:
         key, ranks = f"{self._membership.key}/{next(self._serials)}", process_set.ranks or []
-
-        def open_communicator(check_engine: Callable[[], None]) -> Communicator:
-            def keep_waiting() -> None:
-                check_engine()
-                if self._watchdog:
-                    self._watchdog.check_generation(self._membership.key)
-                if self._watchdog and process_set._engine is None:
-                    self._watchdog.check(ranks)
-
-            client, workers = self._membership.client, [self._membership.workers[rank] for rank in ranks]
-            rendezvous = Rendezvous(CoordinatorStore(client), key, workers, ranks, keep_waiting) if client else None
-            communicator = Communicator(
-                rendezvous, self._settings.transport, self._membership.is_elastic, tracing.instrument
-            )
-            communicator.devices.orders_launches = process_set is not global_process_set
-            return communicator
-
-        if process_set is not global_process_set:
+        is_global = process_set is global_process_set
+        if not is_global:
             engine_of(global_process_set).run(AnnounceProcessSet())
         if self._placement.rank in ranks:
-            with self._watchdog.connecting() if self._watchdog else contextlib.nullcontext():
-                process_set._engine = Engine(tuple(ranks), open_communicator)
-            if self._watchdog:
-                self._watchdog.watch(process_set._engine)
+            group = Group(self._context, ranks, key, name_group(ranks, is_global))
+            group.connect(orders_launches=not is_global)
+            process_set._engine = group
+            group.watch()
         if self._membership.client:
             report_connected(self._membership.client, key, self._membership.workers)
 

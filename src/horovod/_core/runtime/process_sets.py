@@ -9,6 +9,7 @@ from typing import Any
 from horovod._control import name_ranks
 from horovod._core.bootstrap import is_communicator
 from horovod._core.engine import Engine
+from horovod._core.runtime.groups import Group
 from horovod._errors import ArgumentError
 
 NOT_INITIALIZED = "Horovod has not been initialized in this process. Call hvd.init() first."
@@ -23,7 +24,7 @@ class ProcessSet:
         self.process_set_id: int | None = None
         self.ranks: list[int] | None = None
         self.mpi_comm: Any = None
-        self._engine: Engine | None = None  # is set only on the set's members
+        self._engine: Group | None = None  # is set only on the set's members
         if is_communicator(ranks_or_comm):
             self.mpi_comm = ranks_or_comm
             return
@@ -95,7 +96,7 @@ def _outsider(process_set: ProcessSet) -> ArgumentError:
     )
 
 
-def engine_of(process_set: ProcessSet) -> Engine:
+def engine_of(process_set: ProcessSet) -> Group:
     """Return a process set's engine, or raise an error that says why this rank cannot use the set."""
     if (engine := getattr(process_set, "_engine", None)) is not None:
         return engine
@@ -113,16 +114,21 @@ def engine_of(process_set: ProcessSet) -> Engine:
 
 
 def connected_engines() -> list[Engine]:
-    """The engine of each process set that this rank is in."""
-    return [each._engine for each in registered.values() if each._engine is not None]
+    """The engine of each process set that this rank is in, and of each of their pairs."""
+    return [engine for each in registered.values() if each._engine is not None for engine in each._engine.engines]
 
 
 def root_in(engine: Engine, root_rank: Any) -> tuple[int, int]:
     """Return a root's hvd.rank(), and its index in the process set."""
+    index = index_in(engine, root_rank, "root_rank")
+    return engine.ranks[index], index
+
+
+def index_in(engine: Engine, rank: Any, argument: str) -> int:
+    """Return the index in the process set of the hvd.rank() that the caller gave as `argument`."""
     try:
-        rank = operator.index(root_rank)
-        return rank, engine.ranks.index(rank)
+        return engine.ranks.index(operator.index(rank))
     except (TypeError, ValueError):
         raise ArgumentError(
-            f"root_rank {root_rank!r} is out of range: it must be one of this process set's {name_ranks(engine.ranks)}."
+            f"{argument} {rank!r} is out of range: it must be one of this process set's {name_ranks(engine.ranks)}."
         ) from None

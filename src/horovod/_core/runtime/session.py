@@ -1,4 +1,11 @@
-"""The state between init() and shutdown()."""
+"""The state between init() and shutdown().
+
+[Note: Dormant sessions]
+A group of the torch.distributed back end needs a session too, for its coordinator and its watchdog. It uses that of
+hvd.init() if there is one. Otherwise it opens a dormant session, which Horovod's API does not see. If that session
+covers the whole job, a later hvd.init() takes it over, so that one watchdog sees the calls of both APIs. In the same
+way, hvd.shutdown() leaves its session dormant while a group of all its ranks is open.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +13,21 @@ import atexit
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
+import multiprocessing.util
 import os
 import threading
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from horovod import _logging
 from horovod._control import Placement
 from horovod._control.health import StallLimits, error_report
 from horovod._core.bootstrap import (
     Membership,
+    close_coordinators,
+    export_placement,
     hold_rank,
     is_multiprocessing_child,
     meet,
@@ -26,8 +37,11 @@ from horovod._core.bootstrap import (
     parents_placement,
 )
 from horovod._core.diagnostics import SampleSender, Timeline, watchdog_of
+from horovod._core.engine import Engine
 from horovod._core.ops import Agreement, commit_tracker
 from horovod._core.runtime import process_sets
+from horovod._core.runtime.groups import Group
+from horovod._core.runtime.job_engine import JobContext
 from horovod._core.runtime.process_set_table import ProcessSetTable, disconnect
 from horovod._core.runtime.process_sets import NOT_INITIALIZED, ProcessSet, engine_of, global_process_set, registered
 from horovod._core.transport import prepare_devices
@@ -35,6 +49,13 @@ from horovod._errors import ArgumentError, HorovodInternalError
 from horovod._settings import Settings
 
 _log = logging.getLogger(__name__)
+
+
+class DefaultGroup(NamedTuple):
+    """The group of hvd.init_process_group(), which ends with its session and is made anew in the next generation."""
+
+    destroy: Callable[[], None]
+    create: Callable[[], None]
 
 
 class Session:
@@ -50,13 +71,41 @@ class Session:
             self.samples = SampleSender(client, membership.key, self.placement.rank)
         address = client.address if client else None
         prepare_devices(address, self.placement.rank, self.placement.local_size, settings.transport)
-        self.sets = ProcessSetTable(settings, membership, self.watchdog)
+        self.context = JobContext(settings, membership, self.watchdog)
+        self.sets = ProcessSetTable(self.context)
+        self.groups: list[Group] = []  # the open groups of the torch.distributed back end
+        self.stores = itertools.count()  # numbers the stores that are opened for torch.distributed
+        self.default_group: DefaultGroup | None = None
         if self.watchdog and not membership.is_provisional:
             limits = StallLimits(not settings.is_stall_check_off, settings.stall_warning, settings.stall_limit)
             self.watchdog.enter(membership.key, membership.workers, own_host(), limits, membership.is_elastic)
 
+    @property
+    def is_usable(self) -> bool:
+        """Whether new groups can be connected in it."""
+        return self.watchdog is None or self.watchdog.is_in_good_standing(self.membership.key)
+
+    def start_timeline_if_asked(self) -> None:
+        # In Horovod, DYNAMIC means that only start_timeline() starts it.
+        if self.settings.timeline not in (None, "DYNAMIC"):
+            self.timeline.start(str(self.settings.timeline), self.settings.marks_cycles)
+
+    def close_groups(self) -> None:
+        while self.groups:
+            self.groups.pop().close()
+
+    def leave(self, how: str) -> None:
+        finish_gpu_work([engine for group in self.groups for engine in group.engines])
+        if self.samples:
+            self.samples.finish()
+        self.timeline.stop(for_followers_too=False)
+        if self.watchdog:
+            self.watchdog.leave(how)
+        self.close_groups()
+
 
 _session: Session | None = None
+dormant: list[Session] = []  # See [Note: Dormant sessions].
 _lifecycle = threading.RLock()
 was_in_first_generation = False  # This worker has been in an elastic job's first generation.
 
@@ -65,6 +114,10 @@ def current() -> Session:
     if _session is None:
         raise ValueError(NOT_INITIALIZED)
     return _session
+
+
+def all_sessions() -> list[Session]:
+    return [*([_session] if _session else []), *dormant]
 
 
 def is_initialized() -> bool:
@@ -89,7 +142,13 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
                 )
             process_sets = None
         settings = Settings.from_environment()
-        if (parent := parents_placement()) is None:
+        shared = next((each for each in dormant if each.membership.launcher and each.is_usable), None)
+        if shared is not None and comm is None:
+            dormant.remove(shared)
+            shared.settings = settings
+            export_placement(shared.membership)
+            _begin(shared)
+        elif (parent := parents_placement()) is None:
             _begin(Session(settings, meet(comm, settings)))
         elif is_multiprocessing_child():  # Like a forked one, it may ask for its rank, and runs no collectives.
             _begin_as_loader(settings, parent)
@@ -100,9 +159,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
             )
             _begin(Session(settings := dataclasses.replace(settings, timeline=None), Membership()))
         try:
-            # In Horovod, DYNAMIC means that only start_timeline() starts it.
-            if settings.timeline not in (None, "DYNAMIC"):
-                start_timeline(str(settings.timeline), settings.marks_cycles)
+            current().start_timeline_if_asked()
             global_process_set.ranks = list(range(current().placement.size))
             global_process_set.mpi_comm = comm if mpi.is_communicator(comm) else None
             _add_global_set()
@@ -158,36 +215,44 @@ def _try_next_generation(has_state: bool) -> None:
             watchdog.abort_if_broken()
         for process_set in registered.values():
             disconnect(process_set)
+        current().close_groups()
+        if default_group := current().default_group:
+            default_group.destroy()
         membership = meet_next_generation(settings, has_state, commit_tracker.missed)
         _begin(Session(settings, membership, current().timeline))
+        current().default_group = default_group
         current().sets.carry_over()
+        if default_group:
+            default_group.create()
         placement = membership.placement
         _log.info("joined generation %s as rank %d of %d", membership.generation, placement.rank, placement.size)
 
 
 def shutdown() -> None:
     """Leave the job. Operations in flight fail, here and on the ranks that wait for this one."""
-    _leave("called hvd.shutdown()")
+    _leave("called hvd.shutdown()", may_stay_dormant=True)
 
 
-def _leave(how: str) -> None:
+def _leave(how: str, may_stay_dormant: bool = False) -> None:
     with _lifecycle:
-        if _session is not None:
-            if not process_sets.is_fork:
-                _finish_gpu_work()
-                if _session.samples:
-                    _session.samples.finish()
-                _session.timeline.stop(for_followers_too=False)
-                if _session.watchdog:
-                    _session.watchdog.leave(how)
-            for number in list(registered):
-                _session.sets.remove(number)
-            _begin(None)
+        if (session := _session) is None:
+            return
+        if not process_sets.is_fork:
+            finish_gpu_work(process_sets.connected_engines())
+            if may_stay_dormant and session.default_group:
+                session.default_group.destroy()
+            has_world = any(len(group.ranks) == session.placement.size for group in session.groups)
+            if may_stay_dormant and has_world and not session.membership.is_elastic:
+                dormant.append(session)
+            else:
+                session.leave(how)
+        for number in list(registered):
+            session.sets.remove(number)
+        _begin(None)
 
 
-def _finish_gpu_work() -> None:
+def finish_gpu_work(engines: Sequence[Engine]) -> None:
     """Wait for the kernels while the watchdog can still name a rank that holds them up. Abort all if one fails."""
-    engines = process_sets.connected_engines()
     try:
         for engine in engines:
             if engine.communicator.devices.is_asynchronous:
@@ -200,6 +265,15 @@ def _finish_gpu_work() -> None:
 def _exit() -> None:
     error_report.report_if_crashed()
     _leave("exited")
+    while dormant:
+        dormant.pop().leave("exited")
+
+
+def leave_when_child_ends() -> None:
+    """A process that multiprocessing has forked skips atexit, so it needs another way to leave the job in order."""
+    if is_multiprocessing_child():
+        multiprocessing.util.Finalize(None, _exit, exitpriority=1)
+        multiprocessing.util.Finalize(None, close_coordinators, exitpriority=0)
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
@@ -251,6 +325,11 @@ def _disown_after_fork() -> None:
     process_sets.is_fork = _session is not None
     for process_set in registered.values():
         process_set._engine = None
+    for session in all_sessions():
+        for group in session.groups:
+            group.disown()
+        session.groups = []
+    dormant.clear()
 
 
 os.register_at_fork(after_in_child=_disown_after_fork)

@@ -15,6 +15,7 @@ from horovod._core.transport.cuda import (
     WriterStreams,
     is_capturing,
     order_for,
+    private_store,
     refuse_capture,
 )
 from horovod._core.transport.devices import DeviceBackend, Launch, prepare_devices, register_device

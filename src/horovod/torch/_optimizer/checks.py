@@ -20,6 +20,7 @@ from horovod._core import (
     ProcessSet,
     ReduceOp,
     SampleSeries,
+    Steps,
     elastic,
     is_capturing,
     is_initialized,
@@ -224,14 +225,23 @@ def _describe_setting(value: Any) -> str | None:
     return repr(float(value)) if isinstance(value, numbers.Real) else None
 
 
+def _wraps_another(optimizer: torch.optim.Optimizer) -> bool:
+    return any(isinstance(value, torch.optim.Optimizer) for value in vars(optimizer).values())
+
+
 class _UnwrappedSteps:
     """Counts the steps of plain optimizers, until the process makes its first DistributedOptimizer."""
 
     taken = 0
 
     @classmethod
-    def count(cls, *_: Any) -> None:
-        if torch.compiler.is_compiling() or not is_initialized():
+    def count(cls, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        # A script on the torch.distributed back end has only plain optimizers. One that wraps another counts once.
+        if any(each.groups for each in session.all_sessions()) and not _wraps_another(optimizer):
+            Steps.taken += 1
+        if not is_initialized():
             return
         cls.taken += 1
         if cls.taken != _UNREDUCED_STEPS or (dist.is_available() and dist.is_initialized()):

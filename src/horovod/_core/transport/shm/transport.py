@@ -191,12 +191,13 @@ class SharedMemory(ControlChannel, Transport):
     def allgather(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]) -> None:
         lengths = [count * source.itemsize for count in counts]
         starts, reading, writing = offsets(lengths), source.data_ptr(), target.data_ptr()
+        in_place = self.rank if reading == writing + starts[self.rank] else None
         for done in range(0, max(lengths), self._slot):
             slots = self._addresses[self._fence.side]
             memmove(slots[self.rank], reading + done, max(0, min(self._slot, lengths[self.rank] - done)))
             self._fence.cross()
             for rank, length in enumerate(lengths):
-                if done < length:
+                if done < length and rank != in_place:
                     memmove(writing + starts[rank] + done, slots[rank], min(self._slot, length - done))
 
     def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:

@@ -1,0 +1,81 @@
+"""Opening and closing the groups of the torch.distributed back end. See [Note: Dormant sessions]."""
+
+from __future__ import annotations
+
+import torch.distributed as dist
+
+from horovod import _logging
+from horovod._control.health import TORCH_GROUP, name_group
+from horovod._core.bootstrap import Membership, meet_group, parents_placement, report_connected
+from horovod._core.runtime import process_sets, session
+from horovod._core.runtime.groups import Group
+from horovod._core.runtime.session import Session
+from horovod._core.transport import private_store
+from horovod._errors import HorovodInternalError
+from horovod._settings import Settings
+
+_NOT_JOINED = (
+    "this worker has yet to join its elastic job. Make the call inside the function that hvd.elastic.run wraps"
+)
+
+
+def open_group(store: dist.Store, rank: int, size: int, is_world: bool, title: str, timeout: float) -> Group:
+    """Connect a group. All members call this together. `is_world` says that it has all ranks of the default group."""
+    _logging.configure()
+    if session.is_initialized() and (current := session.current()).membership.is_provisional:
+        group = _add(current, list(range(current.placement.size)), "", title)
+        group.fail(HorovodInternalError(_NOT_JOINED))
+        return group
+    sessions = [each for each in session.all_sessions() if each.is_usable and not process_sets.is_fork]
+    may_be_whole_job = is_world and not session.is_initialized() and parents_placement() is None
+    settings, jobs = Settings.from_environment(), [each.membership for each in sessions]
+    key, membership, ranks = meet_group(store, rank, size, jobs, may_be_whole_job, settings, timeout)
+    home = next((each for each in sessions if each.membership is membership), None) or _open(settings, membership)
+    group = _add(home, ranks, key, title)
+    try:
+        group.connect()
+    except BaseException:
+        close_group(group)
+        raise
+    group.timeout = timeout
+    group.watch()
+    if membership.client:
+        report_connected(membership.client, key, [membership.workers[each] for each in ranks])
+    return group
+
+
+def _open(settings: Settings, membership: Membership) -> Session:
+    # A process records one timeline, which belongs to the whole job.
+    others = [] if membership.launcher else session.all_sessions()
+    opened = Session(settings, membership, others[0].timeline if others else None)
+    session.dormant.append(opened)
+    session.leave_when_child_ends()
+    if membership.launcher:
+        opened.start_timeline_if_asked()
+    return opened
+
+
+def _add(home: Session, ranks: list[int], key: str, title: str) -> Group:
+    is_global = ranks == list(range(home.placement.size))
+    group = Group(home.context, ranks, key, name_group(ranks, is_global, title, f"{key}/{TORCH_GROUP}"))
+    home.groups.append(group)
+    return group
+
+
+def close_group(group: Group) -> None:
+    """Close a group unless it is closed already. Its session stays, for the groups that may follow."""
+    for each in session.all_sessions():
+        if group in each.groups:
+            session.finish_gpu_work(group.engines)
+            each.groups.remove(group)
+            group.close()
+
+
+def store_of_job() -> dist.Store:
+    """Return a new store that all ranks of hvd.init()'s job share. They call this together."""
+    current = session.current()
+    if current.membership.is_provisional:
+        return dist.HashStore()
+    return private_store(
+        process_sets.engine_of(process_sets.global_process_set).rendezvous(f"/store{next(current.stores)}")
+    )

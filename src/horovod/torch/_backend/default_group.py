@@ -1,0 +1,42 @@
+"""A default process group for a Horovod script."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from horovod._core import session, torch_groups
+from horovod._errors import ArgumentError
+from horovod.torch._backend.process_group import NAME
+
+_NO_TIMEOUT = datetime.timedelta(days=365)  # As for Horovod's own calls, the watchdog reports a wait that is long.
+
+
+def init_process_group() -> None:
+    """Call init(), and make the job's ranks the default group of torch.distributed. Every rank must call it.
+
+    A default group that has these ranks already is kept. In an elastic job, each reset makes a new one.
+    """
+    session.init()
+    current = session.current()
+    rank, size = current.placement.rank, current.placement.size
+    if not dist.is_initialized():
+        dist.init_process_group(
+            NAME, store=torch_groups.store_of_job(), rank=rank, world_size=size, timeout=_NO_TIMEOUT
+        )
+        current.default_group = session.DefaultGroup(_destroy_if(dist.group.WORLD), init_process_group)
+    elif (dist.get_rank(), dist.get_world_size()) != (rank, size):
+        raise ArgumentError(
+            f"This process is rank {dist.get_rank()} of {dist.get_world_size()} in the default group that exists, and "
+            f"rank {rank} of {size} for Horovod. Call torch.distributed.destroy_process_group() first."
+        )
+
+
+def _destroy_if(group: object) -> Callable[[], None]:
+    def destroy() -> None:
+        if dist.is_initialized() and dist.group.WORLD is group:  # The script may have destroyed or replaced it.
+            dist.destroy_process_group()
+
+    return destroy

@@ -1,0 +1,61 @@
+"""Registering the back end with PyTorch, and creating its process groups."""
+
+from __future__ import annotations
+
+import datetime
+from typing import Any
+
+import torch.distributed as dist
+
+from horovod import _torch_private
+from horovod._core import Group, torch_groups
+from horovod.torch._backend.collectives import Collectives
+
+NAME = "roundel"
+_DEVICES = ["cpu", "cuda"]
+
+
+class _GroupMethods(Collectives):
+    def getBackendName(self) -> str:
+        return NAME
+
+    def name(self) -> str:
+        return NAME
+
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        self._group.timeout = timeout.total_seconds()
+
+    def shutdown(self) -> None:
+        """Close the group, once this rank's asynchronous calls are done. destroy_process_group() calls this."""
+        self._group.finish_pending()
+        self.abort()
+
+    def abort(self) -> None:
+        torch_groups.close_group(self._group)
+
+
+class RoundelProcessGroup(_GroupMethods, _torch_private.PythonProcessGroup):
+    """A process group on the roundel back end.
+
+    PyTorch's Python functions call its methods directly. C++ callers reach them through it, or through the back end of
+    a device, which has the same methods.
+    """
+
+    def __init__(self, group: Group, rank: int, size: int) -> None:
+        _torch_private.PythonProcessGroup.__init__(self, rank, size)
+        self.attach(group)
+        if (backend := _torch_private.add_python_backend(self, _GroupMethods, _DEVICES)) is not None:
+            backend.attach(group)
+
+
+def _create(options: Any, _: Any = None) -> RoundelProcessGroup:
+    rank, size, is_default = options.group_rank, options.group_size, not options.global_ranks_in_group
+    is_world = is_default or list(options.global_ranks_in_group) == list(range(dist.get_world_size()))
+    title = "" if is_default else f"process group {list(options.global_ranks_in_group)}"
+    group = torch_groups.open_group(options.store, rank, size, is_world, title, options.timeout.total_seconds())
+    return RoundelProcessGroup(group, rank, size)
+
+
+def register() -> None:
+    """Make the name known to PyTorch. `import horovod.torch` calls this, as does PyTorch through an entry point."""
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=_DEVICES)

@@ -1,0 +1,109 @@
+"""The handles that the back end's calls return."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from horovod import _torch_private
+from horovod._core import Engine, Operation, PointToPoint
+from horovod.torch._backend.futures import Future
+
+
+class Work(_torch_private.WorkAliases, dist.Work):
+    """One operation of the back end. `owner` can wait for it, and `outputs` are the caller's tensors that it fills."""
+
+    def __init__(self, owner: Engine | PointToPoint, operation: Operation, outputs: list[torch.Tensor]) -> None:
+        dist.Work.__init__(self)
+        self._owner, self._operation, self._outputs = owner, operation, outputs
+        self._triggers: list[torch.futures.Future[None]] = []  # one for each future that is not complete yet
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        """Wait for the result, or raise its error. After a timeout the operation goes on."""
+        if timeout and not self._operation.done:
+            self._wait_at_most(timeout.total_seconds())
+        try:
+            self._owner.wait(self._operation)
+        finally:
+            if self._triggers and self._operation.done:
+                self._complete_futures()
+        return True
+
+    def is_completed(self) -> bool:
+        self.hurry()
+        return self._owner.poll(self._operation)
+
+    def is_success(self) -> bool:
+        return self._operation.done and self._operation.error is None
+
+    def exception(self) -> BaseException | None:
+        return self._operation.error
+
+    def result(self) -> list[torch.Tensor]:
+        return self._outputs
+
+    def source_rank(self) -> int:
+        return int(self._operation.result)
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def hurry(self) -> None:
+        if self._operation.is_deferred and not self._operation.posted:
+            self._owner.flush()
+
+    def get_future(self) -> Future:
+        devices: list[Any] = list({tensor.device for tensor in self._outputs if tensor.is_cuda})
+        future = Future(self, (getattr(self._owner, "key", ""), self._operation.key), devices)
+        # On a GPU, the trigger gives its callback a stream of its own, which collect() orders after the collective.
+        trigger: torch.futures.Future[None] = torch.futures.Future(devices=devices)
+        trigger.add_done_callback(lambda _: future.complete_with(self._collect))
+        self._triggers.append(trigger)
+        self._operation.on_done = self._complete_futures_in_background
+        if self._operation.done:
+            self._complete_futures()
+        return future
+
+    def _collect(self) -> list[torch.Tensor]:
+        self._operation.collect()
+        return self._outputs
+
+    def _complete_futures(self) -> None:
+        self._operation.on_done = None
+        with contextlib.suppress(IndexError):  # Several threads may get here, and each trigger is taken by one.
+            while True:
+                self._triggers.pop().set_result(None)
+
+    def _complete_futures_in_background(self) -> None:
+        with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
+            threading.Thread(target=self._complete_futures, name="roundel-future", daemon=False).start()
+
+    def _wait_at_most(self, seconds: float) -> None:
+        is_done = threading.Event()
+        self.get_future().add_done_callback(lambda _: is_done.set())
+        if not is_done.wait(seconds):
+            raise RuntimeError(f"Timed out after {seconds:g} s in {self._operation.describe()}.")
+
+
+class CombinedWork(dist.Work):
+    """The operations of one coalescing block."""
+
+    def __init__(self, works: Sequence[Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def get_future(self) -> Any:
+        everything = torch.futures.collect_all([work.get_future() for work in self._works])
+        return everything.then(lambda done: [tensor for each in done.value() for tensor in each.value()])
