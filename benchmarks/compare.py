@@ -29,6 +29,8 @@ MAIN = ["allreduce", *MODELS]
 WORKLOADS = [
     *MAIN,
     "collectives",
+    "backend",
+    "backend_steps",
     "tenfold",
     "memory",
     "sharding",
@@ -77,6 +79,18 @@ class Bench:
         kinds = ["broadcast", "allgather", "alltoall", "reducescatter"]
         sizes = self._args.bytes or [8, 2**20, 2**24]
         return self._collectives(kinds, sizes) | self._collectives(["burst"], [2**20])
+
+    def backend(self) -> Table:
+        return self._run("backend.py", "--bytes", *(self._args.bytes or [4, 2**20, 2**24]))
+
+    def backend_steps(self) -> Table:
+        """DDP and FSDP2, each on the roundel back end and on Gloo."""
+        table = {}
+        for kind in ("DDP", "FSDP2"):
+            names = {ROUNDEL: f"{kind} on roundel", "gloo": f"{kind} on gloo"}
+            for figure, row in self._steps("wide", "transformer", "--trainers", *names.values()).items():
+                table[f"{kind}, {figure}"] = {name: row[trainer] for name, trainer in names.items()}
+        return table
 
     def tenfold(self) -> Table:
         return self._steps("deep x10 tensors", "deep x10 bytes")
@@ -155,7 +169,7 @@ def print_table(table: Table) -> None:
             f"{name} {value:,.1f}" + f" ({value / row[ROUNDEL]:.2f}x)" * (name != ROUNDEL)
             for name, value in row.items()
         ]
-        print(f"{figure:<36}{' | '.join(cells)}", flush=True)
+        print(f"{figure:<40}{' | '.join(cells)}", flush=True)
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -11,7 +11,7 @@ from torch import nn
 import horovod.torch as hvd
 from figures import ROUNDEL, publish
 from models import CLASSES, MODELS
-from trainers import ALONE, DDP_SETTINGS, LOCAL_SGD, LOCAL_STEPS, TRAINERS
+from trainers import ALONE, BACKENDS, DDP_SETTINGS, LOCAL_SGD, LOCAL_STEPS, TRAINERS
 from turns import job, take_turns, timed
 
 STREAK = 2
@@ -45,7 +45,8 @@ class Run:
         self._optimizer.step()
 
     def _checksum(self) -> float:
-        return sum(parameter.detach().double().sum().item() for parameter in self._model.parameters())
+        whole = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in self._model.parameters())
+        return sum(each.detach().double().sum().item() for each in whole)
 
 
 def measure(model_name: str, trainers: list[str], steps: int, is_adamw: bool) -> dict[str, float]:
@@ -65,7 +66,7 @@ def main() -> None:
     parser.add_argument("--adamw", action="store_true", help="in place of SGD with momentum")
     args = parser.parse_args()
 
-    with job(with_gloo=any(name.startswith("ddp") for name in args.trainers)):
+    with job(with_gloo=any(name.startswith("ddp") or name in BACKENDS for name in args.trainers)):
         table = {f"{model} (ms)": measure(model, args.trainers, args.steps, args.adamw) for model in args.models}
         if args.memory:
             peak = max(hvd.allgather_object(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)) / 1024

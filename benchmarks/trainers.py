@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -49,6 +50,29 @@ def _ddp_zero(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimi
     return _ddp()(model, sharded)
 
 
+def _ddp_on(backend: str) -> Trainer:
+    return lambda model, optimizer: _ddp(process_group=dist.new_group(backend=backend))(model, optimizer)
+
+
+def _fsdp_on(backend: str) -> Trainer:
+    def distribute(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]:
+        from torch.distributed.device_mesh import DeviceMesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = DeviceMesh.from_group(dist.new_group(backend=backend), "cpu")
+        for layer in model.children():
+            if sum(each.numel() for each in layer.parameters()) > 100_000:
+                fully_shard(layer, mesh=mesh)
+        return fully_shard(model, mesh=mesh), type(optimizer)(model.parameters(), **optimizer.defaults)
+
+    return distribute
+
+
+BACKENDS = {
+    f"{kind} on {backend}": trainer(backend)
+    for kind, trainer in {"DDP": _ddp_on, "FSDP2": _fsdp_on}.items()
+    for backend in ("roundel", "gloo")
+}
 DDP_SETTINGS = {
     "ddp, default": _ddp(),
     "ddp, static_graph": _ddp(static_graph=True),
@@ -67,5 +91,6 @@ TRAINERS = {
     **DDP_SETTINGS,
     **SHRUNK,
     **SHARDING,
+    **BACKENDS,
     ALONE: lambda model, optimizer: (model, optimizer),
 }
