@@ -168,3 +168,8 @@ def test_stream(tmp_path):
     (rows := tmp_path / "rows.txt").write_text("".join(f"{x} {3 * x + 1}\n" for x in points))
     output = run_example("stream.py", rows, flags=["--checkpoint-dir", tmp_path / "saved"])
     assert "1601 rows: y = 3.00 x + 1.00" in output
+
+
+def test_the_ddp_example_learns():
+    (accuracy,) = re.findall(r"held-out accuracy: ([\d.]+)%", run_example("ddp_digits.py", "--epochs", 3))
+    assert float(accuracy) > 85

@@ -63,6 +63,7 @@ def meet_group(
     may_be_whole_job: bool,
     settings: Settings,
     seconds: float,
+    keep_waiting: Callable[[], None],
 ) -> GroupMeeting:
     """Meet the other members of a group. `jobs` are those that this process is in already."""
     deadline = StartDeadline(seconds, "init_process_group() or new_group()", "its `timeout`")
@@ -84,7 +85,7 @@ def meet_group(
         started.append(EmbeddedCoordinator(len({each.network for each in offers}) == 1, preferred))
         return _Decision(key, None, everyone, launcher, list(started[0].connect_info))
 
-    handshake = _Handshake(dist.PrefixStore("roundel", store), rank, size, deadline)
+    handshake = _Handshake(dist.PrefixStore("roundel", store), rank, size, deadline, keep_waiting)
     decision = handshake.follow(offer) if rank else handshake.lead(offer, decide)
     if decision.job is not None:
         return GroupMeeting(decision.key, usable[decision.job], decision.ranks)
@@ -127,7 +128,10 @@ def _reach(connect_info: ConnectInfo, rank: int) -> Credentials:
 class _Handshake:
     """See [Note: Handshake]. It polls, because a wait in a store would ignore Ctrl-C."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, deadline: StartDeadline) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, deadline: StartDeadline, keep_waiting: Callable[[], None]
+    ) -> None:
+        self._keep_waiting = keep_waiting
         self._store, self._rank, self._size, self._deadline = store, rank, size, deadline
         self._token, self._pause_seconds = secrets.token_hex(4), 5e-4
 
@@ -161,5 +165,6 @@ class _Handshake:
 
     def _pause(self, state: str, is_quiet: bool = False) -> None:
         self._deadline.check(lambda: state, should_log=lambda: self._rank < 2 and not is_quiet)
+        self._keep_waiting()
         time.sleep(self._pause_seconds)
         self._pause_seconds = min(TICK_SECONDS, self._pause_seconds * 1.3)

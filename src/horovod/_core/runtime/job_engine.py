@@ -77,8 +77,7 @@ class JobEngine(Engine):
         return self.pending.values()
 
     def _keep_waiting(self) -> None:
-        if self.timeout < math.inf:
-            self._check_timeout()
+        self._check_timeout()
         super()._keep_waiting()
         _, membership, watchdog = self.context
         if watchdog and (membership.is_elastic or not self._is_connected):

@@ -74,7 +74,7 @@ class Session:
         self.context = JobContext(settings, membership, self.watchdog)
         self.sets = ProcessSetTable(self.context)
         self.groups: list[Group] = []  # the open groups of the torch.distributed back end
-        self.stores = itertools.count()  # numbers the stores that are opened for torch.distributed
+        self.serials = itertools.count()  # numbers the groups of hvd.init_process_group()
         self.default_group: DefaultGroup | None = None
         if self.watchdog and not membership.is_provisional:
             limits = StallLimits(not settings.is_stall_check_off, settings.stall_warning, settings.stall_limit)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from horovod import _logging
 from horovod._control.health import TORCH_GROUP, name_group
 from horovod._core.bootstrap import Membership, meet_group, parents_placement, report_connected
+from horovod._core.ops import AnnounceProcessSet
 from horovod._core.runtime import process_sets, session
 from horovod._core.runtime.groups import Group
 from horovod._core.runtime.session import Session
@@ -22,22 +23,31 @@ _NOT_JOINED = (
 def open_group(store: dist.Store, rank: int, size: int, is_world: bool, title: str, timeout: float) -> Group:
     """Connect a group. All members call this together. `is_world` says that it has all ranks of the default group."""
     _logging.configure()
-    if session.is_initialized() and (current := session.current()).membership.is_provisional:
-        group = _add(current, list(range(current.placement.size)), "", title)
-        group.fail(HorovodInternalError(_NOT_JOINED))
-        return group
+    if session.is_initialized() and session.current().membership.is_provisional:
+        raise HorovodInternalError(f"A process group cannot be made: {_NOT_JOINED}.")
     sessions = [each for each in session.all_sessions() if each.is_usable and not process_sets.is_fork]
     may_be_whole_job = is_world and not session.is_initialized() and parents_placement() is None
     settings, jobs = Settings.from_environment(), [each.membership for each in sessions]
-    key, membership, ranks = meet_group(store, rank, size, jobs, may_be_whole_job, settings, timeout)
+
+    def keep_waiting() -> None:
+        for each in sessions:  # PyTorch's store does not notice a lost rank.
+            if each.watchdog:
+                each.watchdog.check(range(each.placement.size))
+
+    key, membership, ranks = meet_group(store, rank, size, jobs, may_be_whole_job, settings, timeout, keep_waiting)
     home = next((each for each in sessions if each.membership is membership), None) or _open(settings, membership)
-    group = _add(home, ranks, key, title)
+    group = _connect(home, ranks, key, title)
+    group.timeout = timeout
+    return group
+
+
+def _connect(home: Session, ranks: list[int], key: str, title: str) -> Group:
+    group, membership = _add(home, ranks, key, title), home.membership
     try:
         group.connect()
     except BaseException:
         close_group(group)
         raise
-    group.timeout = timeout
     group.watch()
     if membership.client:
         report_connected(membership.client, key, [membership.workers[each] for each in ranks])
@@ -71,11 +81,17 @@ def close_group(group: Group) -> None:
             group.close()
 
 
-def store_of_job() -> dist.Store:
-    """Return a new store that all ranks of hvd.init()'s job share. They call this together."""
+def open_default_group() -> tuple[Group, dist.Store]:
+    """Connect a group of all ranks of hvd.init()'s job, and a store for PyTorch. All ranks call this together."""
     current = session.current()
+    ranks, key = list(range(current.placement.size)), f"{current.membership.key}/default{next(current.serials)}"
     if current.membership.is_provisional:
-        return dist.HashStore()
-    return private_store(
-        process_sets.engine_of(process_sets.global_process_set).rendezvous(f"/store{next(current.stores)}")
-    )
+        group = _add(current, ranks, key, "")
+        group.fail(HorovodInternalError(_NOT_JOINED))
+        return group, dist.HashStore()
+    process_sets.engine_of(process_sets.global_process_set).run(AnnounceProcessSet())
+    group = _connect(current, ranks, key, "")
+    try:
+        return group, private_store(group.rendezvous("/store"))
+    except dist.DistError as error:
+        raise HorovodInternalError(f"rank 0's store for torch.distributed cannot be reached ({error})") from None

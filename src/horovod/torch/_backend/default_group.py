@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 from collections.abc import Callable
 
 import torch.distributed as dist
@@ -10,8 +9,6 @@ import torch.distributed as dist
 from horovod._core import session, torch_groups
 from horovod._errors import ArgumentError
 from horovod.torch._backend.process_group import NAME
-
-_NO_TIMEOUT = datetime.timedelta(days=365)  # As for Horovod's own calls, the watchdog reports a wait that is long.
 
 
 def init_process_group() -> None:
@@ -23,9 +20,8 @@ def init_process_group() -> None:
     current = session.current()
     rank, size = current.placement.rank, current.placement.size
     if not dist.is_initialized():
-        dist.init_process_group(
-            NAME, store=torch_groups.store_of_job(), rank=rank, world_size=size, timeout=_NO_TIMEOUT
-        )
+        group, store = torch_groups.open_default_group()
+        dist.init_process_group(NAME, store=store, rank=rank, world_size=size, pg_options=group)
         current.default_group = session.DefaultGroup(_destroy_if(dist.group.WORLD), init_process_group)
     elif (dist.get_rank(), dist.get_world_size()) != (rank, size):
         raise ArgumentError(

@@ -48,8 +48,10 @@ class RoundelProcessGroup(_GroupMethods, _torch_private.PythonProcessGroup):
             backend.attach(group)
 
 
-def _create(options: Any, _: Any = None) -> RoundelProcessGroup:
+def _create(options: Any, connected: Any = None) -> RoundelProcessGroup:
     rank, size, is_default = options.group_rank, options.group_size, not options.global_ranks_in_group
+    if isinstance(connected, Group):  # hvd.init_process_group() passes its group as PyTorch's `pg_options`.
+        return RoundelProcessGroup(connected, rank, size)
     is_world = is_default or list(options.global_ranks_in_group) == list(range(dist.get_world_size()))
     title = "" if is_default else f"process group {list(options.global_ranks_in_group)}"
     group = torch_groups.open_group(options.store, rank, size, is_world, title, options.timeout.total_seconds())
