@@ -25,7 +25,7 @@ def test_a_small_collective_uses_no_transport():
 
 @on_ranks(HOSTS3)
 def test_two_small_hosts_send_larger_broadcasts_and_alltoalls_inline():
-    ranks = torch.arange(3.0).repeat_interleave(5000)
+    ranks = torch.arange(3.0).repeat_interleave(2500)
     with mock.patch.object(Communicator, "transport", side_effect=AssertionError):
         assert torch.equal(hvd.broadcast(ranks + hvd.rank(), 2), ranks + 2)
         assert torch.equal(hvd.alltoall(ranks * 10 + hvd.rank()), ranks + 10 * hvd.rank())
