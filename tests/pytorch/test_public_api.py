@@ -69,6 +69,7 @@ OPTIMIZER = {
         "wait_in_backward=True, average_weights_every=None, shard_state=False"
     )
 }
+EVALUATION = {"UnpaddedSampler": f"dataset, {SET}", "average_metrics": f"metrics, weight=1, name=None, {SET}"}
 STATES = {"PerRank": "value", "State": "bcast_object, get_rank", "ObjectState": "bcast_object, get_rank, kwargs"}
 TORCH_STATE = {"TorchState": "model=None, optimizer=None, kwargs"}
 SAMPLER = {"ElasticSampler": "dataset, shuffle=True, seed=0"}
@@ -77,6 +78,7 @@ SURFACE = {
     "horovod.torch": MPI_OPS
     | FUNCTIONS
     | OPTIMIZER
+    | EVALUATION
     | {"Compression SyncBatchNorm amp elastic": None, "init_process_group": ""},
     "horovod.torch.elastic": {"ElasticStream": "rows_from, batch_size"}
     | STATES

@@ -3,6 +3,7 @@
 from horovod._core.exports import *  # noqa: F403 (mypy does not follow these through mpi_ops)
 from horovod.torch import _backend, amp, elastic, mpi_ops
 from horovod.torch._backend import init_process_group
+from horovod.torch._evaluation import UnpaddedSampler, average_metrics
 from horovod.torch.compression import Compression
 from horovod.torch.functions import allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from horovod.torch.mpi_ops import *  # noqa: F403
@@ -13,8 +14,10 @@ __all__ = [
     "Compression",
     "DistributedOptimizer",
     "SyncBatchNorm",
+    "UnpaddedSampler",
     "allgather_object",
     "amp",
+    "average_metrics",
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
