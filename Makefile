@@ -61,6 +61,6 @@ $(STAMP): pyproject.toml
 
 # Compiling every file would take minutes, and few are imported. tf-keras would bring a second build of TensorFlow.
 $(STAMP)-extras: $(STAMP)
-	$(INSTALL) --no-compile '$(TORCH)' --editable '.[dev,keras,lightning,ignite,ray,spark,dev-extras]'
+	$(INSTALL) --no-compile '$(TORCH)' --editable '.[dev,keras,lightning,ignite,huggingface,ray,spark,dev-extras]'
 	$(INSTALL) --no-compile --no-deps tf-keras
 	touch "$@"

@@ -8,7 +8,9 @@ import pytest
 
 import horovod.spark
 
-LIBRARIES = "tensorflow keras tf_keras jax lightning pytorch_lightning torchmetrics ignite ray pyspark"
+LIBRARIES = (
+    "tensorflow keras tf_keras jax lightning pytorch_lightning torchmetrics ignite ray pyspark accelerate transformers"
+)
 
 
 def python(script):

@@ -19,6 +19,8 @@ HOROVODRUN = Path(sysconfig.get_path("scripts"), "horovodrun")
 TWO_RANK_JOB = """
 import sys
 
+assert "horovod._startup" in sys.modules and "torch" not in sys.modules
+
 import torch
 
 import horovod.torch as hvd
@@ -80,8 +82,8 @@ def test_wheel_is_pure_python_and_typed(wheel):
     assert re.fullmatch(r"roundel-[^-]+-py3-none-any\.whl", wheel.name)
     with zipfile.ZipFile(wheel) as archive:
         files = [name for name in archive.namelist() if ".dist-info/" not in name]
-    assert all(name.startswith("horovod/") for name in files)
-    assert [name for name in files if not name.endswith(".py")] == ["horovod/py.typed"]
+    assert [name for name in files if not name.startswith("horovod/")] == ["roundel.pth"]
+    assert [name for name in files if not name.endswith(".py")] == ["horovod/py.typed", "roundel.pth"]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -91,6 +93,7 @@ def test_installed_copy_runs_two_ranks(source, wheel, repository, tmp_path):
     output = run(commands / "horovodrun", "-np", "2", commands / "python", "job.py", cwd=tmp_path)
     assert "rank 0 of 2 has [3.0, 30.0]" in output
     assert "rank 1 of 2 has [3.0, 30.0]" in output
+    assert run(commands / "python", "-c", "import sys; print('horovod' in sys.modules)", cwd=tmp_path) == "False\n"
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 Each layer uses only those after it, through their `__init__`: runtime, bootstrap, diagnostics, ops, engine, transport.
 """
 
-from horovod._core.bootstrap import own_host
+from horovod._core.bootstrap import HOROVODRUN, detect, own_host, parents_placement
 from horovod._core.diagnostics import Digests, SampleSeries, user_line
 from horovod._core.engine import Engine, Key, Operation, Steps, differences, tracing, uncompiled
 from horovod._core.ops import (

@@ -1,7 +1,7 @@
 """Horovod's PyTorch API: `import horovod.torch as hvd`."""
 
 from horovod._core.exports import *  # noqa: F403 (mypy does not follow these through mpi_ops)
-from horovod.torch import _backend, amp, elastic, mpi_ops
+from horovod.torch import _accelerate, _backend, amp, elastic, mpi_ops
 from horovod.torch._backend import init_process_group
 from horovod.torch._evaluation import UnpaddedSampler, average_metrics
 from horovod.torch.compression import Compression
@@ -27,3 +27,4 @@ __all__ = [
 __all__ += mpi_ops.__all__
 
 _backend.register()
+_accelerate.register()

@@ -3,6 +3,7 @@
 from horovod._core.bootstrap import mpi
 from horovod._core.bootstrap.child_processes import hold_rank, is_multiprocessing_child, parents_placement
 from horovod._core.bootstrap.embedded_coordinator import close_coordinators, report_connected
+from horovod._core.bootstrap.launchers import HOROVODRUN, detect
 from horovod._core.bootstrap.membership import Membership, export_placement, meet, meet_next_generation, own_host
 from horovod._core.bootstrap.mpi import is_communicator
 from horovod._core.bootstrap.stores import CoordinatorStore
