@@ -118,6 +118,19 @@ def test_ranks_that_work_apart_are_told_unless_they_chose_to(tmp_path):
     assert lines == ["by choice", "rank 1 started this process", "in a child", ALONE, "under torchrun", "again"]
 
 
+def test_a_horovod_script_can_still_evaluate_on_one_rank(tmp_path):
+    script = """
+        import accelerate
+
+        hvd.init()
+        hvd.DistributedOptimizer(torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.1))
+        assert hvd.rank() or accelerate.Accelerator().num_processes == 1
+        hvd.barrier()
+    """
+    code, output = run_script(tmp_path, script, **OFFLINE_CPU)
+    assert code == 0 and ALONE in output, output
+
+
 def test_a_state_that_was_made_before_roundel_was_imported():
     script = "import accelerate; accelerate.Accelerator(); import horovod.torch"
     assert ALONE in run(sys.executable, "-c", script, RANK="0", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")

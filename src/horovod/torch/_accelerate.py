@@ -27,6 +27,7 @@ from horovod._settings import SWITCH, read_variable
 from horovod.common.util import env
 from horovod.torch._backend import NAME, init_process_group
 from horovod.torch._evaluation import UnpaddedSampler
+from horovod.torch._optimizer import has_made_distributed_optimizer
 from horovod.torch.elastic import ElasticSampler
 
 _log = logging.getLogger(__name__)
@@ -88,7 +89,8 @@ def _is_own_job() -> bool:
     if parents_placement() is not None:  # The rank is taken.
         return False
     if is_initialized():
-        return session.current().placement.size > 1
+        # A script that has made a DistributedOptimizer divides the work itself, and may evaluate on one rank alone.
+        return session.current().placement.size > 1 and (dist.is_initialized() or not has_made_distributed_optimizer())
     if dist.is_initialized() and dist.get_backend() == NAME:
         return dist.get_world_size() > 1
     launcher, size = _launch()

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from horovod import _logging
 from horovod._control.health import TORCH_GROUP, name_group
-from horovod._core.bootstrap import Membership, meet_group, parents_placement, report_connected
+from horovod._core.bootstrap import Membership, hold_rank, meet_group, parents_placement, report_connected
 from horovod._core.ops import AnnounceProcessSet
 from horovod._core.runtime import process_sets, session
 from horovod._core.runtime.groups import Group
@@ -61,6 +61,7 @@ def _open(settings: Settings, membership: Membership) -> Session:
     session.dormant.append(opened)
     session.leave_when_child_ends()
     if membership.launcher:
+        hold_rank(membership.placement if membership.client else None)
         opened.start_timeline_if_asked()
     return opened
 

@@ -63,6 +63,7 @@ class OptimizerChecks:
         # An optimizer can be unpickled in a process that has not called init().
         self.detects_nan = is_initialized() and session.current().settings.detects_nan
         _unwrapped_hook.remove()
+        _UnwrappedSteps.is_over = True
 
     def follow(self, tracked: TrackedOptimizer) -> None:
         """Say that the optimizer's gradients are reduced before each step."""
@@ -225,6 +226,10 @@ def _describe_setting(value: Any) -> str | None:
     return repr(float(value)) if isinstance(value, numbers.Real) else None
 
 
+def has_made_distributed_optimizer() -> bool:
+    return _UnwrappedSteps.is_over
+
+
 def _wraps_another(optimizer: torch.optim.Optimizer) -> bool:
     return any(isinstance(value, torch.optim.Optimizer) for value in vars(optimizer).values())
 
@@ -233,6 +238,7 @@ class _UnwrappedSteps:
     """Counts the steps of plain optimizers, until the process makes its first DistributedOptimizer."""
 
     taken = 0
+    is_over = False
 
     @classmethod
     def count(cls, optimizer: torch.optim.Optimizer, *_: Any) -> None:
