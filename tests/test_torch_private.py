@@ -2,6 +2,7 @@
 
 import datetime
 import re
+import sys
 import weakref
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import horovod
 from horovod import _torch_private as private
+from horovod.torch._backend.process_group import IS_SUPPORTED
 
 
 def test_no_other_module_uses_a_private_name():
@@ -236,3 +238,125 @@ def test_foreach_non_finite(dtype):
     for value, expected in (torch.finfo(dtype).max, False), (-torch.inf, True), (torch.nan, True):
         tensors = [torch.ones(2, dtype=dtype), torch.tensor([1, value, value, 1], dtype=dtype)]
         assert private.foreach_non_finite(tensors) == [expected]
+
+
+needs_the_back_end = pytest.mark.skipif(not IS_SUPPORTED, reason="needs a later PyTorch")
+
+
+class Done(private.WorkAliases, dist.Work):
+    def wait(self, timeout=None):
+        return True
+
+    def source_rank(self):
+        return 1
+
+
+class Recording(private.BackendAliases):
+    """A back end that only lists the calls that reach it."""
+
+    def getBackendName(self):
+        return "recording"
+
+    def shutdown(self):
+        calls.append("shutdown")
+
+    def allreduce(self, tensors, opts):
+        calls.append(("allreduce", opts.asyncOp))
+        return Done()
+
+    def all_gather_single(self, *_):
+        calls.append("all_gather_single")
+
+    def reduce_scatter_single(self, *_):
+        calls.append("reduce_scatter_single")
+
+    def start_coalescing(self, *_):
+        calls.append("start_coalescing")
+
+    def end_coalescing(self, *_):
+        calls.append("end_coalescing")
+
+    def send(self, *_):
+        calls.append(private.is_in_blocking_send_or_recv(depth=2))
+        return Done()
+
+    recv = recv_anysource = send
+
+
+class RecordingGroup(Recording, private.PythonProcessGroup):
+    def __init__(self, store, rank, size, timeout):
+        private.PythonProcessGroup.__init__(self, rank, size)
+        self.backend = private.add_python_backend(self, Recording, ["cpu"])
+
+
+calls = []
+
+
+@pytest.fixture
+def group(monkeypatch):
+    """Rank 0 of a default group of two ranks, which sends nothing."""
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # init_process_group() replaces it.
+    dist.Backend.register_backend("recording", RecordingGroup, devices=["cpu"])
+    dist.init_process_group("recording", store=dist.HashStore(), rank=0, world_size=2)
+    yield dist.group.WORLD
+    calls.clear()
+    dist.destroy_process_group()
+    assert calls.pop() == "shutdown"
+
+
+def test_the_kind_and_the_factor_of_a_premultiplied_sum():
+    for factor in (0.5, torch.tensor([0.5])):
+        op = dist._make_nccl_premul_sum(factor)
+        assert (int(op.op), private.factor_of(op)) == (private.PREMUL_SUM, 0.5)
+
+
+def test_the_result_of_a_functional_collective_is_unwrapped():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    tensor = torch.ones(2)
+    for each in (tensor, AsyncCollectiveTensor(tensor)):
+        found = private.unwrap_collective_result(each)
+        assert type(found) is torch.Tensor and found.data_ptr() == tensor.data_ptr()
+
+
+@needs_the_back_end
+def test_a_python_group_has_a_name_devices_and_a_back_end_without_optional_features(group):
+    backend = group._get_backend(torch.device("cpu"))
+    assert backend is (group.backend if private.HAS_PYTHON_BACKENDS else group)
+    assert not backend.supports_splitting and not backend.supports_coalescing
+    assert group._device_types == [torch.device("cpu")]
+    assert dist.distributed_c10d._resolve_process_group(group.group_name) is group
+
+
+@needs_the_back_end
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_pytorch_calls_a_group_by_the_aliases(group):
+    dist.all_gather_into_tensor(torch.ones(2), torch.ones(1))
+    dist.reduce_scatter_tensor(torch.ones(1), torch.ones(2))
+    with dist._coalescing_manager(device=torch.device("cpu")):
+        pass
+    assert calls == ["all_gather_single", "reduce_scatter_single", "start_coalescing", "end_coalescing"]
+
+
+@needs_the_back_end
+def test_blocking_calls_are_told_from_asynchronous_ones(group):
+    for call in (dist.send, dist.isend, dist.recv, dist.irecv):
+        call(torch.ones(1), 1)
+    for is_async in (False, True):
+        dist.all_reduce(torch.ones(1), async_op=is_async)
+    assert calls == [True, False, True, False, ("allreduce", False), ("allreduce", True)]
+
+
+@needs_the_back_end
+def test_a_work_names_its_source(group):
+    assert dist.recv(torch.ones(1)) == 1
+
+
+@needs_the_back_end
+def test_a_work_lives_for_as_long_as_cpp_holds_it(group):
+    group.allreduce = lambda *_: works.add(work := Done()) or work
+    works = weakref.WeakSet()
+    result = torch.ops._c10d_functional.all_reduce(torch.ones(1), "sum", group.group_name)
+    assert len(works) == 1
+    torch.ops._c10d_functional.wait_tensor(result)
+    assert not works

@@ -200,21 +200,56 @@ class BackendAliases:
         return self.end_coalescing(*arguments)
 
 
-PythonProcessGroup: Any = dist.ProcessGroup
+def _has_python_backends() -> bool:
+    """Whether a Backend can be written in Python. Where it cannot, the class has no constructor."""
+    try:
+        type(_c10d.Backend)("Probe", (_c10d.Backend,), {})(0, 1)
+    except TypeError:
+        return False
+    return True
+
+
+HAS_PYTHON_BACKENDS = _has_python_backends()
+# The optional features of a Backend, such as splitting. The roundel back end has none of them.
+_NO_ABILITIES = {name: False for name in dir(_c10d.Backend) if name.startswith("supports_")}
+
+
+class _GroupThatIsItsOwnBackend(dist.ProcessGroup):
+    """Stands in for the Backend that a group asks for its name, and that PyTorch's Python code asks for its features."""
+
+    _name = ""
+
+    def _set_group_name(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    group_name: Any = property(getGroupName)
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+
+PythonProcessGroup: Any = dist.ProcessGroup if HAS_PYTHON_BACKENDS else _GroupThatIsItsOwnBackend
 
 
 @functools.cache
 def _python_backend(methods: type) -> Any:
-    # These properties ask the subclass, and so call themselves without end unless it has an answer.
-    abilities = {name: False for name in dir(_c10d.Backend) if name.startswith("supports_")}
-    return type(_c10d.Backend)("Backend", (methods, _c10d.Backend), abilities)
+    # The abilities are properties that ask the subclass, and so call themselves without end unless it has an answer.
+    return type(_c10d.Backend)("Backend", (methods, _c10d.Backend), dict(_NO_ABILITIES))
 
 
 def add_python_backend(group: Any, methods: type, devices: Sequence[str]) -> Any:
-    """Give a process group one back end with these methods for all devices, and return it."""
-    backend = _python_backend(methods)(group.rank(), group.size())
+    """Give a PythonProcessGroup one back end with these methods for all devices, and return it.
+
+    Where PyTorch has no Python back ends, this only lists the devices, and returns None.
+    """
+    backend = _python_backend(methods)(group.rank(), group.size()) if HAS_PYTHON_BACKENDS else None
     kind = dist.ProcessGroup.BackendType.CUSTOM
     for device in devices:
         group._register_backend(torch.device(device), kind, backend)
     group._set_default_backend(kind)
+    if backend is None:
+        vars(group).update(_NO_ABILITIES)
     return backend

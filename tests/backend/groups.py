@@ -2,9 +2,13 @@
 
 import contextlib
 
+import pytest
 import torch.distributed as dist
 
 import horovod.torch as hvd
+from horovod.torch._backend.process_group import IS_SUPPORTED
+
+needs_the_back_end = pytest.mark.skipif(not IS_SUPPORTED, reason="the back end needs a later PyTorch")
 
 
 @contextlib.contextmanager

@@ -7,12 +7,14 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from groups import default_group
+from groups import default_group, needs_the_back_end
 from torch.distributed import _functional_collectives as functional
 
 import horovod.torch as hvd
 from horovod.common.exceptions import ArgumentError, MismatchError, StallError
 from ranks import GLOO2, HOSTS3, SHM2, SHM3, on_ranks
+
+pytestmark = needs_the_back_end
 
 OPS = dist.ReduceOp
 FOLDS = {OPS.SUM: torch.add, OPS.PRODUCT: torch.mul, OPS.MIN: torch.minimum, OPS.MAX: torch.maximum}
@@ -253,7 +255,8 @@ def test_what_is_not_supported_names_the_call():
 def test_timeouts_name_the_operation_and_the_late_rank():
     with default_group() as (rank, _):
         brief = datetime.timedelta(seconds=0.2)
-        dist.monitored_barrier()
+        # Older releases of PyTorch pass the function's call on only to Gloo.
+        (dist if torch.__version__ >= "2.14" else dist.group.WORLD).monitored_barrier()
         if rank != 1:
             with pytest.raises(RuntimeError, match=r"rank 1 failed to pass monitored_barrier in 0\.2 s"):
                 dist.group.WORLD.monitored_barrier(brief if rank == 0 else datetime.timedelta(seconds=60))

@@ -7,10 +7,13 @@ import subprocess
 import sys
 
 import pytest
+from groups import needs_the_back_end
 
 import warm_python
 from namespaces import FAR, NEAR, cluster  # noqa: F401
 from ranks import run_script
+
+pytestmark = needs_the_back_end
 
 DDP = """
 import torch.distributed as dist

@@ -6,7 +6,7 @@ import tempfile
 import pytest
 import torch
 import torch.distributed as dist
-from groups import default_group
+from groups import default_group, needs_the_back_end
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
@@ -14,6 +14,8 @@ from torch.testing import assert_close
 
 import horovod.torch as hvd
 from ranks import GLOO2, HOSTS3, SHM2, SHM3, on_ranks
+
+pytestmark = needs_the_back_end
 
 
 def network():

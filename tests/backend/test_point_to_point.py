@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from groups import default_group
+from groups import default_group, needs_the_back_end
 
 import horovod.torch as hvd
 from horovod.common.exceptions import ArgumentError, HorovodInternalError, MismatchError
@@ -45,6 +45,7 @@ def test_random_messages_arrive_in_order_within_each_tag(seed):
     assert all(target.unique().tolist() == [number] for number, target in expected)
 
 
+@needs_the_back_end
 @on_ranks(SHM3, GLOO3, HOSTS3)
 def test_any_source_takes_each_message_once_and_only_with_its_tag():
     with default_group() as (rank, _):
@@ -64,6 +65,7 @@ def test_any_source_takes_each_message_once_and_only_with_its_tag():
         assert {(hvd.recv(target), target.item()) for _ in range(2)} == {(1, 1), (2, 2)}
 
 
+@needs_the_back_end
 @on_ranks(SHM3, GLOO3)
 def test_batches_objects_and_subgroups():
     with default_group() as (rank, size):
@@ -94,6 +96,7 @@ def test_bad_messages_raise_and_the_pair_stays_usable():
     assert tensor.item() == 5
 
 
+@needs_the_back_end
 @on_ranks(SHM2)
 @pytest.mark.parametrize("source", [1, None])
 def test_a_receive_fails_once_its_peer_has_destroyed_the_group(source):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from horovod._core import session, torch_groups
 from horovod._errors import ArgumentError
-from horovod.torch._backend.process_group import NAME
+from horovod.torch._backend.process_group import NAME, check_pytorch_version
 
 
 def init_process_group() -> None:
@@ -20,6 +20,7 @@ def init_process_group() -> None:
     current = session.current()
     rank, size = current.placement.rank, current.placement.size
     if not dist.is_initialized():
+        check_pytorch_version()
         group, store = torch_groups.open_default_group()
         dist.init_process_group(NAME, store=store, rank=rank, world_size=size, pg_options=group)
         current.default_group = session.DefaultGroup(_destroy_if(dist.group.WORLD), init_process_group)

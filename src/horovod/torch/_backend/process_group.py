@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from horovod import _torch_private
@@ -13,6 +14,8 @@ from horovod.torch._backend.collectives import Collectives
 
 NAME = "roundel"
 _DEVICES = ["cpu", "cuda"]
+# Before 2.8, PyTorch does not tell a back end which calls are asynchronous. The comparison admits pre-releases.
+IS_SUPPORTED = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 8)
 
 
 class _GroupMethods(Collectives):
@@ -48,7 +51,17 @@ class RoundelProcessGroup(_GroupMethods, _torch_private.PythonProcessGroup):
             backend.attach(group)
 
 
+def check_pytorch_version() -> None:
+    if not IS_SUPPORTED:
+        raise RuntimeError(
+            f"The roundel back end of torch.distributed needs PyTorch 2.8 or later, and this is {torch.__version__}. "
+            'Upgrade PyTorch, or call torch.distributed.init_process_group("gloo"). '
+            "Horovod's own calls work on this release."
+        )
+
+
 def _create(options: Any, connected: Any = None) -> RoundelProcessGroup:
+    check_pytorch_version()
     rank, size, is_default = options.group_rank, options.group_size, not options.global_ranks_in_group
     if isinstance(connected, Group):  # hvd.init_process_group() passes its group as PyTorch's `pg_options`.
         return RoundelProcessGroup(connected, rank, size)
