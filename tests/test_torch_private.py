@@ -260,8 +260,8 @@ class Recording(private.BackendAliases):
     def shutdown(self):
         calls.append("shutdown")
 
-    def allreduce(self, tensors, opts):
-        calls.append(("allreduce", opts.asyncOp))
+    def broadcast(self, tensors, opts):
+        calls.append(("broadcast", opts.asyncOp))
         return Done()
 
     def all_gather_single(self, *_):
@@ -343,8 +343,8 @@ def test_blocking_calls_are_told_from_asynchronous_ones(group):
     for call in (dist.send, dist.isend, dist.recv, dist.irecv):
         call(torch.ones(1), 1)
     for is_async in (False, True):
-        dist.all_reduce(torch.ones(1), async_op=is_async)
-    assert calls == [True, False, True, False, ("allreduce", False), ("allreduce", True)]
+        dist.broadcast(torch.ones(1), 0, async_op=is_async)
+    assert calls == [True, False, True, False, ("broadcast", False), ("broadcast", True)]
 
 
 @needs_the_back_end

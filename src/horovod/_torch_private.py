@@ -215,7 +215,7 @@ _NO_ABILITIES = {name: False for name in dir(_c10d.Backend) if name.startswith("
 
 
 class _GroupThatIsItsOwnBackend(dist.ProcessGroup):
-    """Stands in for the Backend that a group asks for its name, and that PyTorch's Python code asks for its features."""
+    """Stands in for the Backend that keeps a group's name, and that PyTorch asks for optional features."""
 
     _name = ""
 

@@ -181,7 +181,8 @@ def test_two_hosts_with_only_an_address(cluster, tmp_path):  # noqa: F811
         for rank, host in enumerate([cluster.near, cluster.near, cluster.far])
     ]
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
-    found = [rank.communicate(timeout=100)[0].strip() for rank in ranks]
+    # Some releases of Gloo print a line for each connection.
+    found = [rank.communicate(timeout=100)[0].strip().split("\n")[-1] for rank in ranks]
     assert found == ["found 3.0 0 2", "found 3.0 1 2", "found 3.0 2 1"]
 
 

@@ -8,9 +8,9 @@ def test_an_old_release_is_named_and_gloo_and_horovod_still_work(tmp_path):
         tmp_path,
         """
         import pytest, torch.distributed as dist
-        if torch.__version__ >= "2.8":
+        if torch.__version__ >= "2.7":
             sys.modules["horovod.torch._backend.process_group"].IS_SUPPORTED = False
-        words = "needs PyTorch 2.8 or later, and this is 2"
+        words = "needs PyTorch 2.7 or later, and this is 2"
         with pytest.raises(RuntimeError, match=words):
             hvd.init_process_group()
         place = {"rank": hvd.rank(), "world_size": 2}

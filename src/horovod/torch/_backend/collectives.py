@@ -210,6 +210,7 @@ class Collectives(_torch_private.BackendAliases):
 
     def _start(self, operation: Operation, outputs: list[Any], opts: Any, has_payload: bool = False) -> Work:
         """Run or submit an operation, as its options ask. `has_payload` says that its detail is an inline payload."""
+        # In PyTorch 2.7 most options lack asyncOp, and the caller of a blocking call waits for its Work.
         group, is_async = self._group, getattr(opts, "asyncOp", True)
         operation.batch, operation.can_linger = None, False
         if has_payload and (is_async or group.pending):  # See [Note: Order of calls].

@@ -14,8 +14,8 @@ from horovod.torch._backend.collectives import Collectives
 
 NAME = "roundel"
 _DEVICES = ["cpu", "cuda"]
-# Before 2.8, PyTorch does not tell a back end which calls are asynchronous. The comparison admits pre-releases.
-IS_SUPPORTED = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 8)
+# Before 2.7, destroy_process_group() does not shut down a group like ours. The comparison admits pre-releases.
+IS_SUPPORTED = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 7)
 
 
 class _GroupMethods(Collectives):
@@ -54,7 +54,7 @@ class RoundelProcessGroup(_GroupMethods, _torch_private.PythonProcessGroup):
 def check_pytorch_version() -> None:
     if not IS_SUPPORTED:
         raise RuntimeError(
-            f"The roundel back end of torch.distributed needs PyTorch 2.8 or later, and this is {torch.__version__}. "
+            f"The roundel back end of torch.distributed needs PyTorch 2.7 or later, and this is {torch.__version__}. "
             'Upgrade PyTorch, or call torch.distributed.init_process_group("gloo"). '
             "Horovod's own calls work on this release."
         )
