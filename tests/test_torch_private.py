@@ -266,15 +266,18 @@ class Recording(private.BackendAliases):
 
     def all_gather_single(self, *_):
         calls.append("all_gather_single")
+        return Done()
 
     def reduce_scatter_single(self, *_):
         calls.append("reduce_scatter_single")
+        return Done()
 
     def start_coalescing(self, *_):
         calls.append("start_coalescing")
 
     def end_coalescing(self, *_):
         calls.append("end_coalescing")
+        return Done()
 
     def send(self, *_):
         calls.append(private.is_in_blocking_send_or_recv(depth=2))
