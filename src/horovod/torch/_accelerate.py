@@ -25,7 +25,7 @@ from horovod._errors import ArgumentError
 from horovod._import_hooks import after_import
 from horovod._settings import SWITCH, read_variable
 from horovod.common.util import env
-from horovod.torch._backend import NAME, init_process_group
+from horovod.torch._backend import IS_SUPPORTED, NAME, init_process_group
 from horovod.torch._evaluation import UnpaddedSampler
 from horovod.torch._optimizer import has_made_distributed_optimizer
 from horovod.torch.elastic import ElasticSampler
@@ -121,7 +121,7 @@ def _make_group(cpu: bool, options: dict[str, Any]) -> None:
         return
     # On a GPU, accelerate needs no help if the launcher has set torchrun's variables.
     has_variables = "MASTER_ADDR" in os.environ and _variables().items() <= os.environ.items()
-    if cpu or backend == NAME or not has_variables:
+    if backend == NAME or (IS_SUPPORTED and (cpu or not has_variables)):  # Otherwise accelerate makes a Gloo group.
         init_process_group()
         if (timeout := options.get("timeout")) is not None:
             group: Any = dist.group.WORLD

@@ -43,7 +43,7 @@ from horovod.torch._backend.arguments import (
     tensors_in,
 )
 from horovod.torch._backend.futures import running_callback
-from horovod.torch._backend.work import CombinedWork, Work
+from horovod.torch._backend.work import CombinedWork, FinishedWork, Work
 
 
 class _SparseAllreduceInPlace(SparseAllreduce):
@@ -191,8 +191,8 @@ class Collectives(_torch_private.BackendAliases):
         pair, operation = self._group.point_to_point.prepare(tensor, peer, tag, is_send)
         if _torch_private.is_in_blocking_send_or_recv(depth=3):
             pair.run(operation)
-        else:
-            pair.submit(operation)
+            return FinishedWork(pair, operation, [tensor])
+        pair.submit(operation)
         return self._record(Work(pair, operation, [tensor]))
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
@@ -221,9 +221,9 @@ class Collectives(_torch_private.BackendAliases):
             if self._defers and operation.order is None and _torch_private.current_graph_task() >= 0:
                 operation.can_linger = operation.is_deferred = True
             group.submit(operation)
-        else:
-            group.run(operation)
-        return self._record(Work(group, operation, outputs))
+            return self._record(Work(group, operation, outputs))
+        group.run(operation)
+        return FinishedWork(group, operation, outputs)
 
     def _record(self, work: Work) -> Work:
         if self._coalesced is not None:

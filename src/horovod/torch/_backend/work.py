@@ -91,6 +91,15 @@ class Work(_torch_private.WorkAliases, dist.Work):
             raise RuntimeError(f"Timed out after {seconds:g} s in {self._operation.describe()}.")
 
 
+class FinishedWork(Work):
+    """The handle of a blocking call. PyTorch waits for it at once, which should cost nothing."""
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        if self._operation.order is not None:  # The caller may be on another stream by now.
+            self._operation.collect()
+        return True
+
+
 class CombinedWork(dist.Work):
     """The operations of one coalescing block."""
 
