@@ -3,10 +3,11 @@
 import importlib
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-import horovod.spark
+from horovod._missing_modules import ADVICE
 
 LIBRARIES = (
     "tensorflow keras tf_keras jax lightning pytorch_lightning torchmetrics ignite ray pyspark accelerate transformers"
@@ -30,6 +31,7 @@ def test_horovod_torch_imports_no_other_framework():
         ("lightning", "import horovod.lightning"),
         ("ray", "import horovod.ray"),
         ("spark", "import horovod.spark; horovod.spark.run(print)"),
+        ("spark", "import horovod.spark.torch"),
     ],
 )
 def test_a_missing_extra_names_the_install_command(extra, use):
@@ -45,17 +47,21 @@ sys.meta_path[sys.meta_path.index(PathFinder)] = Finder
     assert f'-m pip install ".[{extra}]"' in python(hide + use).stderr
 
 
-@pytest.mark.parametrize("part", ["keras", "torch", "lightning", "common.store"])
-def test_spark_estimators_say_what_to_use(part):
-    with pytest.raises(ImportError, match=r"Estimators, which are not supported.*horovod\.spark\.run"):
-        importlib.import_module(f"horovod.spark.{part}")
+@pytest.mark.parametrize(
+    ("module", "advice"),
+    [
+        ("mxnet", "horovod.torch"),
+        ("runner.common.util.env", "HOROVOD_RANK"),
+        ("runner.elastic.discovery", "host-discovery-script"),
+        ("spark.common.util", "fit_on_parquet"),
+        ("spark.tensorflow.compute_worker", "tf.data"),
+    ],
+)
+def test_a_module_that_is_missing_says_what_to_use(module, advice):
+    with pytest.raises(ImportError, match=f"not supported by Roundel.*{advice}"):
+        importlib.import_module(f"horovod.{module}")
 
 
-def test_mxnet_says_what_to_use():
-    with pytest.raises(ImportError, match=r"not supported.*horovod\.torch"):
-        importlib.import_module("horovod.mxnet")
-
-
-def test_elastic_spark_says_what_to_use():
-    with pytest.raises(NotImplementedError, match=r"not supported.*horovod\.spark\.run"):
-        horovod.spark.run_elastic(print, num_proc=2)
+def test_the_migration_page_lists_every_missing_module():
+    page = (Path(__file__).parents[1] / "docs" / "migration.md").read_text()
+    assert [module for module in ADVICE if f"`{module.removeprefix('horovod.')}`" not in page] == []

@@ -16,6 +16,7 @@ import pytest
 from sealed import EXAMPLES, inside, job_processes, sealed, shared_memory  # noqa: F401
 
 import horovod.spark
+from horovod.spark.task import get_available_devices
 from waiting import wait_until
 
 pyspark = pytest.importorskip("pyspark")
@@ -112,3 +113,64 @@ def test_the_example(_):
 def test_a_context_is_needed():
     with pytest.raises(ValueError, match="needs a running SparkContext"):
         horovod.spark.run(print)
+
+
+@inside
+def test_each_rank_is_a_child_of_its_own_task(context):
+    def ancestors():
+        import psutil
+
+        task = next(each for each in psutil.Process().parents() if "pyspark.daemon" in each.cmdline())
+        return task.pid, os.environ["HOROVOD_LOCAL_RANK"]
+
+    tasks, local_ranks = zip(*horovod.spark.run(ancestors), strict=True)
+    assert len(set(tasks)) == 2 and local_ranks == ("0", "1")
+
+
+def test_a_rank_finds_its_tasks_gpus_among_those_that_it_sees(monkeypatch):
+    assert get_available_devices() == []
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6,7")
+    monkeypatch.setenv("ROUNDEL_TASK_GPUS", "7")
+    assert get_available_devices() == ["2"]
+
+
+@inside
+def test_an_elastic_job_outlives_a_task_and_grows_back(context):
+    def train():
+        import psutil
+        import torch
+
+        import horovod.torch as hvd
+
+        @hvd.elastic.run
+        def count(state):
+            while len(state.sizes) < 3:
+                if state.sizes == [2] and hvd.rank() == 1:
+                    next(each for each in psutil.Process().parents() if "pyspark.daemon" in each.cmdline()).kill()
+                    time.sleep(600)
+                size = int(hvd.allreduce(torch.ones(1), op=hvd.Sum))
+                state.sizes += [size] * (state.sizes[-1:] != [size])
+                state.commit()
+                time.sleep(0.05)
+            return hvd.rank(), state.sizes
+
+        hvd.init()
+        return count(hvd.elastic.TorchState(sizes=[]))
+
+    assert horovod.spark.run_elastic(train, num_proc=2, min_num_proc=1) == [(0, [2, 1, 2]), (1, [2, 1, 2])]
+    assert_nothing_is_left(context)
+
+
+@inside
+def test_an_elastic_job_ends_on_a_bug_and_when_it_is_cancelled(context):
+    def linger():
+        Path("lingering").touch()
+        time.sleep(600)
+
+    with pytest.raises(ZeroDivisionError):
+        horovod.spark.run_elastic(lambda: 1 / 0, num_proc=1, max_num_proc=3)
+    assert_nothing_is_left(context)
+    threading.Thread(target=lambda: (wait_until(Path("lingering").exists, 90), context.cancelAllJobs())).start()
+    with pytest.raises(RuntimeError, match=r"(?s)Spark's tasks failed.*cancel"):
+        horovod.spark.run_elastic(linger)
+    assert_nothing_is_left(context)

@@ -114,3 +114,11 @@ class ElasticRayExecutor:
         with log_receiver.delivering_to(callbacks), contextlib.closing(Coordinator(secret)) as coordinator:
             coordinator.register_handler("log", log_receiver.admit)
             return run_elastic(call, coordinator, nodes.find, nodes)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "TestDiscovery":
+        raise ImportError(
+            "TestDiscovery is not supported by Roundel. Write a class with find_available_hosts_and_slots()."
+        )
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

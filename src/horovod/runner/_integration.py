@@ -1,6 +1,7 @@
 """All that Ray and Spark use of the runner. They provide the hosts, and the runner does the rest.
 
-- run_on_hosts() runs a FunctionJob at a fixed size. On each host, a Spark task joins it with join_as_host().
+- run_on_hosts() runs a FunctionJob, fixed or elastic, on hosts that connect to it. Spark's tasks do so with
+  join_as_host().
 - run_elastic() runs a FunctionJob on hosts that come and go. On each host, a Ray actor holds a HostedAgent.
 - Ray's fixed jobs keep an actor for each rank between calls, so they need no agent. They get their ranks and variables
   from assign_ranks(), and report errors through describe_failure(), root_cause() and rebuild_error().
@@ -27,7 +28,6 @@ from horovod.runner._agent import (
 )
 from horovod.runner._driver import (
     FixedSupervisor,
-    HostSource,
     Job,
     ReadyHost,
     Relay,
@@ -81,12 +81,12 @@ __all__ = [
 def run_on_hosts(
     call: FunctionJob,
     listen_address: str,
-    make_hosts: Callable[[Coordinator, Callable[[str], None]], contextlib.AbstractContextManager[HostSource]],
+    make_hosts: Callable[[Coordinator, Callable[[str], None]], contextlib.AbstractContextManager[Any]],
     stdout: TextIO | None,
     stderr: TextIO | None,
     timestamps: bool,
 ) -> list[Any]:
-    """Run a job of a fixed size. `make_hosts` gets the coordinator, and a function that aborts the job."""
+    """`make_hosts` gets the coordinator and a function that aborts the job. It gives a HostSource, or HostArrivals."""
 
     @contextlib.contextmanager
     def supervised(console: Console) -> Iterator[tuple[Supervisor, Coordinator]]:
@@ -94,7 +94,14 @@ def run_on_hosts(
             contextlib.closing(Coordinator(new_secret(), listen_address)) as coordinator,
             make_hosts(coordinator, lambda message: supervisor.abort(message)) as hosts,
         ):
-            supervisor: Supervisor = FixedSupervisor(call.job, console, coordinator, hosts)
+            supervisor: Supervisor
+            if call.job.is_elastic:
+                options = ElasticOptions.from_options(call.options, call.python, dict)._replace(
+                    finder=None, arrivals=hosts
+                )
+                supervisor = ElasticSupervisor(call.job, console, coordinator, options)
+            else:
+                supervisor = FixedSupervisor(call.job, console, coordinator, hosts)
             yield supervisor, coordinator
 
     with contextlib.closing(open_console(stdout, stderr, timestamps)) as console:
@@ -113,12 +120,12 @@ def run_elastic(
 
 
 def join_as_host(
-    credentials: Credentials, introduction: rpc.Message, python: str | None, gpus: Iterable[Any], leader_name: str
+    credentials: Credentials, introduction: rpc.Message, python: str | None, variables: dict[str, str], leader_name: str
 ) -> None:
     """Join a job of run_on_hosts(), and run this host's workers until it ends. The leader reports the outcome."""
     link, _, early_requests = connect_to_leader(credentials.host, credentials.port, credentials.secret, introduction)
     with contextlib.closing(link):
-        relay = Relay(_local_job(python, gpus), credentials.job, credentials.secret, LinkStream(link), leader_name)
+        relay = Relay(_local_job(python, variables), credentials.job, credentials.secret, LinkStream(link), leader_name)
         relay.run(early_requests)
 
 
@@ -126,7 +133,7 @@ class HostedAgent:
     """An agent that is a child of this process. It ends its workers if this process dies."""
 
     def __init__(self, job_id: str, secret: str, gpus: Iterable[Any]) -> None:
-        self._job, self._secret = _local_job(None, gpus), secret
+        self._job, self._secret = _local_job(None, visible_gpus(gpus)), secret
         self._agent, self._decoder = start_local_agent(job_id, site=True), MessageDecoder()
 
     def read(self, timeout: float | None) -> bytes | OSError:
@@ -141,11 +148,10 @@ class HostedAgent:
             self._agent.write(encode_message(localize(request, self._job, self._secret)))
 
 
-def _local_job(python: str | None = None, gpus: Iterable[Any] = ()) -> Job:
+def _local_job(python: str | None, variables: dict[str, str]) -> Job:
     """Return a job whose workers start with this process's Python, directory and modules."""
-    variables = visible_gpus(gpus)
     if python in (None, sys.executable):  # Ray and Spark add the user's modules to sys.path, and not to PYTHONPATH.
-        variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        variables = variables | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     return Job(worker_command(python or sys.executable), 1, os.getcwd(), variables)
 
 

@@ -1,20 +1,23 @@
-"""horovod.spark.run."""
+"""horovod.spark.run and run_elastic."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NoReturn, TextIO
+from typing import Any, TextIO
 
 from horovod._control.rpc import LOOPBACK, every_address
 from horovod._errors import ArgumentError
 from horovod._extras import require
 from horovod._settings import TIME_LIMIT, read_variable
 from horovod.runner._integration import JOIN_TIMEOUT_SECONDS, FunctionJob, as_interfaces, run_on_hosts
+from horovod.spark._elastic import ElasticTasks
 from horovod.spark._stage import Stage
+from horovod.spark._tasks import Tasks
 
-_NAME = "horovod.spark.run"
+_COOLDOWN_SECONDS = 1.0, 60.0  # A task whose worker has failed starts another, later after each failure.
 
 
 def run(
@@ -39,9 +42,85 @@ def run(
     `num_proc` defaults to Spark's default parallelism. The MPI and Gloo options are ignored. When a rank raises, the
     job ends, and this raises as horovod.run does. So it does when Spark has too few slots after `start_timeout`.
     """
-    context = _active_context()
-    call = FunctionJob(
-        _NAME,
+    context = active_context(name := "horovod.spark.run")
+    call = _function_job(name, context, fn, args, kwargs, num_proc, start_timeout, env, verbose, nics, executable)
+    _wait_for_slots(context, call.job.size, call.job.start_timeout or JOIN_TIMEOUT_SECONDS)
+    return _run_in_tasks(call, context, Stage, executable, stdout, stderr, prefix_output_with_timestamp)
+
+
+def run_elastic(
+    fn: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int | None = None,
+    min_num_proc: int | None = None,
+    max_num_proc: int | None = None,
+    start_timeout: float | None = None,
+    elastic_timeout: float | None = None,
+    reset_limit: int | None = None,
+    env: Mapping[str, str] | None = None,
+    stdout: TextIO | None = None,
+    stderr: TextIO | None = None,
+    verbose: int = 1,
+    nics: Collection[str] | None = None,
+    prefix_output_with_timestamp: bool = False,
+    min_np: int | None = None,
+    max_np: int | None = None,
+) -> list[Any]:
+    """Act like run(), for a function that uses `hvd.elastic.run`. Return the last generation's results.
+
+    The job starts with `num_proc` workers, goes on with as few as `min_num_proc`, and grows to `max_num_proc` when
+    Spark has the slots. Both default to `num_proc`; `min_np` and `max_np` are their older names.
+    """
+    context = active_context(name := "horovod.spark.run_elastic")
+    size = context.defaultParallelism if num_proc is None else num_proc
+    least, most = (
+        next(each for each in given if each is not None)
+        for given in ((min_np, min_num_proc, size), (max_np, max_num_proc, size))
+    )
+    elastic = {
+        "min_num_proc": least,
+        "max_num_proc": most,
+        "elastic_timeout": elastic_timeout,
+        "reset_limit": reset_limit,
+    }
+    call = _function_job(
+        name,
+        context,
+        fn,
+        args,
+        kwargs,
+        size,
+        start_timeout,
+        env,
+        verbose,
+        nics,
+        None,
+        cooldown_range=_COOLDOWN_SECONDS,
+        **elastic,
+    )
+    if context._jsc.sc().isLocal():  # A cluster may add executors only once tasks are waiting.
+        _wait_for_slots(context, call.job.size, 0)
+    tasks = functools.partial(ElasticTasks, most=call.options.max_num_proc)
+    return _run_in_tasks(call, context, tasks, None, stdout, stderr, prefix_output_with_timestamp)
+
+
+def _function_job(
+    name: str,
+    context: Any,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    num_proc: int | None,
+    start_timeout: float | None,
+    env: Mapping[str, str] | None,
+    verbose: int,
+    nics: Collection[str] | None,
+    executable: str | None,
+    **flags: Any,
+) -> FunctionJob:
+    return FunctionJob(
+        name,
         fn,
         args,
         kwargs,
@@ -51,34 +130,37 @@ def run(
         start_timeout=start_timeout or read_variable("HOROVOD_SPARK_START_TIMEOUT", TIME_LIMIT),
         nics=as_interfaces(nics),
         verbose=(verbose or 0) > 1,
+        **flags,
     )
-    _wait_for_slots(context, call.job.size, call.job.start_timeout or JOIN_TIMEOUT_SECONDS)
+
+
+def _run_in_tasks(
+    call: FunctionJob,
+    context: Any,
+    make_tasks: Callable[..., Tasks],
+    executable: str | None,
+    stdout: TextIO | None,
+    stderr: TextIO | None,
+    timestamps: bool,
+) -> list[Any]:
     is_local = context._jsc.sc().isLocal()
     address = LOOPBACK if is_local else context.getConf().get("spark.driver.host").strip("[]")
     return run_on_hosts(
         call,
         address if is_local else every_address(),
         lambda coordinator, abort: contextlib.closing(
-            Stage(context, call.job, coordinator, address, executable, abort)
+            make_tasks(context, call.job, coordinator, address, executable, abort)
         ),
         stdout,
         stderr,
-        prefix_output_with_timestamp,
+        timestamps,
     )
 
 
-def run_elastic(*args: Any, **kwargs: Any) -> NoReturn:
-    """Not supported: Spark ends a barrier stage when it loses one task."""
-    raise NotImplementedError(
-        "horovod.spark.run_elastic is not supported by Roundel. Use horovod.spark.run and resume from a checkpoint, "
-        "or run the elastic job with horovod.ray.RayExecutor(min_workers=...) or `horovodrun --min-np`."
-    )
-
-
-def _active_context() -> Any:
+def active_context(caller: str) -> Any:
     if (context := require("pyspark", "spark").SparkContext._active_spark_context) is None:
         raise ArgumentError(
-            f"{_NAME} needs a running SparkContext; call SparkSession.builder.getOrCreate() first, "
+            f"{caller} needs a running SparkContext; call SparkSession.builder.getOrCreate() first, "
             "and not through Spark Connect"
         )
     return context

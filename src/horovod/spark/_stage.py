@@ -1,98 +1,49 @@
-"""A Spark barrier stage as a job's hosts. It has a task for each rank, and each host's first task runs the agent."""
+"""A job of a fixed size, as a Spark barrier stage."""
 
 from __future__ import annotations
 
 import functools
 import json
+import os
 import socket
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-from horovod._control import Credentials, rpc
-from horovod._control.coordinator import Coordinator
-from horovod._control.rpc import local_end
-from horovod.runner._integration import JOIN_TIMEOUT_SECONDS, AgentStream, HostInfo, Job, LinkStream, join_as_host
-
-_WIND_DOWN_SECONDS = 10.0
+from horovod._control import Credentials
+from horovod.runner._integration import JOIN_TIMEOUT_SECONDS
+from horovod.spark._tasks import Tasks, gpus_of, run_rank
 
 
-class Stage:
+class Stage(Tasks):
     timeout = JOIN_TIMEOUT_SECONDS
 
-    def __init__(
-        self,
-        context: Any,
-        job: Job,
-        coordinator: Coordinator,
-        address: str,
-        python: str | None,
-        abort: Callable[[str], None],
-    ) -> None:
-        self.count = job.size  # This is an upper bound, until the first host says how many hosts there are.
-        self._context, self._job, self._coordinator = context, job, coordinator
-        self._address, self._python, self._abort = address, python, abort
-        self._tag = ""
-        self._thread: threading.Thread | None = None
-        self._callers = 0
+    @property
+    def count(self) -> int:
+        return self._job.size
 
-    def open(self, job_id: str, add: Callable[[HostInfo, AgentStream], object]) -> None:
-        import pyspark
+    def _spark_jobs(self) -> int:
+        return 1
 
-        def admit(link: rpc.Link, caller: rpc.Message) -> None:
-            if self._callers >= self.count:  # Spark is retrying a failed stage.
-                link.close()
-                return
-            link.send({})
-            self.count, self._callers = caller["hosts"], self._callers + 1
-            routes = [local_end(link.socket)]
-            info = HostInfo(caller["name"], caller["order"], caller["slots"], False, routes=routes, has_secret=True)
-            add(info, LinkStream(link))
-
-        self._coordinator.register_handler("join", admit)
-        self._tag = f"roundel-{job_id}"
-        credentials = Credentials(self._address, self._coordinator.port, self._coordinator.secret, job_id)
-        # This kind of thread inherits the caller's scheduler pool and job group.
-        thread = self._thread = pyspark.InheritableThread(self._submit, args=(credentials,), daemon=True)
-        thread.start()
-
-    def explain_absence(self, present: list[HostInfo]) -> str:
-        return f"Spark did not run all {self._job.size} tasks; check that other jobs leave that many slots free"
-
-    def close(self) -> None:
-        if self._thread is None:
-            return
-        if self._callers == self.count:
-            self._thread.join(_WIND_DOWN_SECONDS)
-        # We repeat this, because a cancellation misses a job that is still being submitted.
-        for _ in range(int(_WIND_DOWN_SECONDS)):
-            if self._thread.is_alive():
-                self._context.cancelJobsWithTag(self._tag)
-                self._thread.join(1)
+    def _is_full(self) -> bool:
+        return self._callers >= self.count  # A further caller is Spark's retry of a failed stage.
 
     def _submit(self, credentials: Credentials) -> None:
-        size = self._job.size
         try:
-            self._context.addJobTag(self._tag)
-            self._context.setJobDescription(self._job.title)
-            tasks = self._context.parallelize(range(size), size).barrier()
-            tasks.mapPartitions(functools.partial(_hold_slot, credentials, self._python)).collect()
+            tasks = self._context.parallelize(range(self.count), self.count).barrier()
+            tasks.mapPartitions(functools.partial(_task, credentials, self._python)).collect()
         except Exception as error:
             self._abort(f"Spark's tasks failed: {error}")
 
 
-def _hold_slot(credentials: Credentials, python: str | None, _rows: Iterator[int]) -> list[None]:
-    """The body of each task. A host's first task runs its workers, and the others only keep their slots reserved."""
+def _task(credentials: Credentials, python: str | None, _rows: Iterator[int]) -> list[None]:
+    """Tasks that share a host and a YARN container have consecutive ranks, and see each other's GPUs."""
     import pyspark
 
-    task, name = pyspark.BarrierTaskContext.get(), socket.gethostname()
-    gpus = task.resources()["gpu"].addresses if "gpu" in task.resources() else []
-    everyone = sorted(map(json.loads, task.allGather(json.dumps([task.partitionId(), name, gpus]))))
-    here = [(index, gpus) for index, host, gpus in everyone if host == name]
-    if here[0][0] == task.partitionId():
-        hosts = len({host for _, host, _ in everyone})
-        introduction = {"name": name, "order": task.partitionId(), "slots": len(here), "hosts": hosts}
-        # The task succeeds even if the job fails. The driver reports the failure, and Spark would only retry.
-        join_as_host(credentials, introduction, python, [gpu for _, gpus in here for gpu in gpus], "the Spark driver")
+    task, place = pyspark.BarrierTaskContext.get(), [socket.gethostname(), os.environ.get("CONTAINER_ID", "")]
+    everyone = sorted(map(json.loads, task.allGather(json.dumps([task.partitionId(), place, gpus_of(task)]))))
+    places = [each for _, each, _ in everyone]
+    order = sorted(range(len(places)), key=lambda index: places.index(places[index])).index(task.partitionId())
+    number = list(dict.fromkeys(container for host, container in places if host == place[0])).index(place[1])
+    visible = [gpu for _, each, gpus in everyone if each == place for gpu in gpus]
+    run_rank(credentials, python, f"{place[0]}~{number}" if number else place[0], order, gpus_of(task), visible)
     task.barrier()
     return []

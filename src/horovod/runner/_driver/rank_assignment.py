@@ -28,7 +28,8 @@ def assign_ranks(
     """For each rank of a fixed job in turn, yield the index of its host and the request that starts it."""
     indices = _host_of_each_rank([host.info for host in hosts], job.size)
     by_rank = [hosts[index] for index in indices]
-    return zip(indices, start_requests(job, by_rank, [credentials] * job.size, place(indices), interfaces), strict=True)
+    placements = place([host.info.name for host in by_rank])  # Spark has several agents on one host, with one name.
+    return zip(indices, start_requests(job, by_rank, [credentials] * job.size, placements, interfaces), strict=True)
 
 
 def start_requests(
@@ -66,11 +67,15 @@ def _host_of_each_rank(hosts: Sequence[HostInfo], size: int) -> list[int]:
     sharers = [index for index in ordered if hosts[index].slots is None]
     spare = max(0, size - sum(host.slots or 0 for host in hosts))
     shares = {index: len(range(position, spare, len(sharers))) for position, index in enumerate(sharers)}
+    slots = {index: hosts[index].slots or shares[index] for index in ordered}
+    by_name = Counter[str]()
+    for index in ordered:
+        by_name[hosts[index].name] += slots[index]
     try:
-        ranks = fill_slots({hosts[index].name: hosts[index].slots or shares[index] for index in ordered}, size)
+        fill_slots(by_name, size)  # This raises if the ranks do not fit.
     except ArgumentError as error:
         raise StartError(str(error)) from None
-    return [index for index in ordered for _ in range(ranks.get(hosts[index].name, 0))]
+    return [index for index in ordered for _ in range(slots[index])][:size]
 
 
 def worker_defaults(cores: int, ranks_on_machine: int, master: tuple[str, int], interfaces: str) -> dict[str, str]:

@@ -137,6 +137,9 @@ class ArrivingHosts:
         add(HostInfo(own["name"], 0, own["slots"], True), start_local_agent(job_id))
         self._coordinator.register_handler("join", admit)
 
+    def how_to_rejoin(self, name: str) -> str:
+        return f"run the same command on {name} to have it join again"
+
 
 def _difference(own: rpc.Message, joiner: rpc.Message) -> str:
     """Describe the first option that must be the same on two hosts and is not, if there is one."""

@@ -225,7 +225,7 @@ class HostPool:
         self._registry.release(self.entries.pop(name).host)
         if self._options.arrivals:
             self.listed.pop(name, None)
-            self._log.warning(f"{text}\nrun the same command on {name} to have it join again")
+            self._log.warning(f"{text}\n{self._options.arrivals.how_to_rejoin(name)}")
             self._loop.call_soon(self._on_change)
         else:
             self._log.warning(f"{text}\n{self.blacklist(name)}")

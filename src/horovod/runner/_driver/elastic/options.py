@@ -30,6 +30,9 @@ class HostArrivals(Protocol):
     def open(self, job_id: str, add: Callable[[HostInfo, AgentStream], object]) -> None:
         """Begin to admit hosts. `add` is called for each, now or later, from any thread."""
 
+    def how_to_rejoin(self, name: str) -> str:
+        """Say what brings a lost host back."""
+
 
 class ElasticOptions(NamedTuple):
     min_workers: int

@@ -1,0 +1,1 @@
+"""What all Spark Estimators use: `store`, `backend` and `estimator`."""

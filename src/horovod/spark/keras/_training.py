@@ -1,0 +1,126 @@
+"""One rank's part of a fit() with the Keras Estimator."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+import horovod.keras as hvd
+from horovod._errors import ArgumentError
+from horovod._keras.library import keras
+from horovod.spark._estimators import Run
+from horovod.spark._tables import Shard, reshaped
+from horovod.spark.keras._pickling import dumps
+
+
+def inputs_for(model: Any, arrays: Sequence[np.ndarray], names: Sequence[str]) -> Any:
+    """Give each feature the shape of its input. A subclassed model has no such shapes, and gets them as they are."""
+    shapes: list[Any] = [tuple(each.shape) for each in getattr(model, "inputs", None) or ()] or [None] * len(names)
+    if len(shapes) != len(names):
+        raise ArgumentError(f"The model has {len(shapes)} inputs, and needs one for each of the columns {names}.")
+    return _one_or_tuple([reshaped(*each) for each in zip(arrays, shapes, names, strict=True)], model)
+
+
+def _one_or_tuple(arrays: Sequence[np.ndarray], model: Any) -> Any:
+    arrays = [each.astype(model.dtype) if each.dtype.kind in "fb" else each for each in arrays]
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+class _Batches(keras.utils.Sequence):
+    def __init__(self, shard: Shard, model: Any, params: Any) -> None:
+        super().__init__()
+        self.epoch, self._shard, self._model, self._params = 0, shard, model, params
+
+    def __len__(self) -> int:
+        return self._shard.steps
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        batch, params = self._shard.batch(self.epoch, index), self._params
+        inputs = inputs_for(self._model, [batch[name] for name in params.feature_cols], params.feature_cols)
+        labels = _one_or_tuple(
+            [self._label(batch[name], name, at) for at, name in enumerate(params.label_cols)], self._model
+        )
+        if (weight := params.sample_weight_col) is None:
+            return inputs, labels
+        weights = reshaped(batch[weight], [-1], weight).astype(float)
+        return inputs, labels, _one_or_tuple([weights] * len(params.label_cols), self._model)
+
+    def _label(self, array: np.ndarray, name: str, at: int) -> np.ndarray:
+        """Without `label_shapes`, a label with as many values as its output takes that output's shape."""
+        if self._params.label_shapes:
+            return reshaped(array, self._params.label_shapes[at], name)
+        outputs = getattr(self._model, "outputs", None) or ()
+        shape = tuple(outputs[at].shape)[1:] if at < len(outputs) else (None,)
+        return array.reshape(-1, *shape) if None not in shape and np.prod(shape) == array[0].size else array
+
+
+def train(run: Run) -> bytes | None:
+    hvd.init()
+    _show_one_gpu(run)
+    params, model = run.params, run.params.model
+    if params.random_seed is not None:
+        keras.utils.set_random_seed(params.random_seed + hvd.rank())
+    optimizer = keras.optimizers.get(params.optimizer or model.optimizer)
+    rate = None if isinstance(optimizer.get_config()["learning_rate"], dict) else float(optimizer.learning_rate.numpy())
+    hvd.DistributedOptimizer(
+        optimizer,
+        compression=params.gradient_compression or hvd.Compression.none,
+        backward_passes_per_step=params.backward_passes_per_step,
+        average_aggregated_gradients=True,
+    )
+    metrics = params.metrics or None
+    model.compile(optimizer, params.loss or model.loss, loss_weights=params.loss_weights, metrics=metrics)
+    shard, held_out = run.shards(hvd.rank(), hvd.size())
+    training, validation = _Batches(shard, model, params), held_out and _Batches(held_out, model, params)
+    saver = params.checkpoint_callback or keras.callbacks.ModelCheckpoint("model.keras")
+    suffix = ".weights.h5" if saver.save_weights_only else ".keras"
+    saver.filepath = str(run.checkpoint(suffix))
+    if hvd.rank() == 0 and run.download_checkpoint(suffix):
+        model(training[0][0])  # This builds a subclassed model.
+        optimizer.build(model.trainable_variables)
+        model.load_weights(saver.filepath)
+    if rate is not None:  # A schedule is left as it is.
+        optimizer.learning_rate = rate * hvd.size()
+    history = model.fit(
+        training,
+        validation_data=validation,
+        epochs=params.epochs,
+        shuffle=False,
+        callbacks=_callbacks(run, training, saver, rate),
+        verbose=params.verbose if hvd.rank() == 0 else 0,
+    )
+    if hvd.rank():
+        return None
+    if params.checkpoint_callback and os.path.exists(saver.filepath):
+        model.load_weights(saver.filepath)
+    if rate is not None:
+        optimizer.learning_rate = float(optimizer.learning_rate.numpy()) / hvd.size()
+    trained = {"model": model, "custom_objects": params.custom_objects, "history": history.history}
+    return dumps(trained, params.custom_objects)
+
+
+def _show_one_gpu(run: Run) -> None:
+    """Hide every GPU but this rank's. Keras's back ends all read the variable when they make their first tensor."""
+    gpu = run.gpu(hvd.local_rank(), torch.cuda.device_count())
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    os.environ["CUDA_VISIBLE_DEVICES"] = "" if gpu is None else visible.split(",")[gpu] if visible else str(gpu)
+
+
+def _callbacks(run: Run, batches: _Batches, saver: Any, rate: float | None) -> list[Any]:
+    listed = [
+        keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: setattr(batches, "epoch", epoch)),
+        hvd.callbacks.BroadcastGlobalVariablesCallback(0),
+        hvd.callbacks.MetricAverageCallback(),
+    ]
+    for callback in run.params.callbacks:
+        if isinstance(callback, hvd.callbacks.LearningRateScheduleCallback) and rate is not None:
+            callback.initial_lr = rate * hvd.size()
+        if isinstance(callback, keras.callbacks.TensorBoard):
+            callback.log_dir = str(run.folder / run.store.get_logs_subdir())
+        listed.append(callback)
+    upload = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: run.upload(), on_train_end=lambda _: run.upload())
+    return listed if hvd.rank() else [*listed, saver, upload]

@@ -1,0 +1,148 @@
+"""One rank's part of a fit() with the Lightning Estimator."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cloudpickle
+import torch
+
+import horovod.torch as hvd
+from horovod.lightning import HorovodStrategy
+from horovod.lightning._packages import PACKAGES
+from horovod.spark._estimators import Run
+from horovod.spark._tables import Batch, Shard
+from horovod.spark.torch._objective import Objective, optimizer_for, scale_learning_rate, to_tensor
+
+_SUFFIX = ".ckpt"
+
+
+def package_of(model: Any) -> Any:
+    """Return the Lightning package whose LightningModule this is, or None for a plain module."""
+    return next((each for each in PACKAGES.values() if isinstance(model, each.LightningModule)), None)
+
+
+def train(run: Run) -> bytes | None:
+    params = run.params
+    os.environ.update({"ROUNDEL_DETECT_NAN": "1"} if params.terminate_on_nan else {})
+    hvd.init()
+    if params.random_seed is not None:
+        torch.manual_seed(params.random_seed + hvd.rank())
+    # A copy is trained, so that the model that goes back to the driver holds no Trainer.
+    model, optimizer = copy.deepcopy((params.model, params.optimizer))
+    package = package_of(model) or next(iter(PACKAGES.values()))
+    module = model if package_of(model) else _wrap(package, run, model, optimizer)
+    if hvd.rank() == 0 and (path := run.download_checkpoint(_SUFFIX)):
+        module.load_state_dict(torch.load(path, "cpu", weights_only=False)["state_dict"])
+
+    def convert(batch: Batch) -> Any:
+        return (
+            batch if module is not model else {name: to_tensor(each, name, model, True) for name, each in batch.items()}
+        )
+
+    saver = _checkpoint_callback(package, run)
+    trainer = package.Trainer(**_trainer_arguments(package, run, saver))
+    training, validation = run.shards(hvd.rank(), hvd.size())
+    trainer.fit(
+        module,
+        _Loader(training, convert, lambda: trainer.current_epoch),
+        validation and _Loader(validation, convert, lambda: 0),
+    )
+    history = hvd.average_metrics({name: float(value) for name, value in trainer.logged_metrics.items()})
+    if hvd.rank():
+        return None
+    run.upload()
+    if saver.monitor and saver.best_model_path:
+        module.load_state_dict(torch.load(saver.best_model_path, "cpu", weights_only=False)["state_dict"])
+    params.model.load_state_dict(model.state_dict())
+    return bytes(
+        cloudpickle.dumps({"model": params.model.eval(), "input_shapes": params.input_shapes, "history": history})
+    )
+
+
+class _Loader:
+    def __init__(self, shard: Shard, convert: Callable[[Batch], Any], epoch: Callable[[], int]) -> None:
+        self._shard, self._convert, self._epoch = shard, convert, epoch
+
+    def __len__(self) -> int:
+        return self._shard.steps
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from map(self._convert, self._shard.epoch(self._epoch()))
+
+
+def _checkpoint_callback(package: Any, run: Run) -> Any:
+    """Return the script's own ModelCheckpoint, or a new one, set to keep one file in the run's folder."""
+    kind = package.callbacks.ModelCheckpoint
+    saver = next((each for each in run.params.callbacks if isinstance(each, kind)), None) or kind()
+    saver.dirpath, saver.filename = str(run.folder), run.checkpoint().name
+    run.checkpoint(_SUFFIX).unlink(missing_ok=True)  # Lightning would number the new file after the resumed one.
+    return saver
+
+
+def _trainer_arguments(package: Any, run: Run, saver: Any) -> dict[str, Any]:
+    params = run.params
+
+    class EstimatorCallback(package.Callback):
+        def on_fit_start(self, trainer: Any, _: Any) -> None:
+            for optimizer in trainer.optimizers:
+                scale_learning_rate(optimizer.param_groups, hvd.size())
+            for each in trainer.lr_scheduler_configs:
+                if hasattr(each.scheduler, "base_lrs"):
+                    each.scheduler.base_lrs = [rate * hvd.size() for rate in each.scheduler.base_lrs]
+
+        def on_train_epoch_start(self, trainer: Any, _: Any) -> None:
+            if hvd.rank() == 0:  # Lightning saves after all other callbacks, so the last epoch's file goes now.
+                run.upload()
+
+    gpu = None if params.num_gpus == 0 else run.gpu(hvd.local_rank(), torch.cuda.device_count())
+    logs = str(run.folder / run.store.get_logs_subdir())
+    own = {
+        "strategy": HorovodStrategy(compression=params.gradient_compression or hvd.Compression.none),
+        "accelerator": "cpu" if gpu is None else "cuda",
+        "devices": 1 if gpu is None else [gpu],
+        "max_epochs": params.epochs,
+        "accumulate_grad_batches": params.backward_passes_per_step,
+        "logger": package.loggers.CSVLogger(logs, name="") if params.logger is None else params.logger,
+        "log_every_n_steps": params.log_every_n_steps,
+        "default_root_dir": logs,
+        "profiler": params.profiler,
+        "num_sanity_val_steps": 0,
+        "use_distributed_sampler": False,
+        "enable_progress_bar": params.verbose > 0,
+        "enable_model_summary": params.verbose > 0,
+    }
+    given = dict(params.trainer_args or {})
+    callbacks = [each for each in (*params.callbacks, *given.pop("callbacks", ())) if each is not saver]
+    return own | given | {"callbacks": [*callbacks, saver, EstimatorCallback()]}
+
+
+def _wrap(package: Any, run: Run, model: torch.nn.Module, optimizer: Any) -> Any:
+    """Return a LightningModule that trains a plain module with the Estimator's loss and optimizer."""
+    objective = Objective(run.params)
+
+    class PlainModule(package.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def configure_optimizers(self) -> Any:
+            objective.prepare(model)
+            return optimizer_for(model, optimizer)
+
+        def training_step(self, batch: Batch) -> Any:
+            return self._loss(batch, "train_loss")
+
+        def validation_step(self, batch: Batch) -> Any:
+            return self._loss(batch, "val_loss")
+
+        def _loss(self, batch: Batch, name: str) -> Any:
+            inputs, labels, weights = objective.tensors_of(batch, model)
+            loss = objective.loss(*objective.align(model(*inputs), labels), weights)
+            self.log(name, loss, on_step=False, on_epoch=True, batch_size=len(labels[0]), sync_dist=True)
+            return loss
+
+    return PlainModule()

@@ -1,0 +1,66 @@
+"""The Estimator and the Model for PyTorch."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from horovod._errors import ArgumentError
+from horovod.spark._estimators import HorovodEstimator, HorovodModel, Predictor
+from horovod.spark._tables import Table
+from horovod.spark.torch._objective import Objective, as_list, one_for_each, shaped_inputs, to_tensor
+from horovod.spark.torch._training import train
+
+__all__ = ["TorchEstimator", "TorchModel"]
+
+
+class TorchEstimator(HorovodEstimator):
+    """Trains a torch.nn.Module, which takes one argument for each feature and gives one output for each label."""
+
+    _declared: ClassVar[Mapping[str, Any]] = dict.fromkeys(("input_shapes", "loss_constructors", "train_minibatch_fn"))
+    _framework = "pytorch"
+    _train = train
+
+    def get_model_class(self) -> type[HorovodModel]:
+        return TorchModel
+
+    def _check_framework_values(self, values: SimpleNamespace) -> None:
+        if not isinstance(values.model, torch.nn.Module) or not isinstance(values.optimizer, torch.optim.Optimizer):
+            raise ArgumentError("TorchEstimator needs a torch.nn.Module as `model`, and an Optimizer as `optimizer`.")
+        Objective(values)
+        for group in values.metrics:
+            one_for_each(group, values.label_cols, "metrics")
+
+    def _check_data(self, values: SimpleNamespace, table: Table) -> None:
+        rows = [np.zeros((1, *table.columns[name].shape)) for name in values.feature_cols]
+        shaped_inputs(rows, values.feature_cols, values.input_shapes)
+
+
+class TorchModel(HorovodModel):
+    """A trained torch.nn.Module, as a Spark transformer. getModel() and getOptimizer() return PyTorch's objects."""
+
+    _declared: ClassVar[Mapping[str, Any]] = dict.fromkeys(("input_shapes", "loss", "loss_constructors", "optimizer"))
+
+    def _predictor(self) -> Predictor:
+        model = copy.deepcopy(self.getModel()).cpu().eval()
+        return functools.partial(
+            _predict, model, self.getFeatureColumns(), self.getInputShapes(), self._keeps_integers()
+        )
+
+    def _keeps_integers(self) -> bool:
+        return False
+
+
+@torch.no_grad()
+def _predict(
+    model: torch.nn.Module, names: Sequence[str], input_shapes: Any, keeps_integers: bool, arrays: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    inputs = zip(shaped_inputs(arrays, names, input_shapes), names, strict=True)
+    outputs = as_list(model(*(to_tensor(array, name, model, keeps_integers) for array, name in inputs)))
+    return [output.double().reshape(len(arrays[0]), -1).numpy() for output in outputs]

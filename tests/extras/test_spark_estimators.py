@@ -1,0 +1,307 @@
+"""The Estimators on a real local Spark with two slots, beside one process."""
+
+import contextlib
+import shutil
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from sealed import inside, sealed  # noqa: F401
+
+pytest.importorskip("pyspark")
+pytestmark = pytest.mark.skipif(not shutil.which("java"), reason="Spark needs Java")
+
+PIXELS, DIGIT = "pixels in.a `row'", 'the "digit"'
+COLUMNS = {"feature_cols": [PIXELS], "label_cols": [DIGIT]}
+
+
+@contextlib.contextmanager
+def engine():
+    from pyspark.sql import SparkSession
+
+    options = {"spark.ui.enabled": "false", "spark.sql.shuffle.partitions": 2, "spark.ui.showConsoleProgress": "false"}
+    with SparkSession.builder.master("local[2]").config(map=options).getOrCreate() as spark:
+        yield spark
+
+
+def new_store(name):
+    from horovod.spark.common.store import Store
+
+    return Store.create(f"stores/{name} store")
+
+
+def one_process():
+    """A backend that trains in this process, with no other rank."""
+    import horovod.torch as hvd
+    from horovod.spark.common.backend import Backend
+
+    class OneProcess(Backend):
+        def run(self, fn, args=(), kwargs=None, env=None):
+            with contextlib.ExitStack() as stack:
+                stack.callback(hvd.shutdown)
+                return [fn(*args)]
+
+        def num_processes(self):
+            return 1
+
+    return OneProcess()
+
+
+def digits(spark):
+    """Return the training rows, with dense and sparse vectors, and the held-out rows with their pixels and digits."""
+    from pyspark.ml.linalg import Vectors
+    from sklearn.datasets import load_digits
+
+    pixels, labels = load_digits(return_X_y=True)
+    pixels, is_held_out = pixels / 16, np.arange(len(labels)) % 5 == 0
+    vectors = [
+        Vectors.dense(x) if n % 2 else Vectors.sparse(64, x.nonzero()[0], x[x != 0]) for n, x in enumerate(pixels)
+    ]
+    rows = [(n, vector, int(label)) for n, (vector, label) in enumerate(zip(vectors, labels, strict=True))]
+    df = spark.createDataFrame(rows, ["n", PIXELS, DIGIT])
+    return df.where("n % 5 != 0"), df.where("n % 5 = 0"), pixels[is_held_out].astype("float32"), labels[is_held_out]
+
+
+def check_on_digits(spark, estimator, predict):
+    """Fit on two ranks inside a pipeline, and compare with one process. Return the Model that was loaded again."""
+    from pyspark.ml import Pipeline, PipelineModel
+
+    training, held_out, pixels, labels = digits(spark)
+    name = type(estimator).__module__
+    estimator.setParams(**COLUMNS, store=new_store(name), epochs=8, validation=0.1, random_seed=0, verbose=0)
+    alone = estimator.copy().setBackend(one_process()).fit(training)
+    Pipeline(stages=[estimator.setNumProc(2)]).save(f"{name} before")
+    fitted = Pipeline.load(f"{name} before").fit(training)
+    fitted.save(f"{name} after")
+    loaded = PipelineModel.load(f"{name} after")
+    first, second = (
+        [row[-1].toArray() for row in each.transform(held_out).sort("n").collect()] for each in (fitted, loaded)
+    )
+    assert np.array_equal(first, second) and np.allclose(first, predict(loaded.stages[0].getModel(), pixels), atol=1e-4)
+    accuracies = [(np.argmax(each, 1) == labels).mean() for each in (first, predict(alone.getModel(), pixels))]
+    print(f"{name}: two ranks {accuracies[0]:.1%}, one process {accuracies[1]:.1%}")
+    assert accuracies[1] > 0.9 and accuracies[0] > accuracies[1] - 0.02
+    assert loaded.transform(held_out).columns == ["n", PIXELS, DIGIT, f"{DIGIT}__output"]
+    assert [path.name for path in Path(f"stores/{name} store").iterdir()] == ["runs"]
+    return loaded.stages[0]
+
+
+def perceptron():
+    import torch
+
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
+
+
+def predict_with_torch(model, pixels):
+    import torch
+
+    return model(torch.from_numpy(pixels)).detach().numpy()
+
+
+@inside
+def test_pytorch_on_digits(spark):
+    import torch
+
+    from horovod.spark.torch import TorchEstimator
+
+    model = perceptron()
+    estimator = TorchEstimator(
+        model=model,
+        optimizer=torch.optim.Adam(model.parameters(), 0.005),
+        loss=torch.nn.CrossEntropyLoss(),
+        metrics=[[lambda output, label: (output.argmax(1) == label).float().mean()]],
+    )
+    trained = check_on_digits(spark, estimator, predict_with_torch)
+    history = trained.getHistory()
+    assert [each["epoch"] for each in history] == list(range(8)) and history[-1]["train"]["loss"] < 0.3
+    assert history[-1]["validation"]["all_metrics"][0][f"group_0_{DIGIT}"] > 0.85
+    assert trained.getOptimizer().param_groups[0]["lr"] == 0.005
+    torch.testing.assert_close(model.state_dict(), perceptron().state_dict())
+
+
+@inside
+def test_lightning_on_digits(spark):
+    import lightning
+    import torch
+
+    from horovod.spark.lightning import TorchEstimator
+
+    features, label = PIXELS, DIGIT
+
+    class Classifier(lightning.LightningModule):
+        def __init__(self, layers):
+            super().__init__()
+            self.layers = layers
+
+        def forward(self, pixels):
+            return self.layers(pixels)
+
+        def training_step(self, batch):
+            return torch.nn.functional.cross_entropy(self(batch[features]), batch[label])
+
+        def validation_step(self, batch):
+            self.log("val_loss", self.training_step(batch), batch_size=len(batch[label]), sync_dist=True)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.005)
+
+    best = lightning.pytorch.callbacks.ModelCheckpoint(monitor="val_loss")
+    estimator = TorchEstimator(model=Classifier(perceptron()), callbacks=[best])
+    trained = check_on_digits(spark, estimator, predict_with_torch)
+    assert trained.getHistory()["val_loss"] < 0.4 and estimator.getStore().get_checkpoints(trained.getRunId())
+
+
+@inside
+def test_keras_on_digits(spark):
+    import keras
+
+    from horovod.spark.keras import KerasEstimator
+
+    class Rectifier(keras.layers.Layer):
+        def call(self, inputs):
+            return keras.ops.relu(inputs)
+
+    keras.utils.set_random_seed(0)
+    layers = [keras.Input((8, 8)), keras.layers.Flatten(), keras.layers.Dense(64), Rectifier(), keras.layers.Dense(10)]
+    estimator = KerasEstimator(
+        model=keras.Sequential(layers),
+        optimizer=keras.optimizers.Adam(0.005),
+        loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        metrics=["accuracy"],
+        custom_objects={"Rectifier": Rectifier},
+    )
+    trained = check_on_digits(spark, estimator, lambda model, pixels: model.predict_on_batch(pixels.reshape(-1, 8, 8)))
+    assert len(trained.getHistory()["val_accuracy"]) == 8 and trained.getHistory()["val_accuracy"][-1] > 0.85
+    assert float(trained.getModel().optimizer.learning_rate) == pytest.approx(0.005)
+
+
+def weighted_rows(spark):
+    """Two labels that are linear in an array and a number, except in rows of weight 0. Row 0 is for validation."""
+    rows = [([float(n % 3), float(n % 2)], n % 4, float(n % 5 != 4), n == 0) for n in range(40)]
+    rows = [(*row, row[0][0] + 2.0 * row[1] + 50 * (1 - row[2]), int(row[0][1])) for row in rows]
+    return spark.createDataFrame(rows, ["array", "number", "weight", "held out", "real", "whole"])
+
+
+def linear_estimators():
+    import keras
+    import torch
+
+    from horovod.spark import keras as for_keras
+    from horovod.spark import lightning as for_lightning
+    from horovod.spark import torch as for_torch
+
+    class TwoInTwoOut(torch.nn.Linear):
+        def forward(self, array, number):
+            return super().forward(torch.cat([array, number], 1)).split(1, 1)
+
+    torch.manual_seed(0)
+    for module in (for_torch, for_lightning):
+        model = TwoInTwoOut(3, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.8)
+        yield module.TorchEstimator(
+            model=model, optimizer=optimizer, loss=[torch.nn.MSELoss(), torch.nn.functional.mse_loss]
+        )
+    inputs = keras.Input((2,)), keras.Input((1,))
+    model = keras.Model(inputs, [keras.layers.Dense(1)(keras.layers.Concatenate()(inputs)) for _ in range(2)])
+    yield for_keras.KerasEstimator(model=model, optimizer=keras.optimizers.SGD(0.05, momentum=0.8), loss=["mse", "mse"])
+
+
+@inside
+def test_weights_several_columns_a_validation_column_and_resuming(spark):
+    df = weighted_rows(spark)
+    for number, estimator in enumerate(linear_estimators()):
+        estimator.setParams(feature_cols=["array", "number"], label_cols=["real", "whole"], sample_weight_col="weight")
+        estimator.setParams(store=new_store("linear"), backend=one_process(), validation="held out", run_id=str(number))
+        estimator.setParams(batch_size=8, partitions_per_process=1, random_seed=0, verbose=0)
+        estimator.setEpochs(15).fit(df)
+        resumed = estimator.setEpochs(1).fit(df).setOutputCols(["a.b", "c"])
+        predictions = resumed.transform(df.where("weight = 1"))
+        assert predictions.dtypes[-2:] == [("a.b", "double"), ("c", "bigint")]
+        assert all(abs(row.real - row["a.b"]) < 0.1 and row.whole == row.c for row in predictions.collect()), estimator
+        assert resumed.transform(df.limit(0)).count() == 0
+
+
+@inside
+def test_two_ranks_on_uneven_parquet_give_the_weights_of_one_process(_):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+    import torch
+
+    from horovod.spark.torch import TorchEstimator
+
+    torch.manual_seed(0)
+    store, rows, model = new_store("parquet"), torch.randn(24, 3).double(), torch.nn.Linear(2, 1).double()
+    Path(folder := store.get_localized_path(store.get_train_data_path())).mkdir(parents=True)
+    for number, part in enumerate(rows.split([21, 1, 2])):
+        pq.write_table(pa.table({"x": part[:, :2].tolist(), "y": part[:, 2].tolist()}), f"{folder}/{number}")
+    estimator = TorchEstimator(
+        model=model, optimizer=torch.optim.SGD(model.parameters(), 0.05), loss=torch.nn.MSELoss()
+    )
+    estimator.setParams(store=store, feature_cols=["x"], label_cols=["y"], num_proc=2, epochs=2, batch_size=4)
+    with mock.patch("horovod.spark._tables.table._MOST_BYTES_TO_CHECK_HERE", 0):
+        trained = estimator.setShuffle(False).setBackwardPassesPerStep(2).fit_on_parquet()
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(2):
+        for group in rows.view(2, 3, 4, 3).transpose(0, 1).split(2):
+            optimizer.zero_grad()
+            for batch in group:
+                ((model(batch[..., :2])[..., 0] - batch[..., 2]).square().mean() / 2).backward()
+            optimizer.step()
+    torch.testing.assert_close(trained.getModel().state_dict(), model.state_dict())
+
+
+@inside
+def test_bad_input_is_named_before_any_rank_starts(spark):
+    import torch
+
+    from horovod.common.exceptions import ArgumentError
+    from horovod.spark.common.store import Store
+    from horovod.spark.torch import TorchEstimator, TorchModel
+
+    model, good = torch.nn.Linear(2, 1), [([1.0, 2.0], 1.0, 0)] * 3
+    estimator = TorchEstimator(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1), loss=torch.nn.MSELoss())
+    estimator.setParams(store=new_store("bad"), feature_cols=["x.1"], label_cols=["y"], num_proc=2, shuffle=False)
+    Path("a file").touch()
+    cases = [
+        ("has no column 'z'", good, {"label_cols": ["z"]}),
+        ("Column 'x.1' has a null", [*good, (None, 1.0, 0)], {}),
+        ("Column 'x.1' is ragged", [*good, ([1.0], 1.0, 0)], {}),
+        ("Column 'held' has a null", [*good, ([1.0, 2.0], 1.0, None)], {"validation": "held"}),
+        ("validation='held' gives no rows", good, {"validation": "held"}),
+        ("The DataFrame has no rows", [], {}),
+        ("has 1 rows to train on, for 2 ranks", good[:1], {}),
+        ("Column 'x.1' has 2 values in each row", good, {"input_shapes": [[-1, 3]]}),
+        ("cannot write to file://.*/a file/runs", good, {"store": Store.create("a file")}),
+        ("feature_cols must be a list", good, {"feature_cols": "x.1"}),
+        ("batch_size must be a whole number", good, {"batch_size": 0}),
+        ("validation must be", good, {"validation": 1.5}),
+        ("exactly one of loss and loss_constructors", good, {"loss": None}),
+    ]
+    for words, rows, params in cases:
+        df = spark.createDataFrame(rows, "`x.1` array<double>, y double, held int")
+        with (
+            pytest.raises(ArgumentError, match=words),
+            mock.patch("horovod.spark._api.run", side_effect=AssertionError),
+        ):
+            estimator.copy().setParams(**params).fit(df)
+    assert [path.name for path in Path("stores/bad store").iterdir()] == ["runs"]
+    with pytest.raises(TypeError, match=r"no parameter 'epoch'. Did you mean 'epochs'"):
+        TorchEstimator(epoch=1)
+    by_hand = TorchModel(model=model, feature_columns=["x"], label_columns=["y"])
+    with pytest.raises(Exception, match="Column 'x' has a null"):
+        by_hand.transform(spark.createDataFrame([([1.0, 2.0],), ([1.0, None],)], ["x"])).collect()
+
+
+@pytest.mark.slow
+@inside
+def test_the_example(_):
+    import runpy
+
+    from sealed import EXAMPLES
+
+    with mock.patch.object(sys, "argv", ["spark_estimator.py", "--epochs", "3"]):
+        assert runpy.run_path(str(EXAMPLES / "spark_estimator.py"), run_name="__main__")["accuracy"] > 0.8
