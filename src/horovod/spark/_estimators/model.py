@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ import numpy as np
 
 from horovod._errors import ArgumentError
 from horovod._extras import require
+from horovod.common.util import env
 from horovod.spark._estimators.params import Stage
 from horovod.spark._tables import VECTOR, Column, quoted, require_columns, to_array
 
@@ -45,9 +45,6 @@ class HorovodModel(Stage, pyspark.ml.Model):
 
     def getOutputCols(self) -> list[str]:
         return list(self.getOrDefault("outputCols") or [f"{name}__output" for name in self.getLabelColumns()])
-
-    def setOutputCols(self, value: Sequence[str]) -> Any:
-        return self.setParams(outputCols=value)
 
     def _predictor(self) -> Predictor:
         """Return a function that can be pickled, and that runs the model on the CPU."""
@@ -108,8 +105,9 @@ def _predict_with(
     import pandas
 
     def predict(batches: Iterator[Any]) -> Iterator[Any]:
-        os.environ.update(environment)  # Unpickling imports the framework, which reads these.
-        predictor = pickle.loads(pickled)
+        # Unpickling imports the framework, which reads these. They must not stay, since Spark reuses this process.
+        with env(**environment):
+            predictor = pickle.loads(pickled)
         for series in batches:
             series = series if isinstance(series, tuple) else (series,)
             for start in range(0, len(series[0]), _BATCH_ROWS):

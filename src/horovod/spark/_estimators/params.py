@@ -23,6 +23,7 @@ _FORMAT = 1
 _ACCESSORS = {
     "inmemory_cache_all": "InMemoryCacheAll",
     "num_gpus": "NumGPUs",
+    "outputCols": "OutputCols",
     "shuffle_buffer_size": "ShufflingBufferSize",
     "train_reader_num_workers": "TrainReaderNumWorker",
     "val_reader_num_workers": "ValReaderNumWorker",
