@@ -10,6 +10,7 @@ from typing import NoReturn
 
 _LAUNCHER = "Start jobs with horovodrun or horovod.run, which take the same options"
 _READER = "The Estimators read Parquet themselves. Use their transformation_fn, or pyarrow in horovod.spark.run"
+_ESTIMATORS = "Use the Estimators through their parameters, or write the training loop for horovod.spark.run"
 _DATA_SERVICE = (
     "Start tf.data.experimental.service's DispatchServer and WorkerServer, or shard the dataset by hvd.rank()"
 )
@@ -31,6 +32,9 @@ _ADVICE = {
     ),
     "spark.common.datamodule spark.data_loaders": _READER,
     "spark.keras.datamodule spark.lightning.datamodule spark.torch.datamodule": _READER,
+    "spark.keras.bare spark.keras.optimizer spark.keras.remote spark.keras.tensorflow spark.keras.util": _ESTIMATORS,
+    "spark.lightning.legacy spark.lightning.remote spark.lightning.util": _ESTIMATORS,
+    "spark.torch.remote spark.torch.util": _ESTIMATORS,
     "spark.conf": "horovod.spark.run_elastic replaces lost tasks itself, and needs none of those settings",
     "spark.driver spark.gloo_run spark.mpi_run spark.runner": "Use horovod.spark.run or horovod.spark.run_elastic",
     "spark.tensorflow tensorflow.data": _DATA_SERVICE,
