@@ -43,7 +43,7 @@ _UNSET = (
 
 
 class HorovodEstimator(Stage, pyspark.ml.Estimator):
-    """Trains a model on a DataFrame, with one rank in each of several Spark tasks. docs/spark.md has the parameters."""
+    """Trains a model on a DataFrame, with a rank in each Spark task. docs/spark-estimators.md has the parameters."""
 
     _declared: ClassVar[Mapping[str, Any]] = dict.fromkeys(_IGNORED + _UNSET) | {
         "backward_passes_per_step": 1,
