@@ -87,3 +87,13 @@ def test_buckets_run_before_their_pass():
 def test_a_joined_rank_cannot_shadow_for_a_strict_request():
     (action,) = Planner(2).advance([ask("join", JOIN), ask("gather", STRICT)])
     assert isinstance(action, Mismatch) and action.joined == [0]
+
+
+@given(st.lists(st.lists(st.integers(0, 3), min_size=6, max_size=6), min_size=2, max_size=4))
+def test_requests_that_all_ranks_make_in_one_order_run_in_that_order(cycles_by_rank):
+    planner, ran = Planner(len(cycles_by_rank)), []
+    for cycle in range(4):
+        names = [[name for name, at in enumerate(sorted(cycles)) if at == cycle] for cycles in cycles_by_rank]
+        table = [([(("op", name), "same", PLAIN, None) for name in own], None) for own in names]
+        ran += [action.key[1] for action in planner.advance(table)]
+    assert ran == list(range(6))

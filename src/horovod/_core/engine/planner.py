@@ -6,6 +6,7 @@ It does no I/O and is deterministic, so ranks that give it the same request list
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -45,6 +46,7 @@ Action = Matched | Mismatch | Withdrawn
 
 @dataclasses.dataclass(slots=True)
 class _Entry:
+    serial: int  # counts the entries, in the order in which they were first requested
     rule: int
     specs: dict[int, Hashable]
     details: dict[int, Any]
@@ -52,7 +54,7 @@ class _Entry:
 
 class Planner:
     def __init__(self, size: int) -> None:
-        self._size = size
+        self._size, self._serials = size, itertools.count()
         self.unmatched: dict[Key, _Entry] = {}
         self._shadowing: dict[Key, _Entry] = {}  # the unmatched requests that can shadow others
         self._blocked: dict[int, Key] = {}
@@ -63,7 +65,7 @@ class Planner:
         for rank, (requests, blocked_on) in enumerate(table):
             for key, spec, rule, detail in requests:
                 if (entry := self.unmatched.get(key)) is None:
-                    entry = self.unmatched[key] = _Entry(rule, {}, {})
+                    entry = self.unmatched[key] = _Entry(next(self._serials), rule, {}, {})
                     if shadows_others(rule):
                         self._shadowing[key] = entry
                 entry.specs[rank], entry.details[rank] = spec, detail
@@ -74,7 +76,8 @@ class Planner:
         shadowing = {rank: entry.rule for entry in self._by_rule(self._shadowing.values()) for rank in entry.specs}
         candidates = self.unmatched if shadowing else touched
         complete = [(key, entry) for key, entry in candidates.items() if self._is_complete(entry, shadowing)]
-        complete.sort(key=lambda item: priority_of(item[1].rule))
+        # Requests that all ranks made in one order run in that order, however they were spread over the cycles.
+        complete.sort(key=lambda item: (priority_of(item[1].rule), item[1].serial))
         actions: list[Action] = [self._decide(key, entry) for key, entry in complete]
         if not actions and len(self._blocked) == self._size:
             actions = self._resolve_standstill()
