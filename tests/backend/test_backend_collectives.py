@@ -3,6 +3,7 @@
 import datetime
 import functools
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from groups import default_group, needs_the_back_end
 from torch.distributed import _functional_collectives as functional
 
 import horovod.torch as hvd
+from horovod._core import Allreduce
 from horovod.common.exceptions import ArgumentError, MismatchError, StallError
 from ranks import GLOO2, HOSTS3, SHM2, SHM3, on_ranks
 
@@ -119,6 +121,43 @@ def test_calls_on_one_tensor_take_effect_in_order():
             works.append(dist.broadcast(tensor, 1, async_op=True))
             dist.all_reduce(tensor)
             assert all(work.wait() for work in works) and tensor.tolist() == [size**4] * 2
+
+
+@on_ranks(SHM2)
+def test_a_call_sees_the_result_of_one_that_ends_while_it_is_being_built():
+    with default_group() as (rank, size):
+        dist.all_reduce(tensor := torch.ones(2))
+        if rank:
+            hvd.barrier()
+        earlier, from_plan = dist.all_reduce(tensor, async_op=True), Allreduce.from_plan
+
+        def build_slowly(*arguments):
+            operation = from_plan(*arguments)
+            if not rank:
+                hvd.barrier()
+            earlier.wait()
+            return operation
+
+        if rank:
+            earlier.wait()
+        with mock.patch.object(Allreduce, "from_plan", build_slowly):
+            dist.all_reduce(tensor)
+        assert tensor.tolist() == [size**3] * 2
+
+
+@on_ranks(SHM2)
+def test_calls_on_one_sparse_tensor_take_effect_in_order():
+    with default_group() as (rank, size):
+        if rank:
+            hvd.barrier()
+        tensor = torch.eye(size)[rank].to_sparse()
+        works = [dist.all_reduce(tensor, async_op=True)]
+        if rank:
+            works[0].wait()
+        works.append(dist.all_reduce(tensor, async_op=True))
+        if not rank:
+            hvd.barrier()
+        assert all(work.wait() for work in works) and tensor.to_dense().tolist() == [size] * size
 
 
 @on_ranks(SHM3, GLOO2)

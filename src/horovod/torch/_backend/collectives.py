@@ -50,6 +50,7 @@ class _SparseAllreduceInPlace(SparseAllreduce):
     target: torch.Tensor
 
     def execute(self, communicator: Communicator, details: dict[int, Any]) -> list[torch.Tensor]:
+        self._tensor = self.target  # The constructor's copy lacks the results of earlier calls.
         self.target.copy_(super().execute(communicator, details)[0])
         return [self.target]
 
@@ -65,34 +66,38 @@ class Collectives(_torch_private.BackendAliases):
         self._defers = overlap == "never" or (overlap == "auto" and group.communicator.is_one_host)
 
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
+        is_idle = not self._group.pending
         tensors, communicator, op = tensors_in(tensors), self._group.communicator, op_in(op or opts)
         if len(tensors) == 1 and (planned := Allreduce.from_plan(communicator, tensors[0], None, plain_op(op), True)):
-            return self._start(planned, tensors, opts, has_payload=True)
+            return self._start_with_payload(planned, tensors, opts, is_idle)
         tensor = only_tensor(tensors, "all_reduce")
         reduction = reduction_for(op, tensors, "all_reduce")
         if not getattr(tensor, "is_sparse", False):
-            return self._start(Allreduce(communicator, tensors, None, reduction, True), tensors, opts, has_payload=True)
+            operation = Allreduce(communicator, tensors, None, reduction, True)
+            return self._start_with_payload(operation, tensors, opts, is_idle)
         sparse = _SparseAllreduceInPlace(tensor, None, reduction)
         sparse.target = tensor
         return self._start(sparse, tensors, opts)
 
     def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Work:
-        tensors = tensors_in(tensors)
+        is_idle, tensors = not self._group.pending, tensors_in(tensors)
         reduction = reduction_for(op_in(opts), tensors, "all_reduce_coalesced")
         operation = Allreduce(self._group.communicator, tensors, None, reduction, True)
-        return self._start(operation, tensors, opts, has_payload=True)
+        return self._start_with_payload(operation, tensors, opts, is_idle)
 
     def reduce(self, tensors: Any, opts: Any = None, op: Any = None, root: int | None = None) -> Work:
+        is_idle = not self._group.pending
         tensors, index = [only_tensor(tensors, "reduce")], root_in(root or opts, self._size, "reduce")
         reduction = reduction_for(op or getattr(opts, "reduceOp", op_in(None)), tensors, "reduce")
         operation = Reduce(self._group.communicator, tensors, None, reduction, (self._group.ranks[index], index), True)
-        return self._start(operation, tensors, opts, has_payload=True)
+        return self._start_with_payload(operation, tensors, opts, is_idle)
 
     def broadcast(self, tensors: Any, opts: Any = None, root: int | None = None) -> Work:
+        is_idle = not self._group.pending
         tensors, index = [only_tensor(tensors, "broadcast")], root_in(root or opts, self._size, "broadcast")
         operation = Broadcast(self._group.communicator, tensors, None, (rank := self._group.ranks[index], index), True)
         operation.spec = rank, (loose_form_of(operation.sources[0]),), ()
-        return self._start(operation, tensors, opts, has_payload=True)
+        return self._start_with_payload(operation, tensors, opts, is_idle)
 
     def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:
         outputs = lists_in(output_tensors)
@@ -208,13 +213,20 @@ class Collectives(_torch_private.BackendAliases):
         works, self._coalesced = self._coalesced or [], None
         return CombinedWork(works)
 
-    def _start(self, operation: Operation, outputs: list[Any], opts: Any, has_payload: bool = False) -> Work:
-        """Run or submit an operation, as its options ask. `has_payload` says that its detail is an inline payload."""
+    def _start_with_payload(self, operation: Operation, outputs: list[Any], opts: Any, was_idle: bool) -> Work:
+        """Start an operation whose detail is an inline payload. See [Note: Order of calls].
+
+        `was_idle` says that nothing was pending before the payload was copied. An earlier call may have ended since.
+        """
+        if not was_idle or getattr(opts, "asyncOp", True):
+            operation.detail = None
+        return self._start(operation, outputs, opts)
+
+    def _start(self, operation: Operation, outputs: list[Any], opts: Any) -> Work:
+        """Run or submit an operation, as its options ask."""
         # In PyTorch 2.7 most options lack asyncOp, and the caller of a blocking call waits for its Work.
         group, is_async = self._group, getattr(opts, "asyncOp", True)
         operation.batch, operation.can_linger = None, False
-        if has_payload and (is_async or group.pending):  # See [Note: Order of calls].
-            operation.detail = None
         if (names := running_callback.names) is not None:
             operation.name = next(names)
         if is_async:
