@@ -1,6 +1,7 @@
 """Send and receive, through `hvd` and through torch.distributed, and the collectives that have a root."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ import torch.distributed as dist
 from groups import default_group, needs_the_back_end
 
 import horovod.torch as hvd
+from horovod._core.runtime.point_to_point import Pair
 from horovod.common.exceptions import ArgumentError, HorovodInternalError, MismatchError
 from ranks import GLOO3, HOSTS3, SHM2, SHM3, on_ranks
+from waiting import wait_until
 
 
 @on_ranks()
@@ -63,6 +66,28 @@ def test_any_source_takes_each_message_once_and_only_with_its_tag():
         works = [(dist.irecv(target := torch.zeros(1, dtype=torch.int64), tag=9), target) for _ in range(2)]
         assert {(work.wait(), target.item()) for work, target in works} == {(True, -1), (True, -2)}
         assert {(hvd.recv(target), target.item()) for _ in range(2)} == {(1, 1), (2, 2)}
+
+
+@on_ranks(SHM2)
+def test_any_source_takes_a_message_that_arrives_while_the_receive_starts():
+    if hvd.rank():
+        hvd.barrier()
+        hvd.send(torch.ones(1), 0)
+        hvd.recv(torch.ones(1), 0, tag=1)
+        return
+    unanswered, is_requested, checks = hvd.send_async(torch.ones(1), 1, tag=1), Pair.is_requested, []
+
+    def check_slowly(pair, name):
+        checks.append(found := is_requested(pair, name))
+        if len(checks) == 1:
+            hvd.barrier()
+            wait_until(lambda: is_requested(pair, name))
+        return found
+
+    with mock.patch.object(Pair, "is_requested", check_slowly):
+        receiving = hvd.recv_async(target := torch.zeros(1))
+    wait_until(lambda: target.item() == 1)  # A wait for a handle would look for the message again.
+    assert hvd.synchronize(receiving) == 1 and hvd.synchronize(unanswered) is None
 
 
 @needs_the_back_end

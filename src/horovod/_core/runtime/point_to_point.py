@@ -149,10 +149,13 @@ class PointToPoint:
                 elif (cause := self._group.failure) or not live:
                     kind = type(cause) if isinstance(cause, RuntimeError) else HorovodInternalError
                     self._give_up(operation, kind(f"{operation.describe()} failed: {cause or self.pairs[0].failure}"))
+            newly_probed = [pair for pair in live.values() if self._unbound and not pair.is_probed]
             for pair in live.values():
-                was_probed, pair.is_probed = pair.is_probed, bool(self._unbound)
-                if pair.is_probed and not was_probed:
-                    pair.flush()
+                pair.is_probed = bool(self._unbound)
+            for pair in newly_probed:
+                pair.flush()
+            if newly_probed:  # Those pairs did not report a send that arrived after the check above.
+                self._bind_ready()
 
     def _submit(self, operation: SendRecv, peer: int) -> None:
         pair, thread = self._bind(operation, peer), threading.get_ident()
