@@ -1,5 +1,7 @@
 """horovod.data."""
 
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -54,3 +56,18 @@ def test_an_error_reaches_the_loop_in_every_epoch():
         assert next(batches) == -12
         with pytest.raises(ZeroDivisionError):
             next(batches)
+
+
+def test_the_thread_of_a_loader_that_is_never_closed_ends_before_python_does():
+    script = """
+import atexit, threading
+from horovod.data import AsyncDataLoaderMixin, BaseDataLoader
+
+class Loader(AsyncDataLoaderMixin, BaseDataLoader):
+    def _iterate(self):
+        return range(3)
+
+atexit.register(lambda: print([thread.name for thread in threading.enumerate()]))
+print([batch for batch in Loader()])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[0, 1, 2]\n['MainThread']\n"

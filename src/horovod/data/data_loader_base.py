@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import queue
 import threading
@@ -13,6 +14,7 @@ from horovod._counts import whole_count
 __all__ = ["AsyncDataLoaderMixin", "BaseDataLoader"]
 
 _POLL_SECONDS = 0.05
+_EXIT_SECONDS = 5.0  # for a batch that is being read when Python exits
 
 
 class BaseDataLoader:
@@ -61,8 +63,8 @@ class AsyncDataLoaderMixin:
         """End the thread, and drop the batches that it has read. The next loop starts a new epoch."""
         if (reader := self._reader) is not None:
             self._reader = None
-            reader.is_closed.set()
-            reader.join()
+            atexit.unregister(reader.close)
+            reader.close()
 
     def _read_ahead(self) -> Iterator[Any]:
         reader = self._reader = self._reader or _Reader(self._iterate, self.async_loader_queue_size)
@@ -78,6 +80,11 @@ class _Reader(threading.Thread):
         super().__init__(name="roundel-data-loader", daemon=True)
         self._iterate, self._items, self.is_closed = iterate, queue.Queue[Any](room), threading.Event()
         self.start()
+        atexit.register(self.close, _EXIT_SECONDS)  # A daemon thread that is inside PyTorch would abort the exit.
+
+    def close(self, seconds: float | None = None) -> None:
+        self.is_closed.set()
+        self.join(seconds)
 
     def run(self) -> None:
         try:
