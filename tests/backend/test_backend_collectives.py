@@ -226,6 +226,20 @@ def test_callbacks_match_their_collectives_in_whatever_order_they_run():
         assert [each.item() for each in results] == [n * size * size for n in range(4)]
 
 
+@on_ranks(SHM3)
+def test_a_callback_may_reduce_across_the_groups_of_its_futures():
+    with default_group() as (rank, _):
+        own = [dist.new_group([0]), dist.new_group([1, 2])][rank > 0]
+        future = dist.all_reduce(tensor := torch.ones(1), group=own, async_op=True).get_future()
+        future.then(lambda _: dist.all_reduce(tensor)).wait()
+        assert tensor.item() == 5
+        if rank == 1:
+            with pytest.raises(RuntimeError, match="rank 2 has exited or shut down"):
+                own.monitored_barrier()
+        dist.destroy_process_group(own)
+        dist.barrier()
+
+
 @on_ranks(SHM3, HOSTS3)
 def test_subgroups_count_ranks_within_themselves():
     with default_group() as (rank, _):

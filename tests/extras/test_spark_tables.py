@@ -70,6 +70,14 @@ def test_a_transformation_gets_pandas_rows_and_may_change_their_shape(tmp_path):
         numbered_table(str(tmp_path), [3], lambda frame: frame[1:])
 
 
+@pytest.mark.parametrize("values", [[1.0, None], [[1.0], [None]]])
+def test_a_null_that_a_transformation_leaves_is_still_found(tmp_path, values):
+    pq.write_table(pa.table({"x": values}), tmp_path / "part")
+    open_table(Store.create(tmp_path), str(tmp_path), ["x"], lambda frame: frame.map(np.nan_to_num)).check(None)
+    with pytest.raises(ArgumentError, match="Column 'x' has a null"):
+        open_table(Store.create(tmp_path), str(tmp_path), ["x"], lambda frame: frame).check(None)
+
+
 def test_dense_and_sparse_vectors_may_share_a_column():
     rows = [(1, None, None, [1, 2, 3]), (0, 3, [0, 2], [4, 5]), (0, 3, [], []), (1, None, None, [6, 7, 8])]
     vectors = pa.array(rows, VECTOR)

@@ -14,7 +14,7 @@ from horovod._extras import require
 from horovod._settings import TIME_LIMIT, read_variable
 from horovod.runner._integration import JOIN_TIMEOUT_SECONDS, FunctionJob, as_interfaces, run_on_hosts
 from horovod.spark._elastic import ElasticTasks
-from horovod.spark._stage import Stage
+from horovod.spark._stage import BarrierStage
 from horovod.spark._tasks import Tasks
 
 _COOLDOWN_SECONDS = 1.0, 60.0  # A task whose worker has failed starts another, later after each failure.
@@ -45,7 +45,7 @@ def run(
     context = active_context(name := "horovod.spark.run")
     call = _function_job(name, context, fn, args, kwargs, num_proc, start_timeout, env, verbose, nics, executable)
     _wait_for_slots(context, call.job.size, call.job.start_timeout or JOIN_TIMEOUT_SECONDS)
-    return _run_in_tasks(call, context, Stage, executable, stdout, stderr, prefix_output_with_timestamp)
+    return _run_in_tasks(call, context, BarrierStage, executable, stdout, stderr, prefix_output_with_timestamp)
 
 
 def run_elastic(

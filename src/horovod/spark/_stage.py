@@ -13,7 +13,7 @@ from horovod.runner._integration import JOIN_TIMEOUT_SECONDS
 from horovod.spark._tasks import Tasks, gpus_of, run_rank
 
 
-class Stage(Tasks):
+class BarrierStage(Tasks):
     timeout = JOIN_TIMEOUT_SECONDS
 
     @property

@@ -11,7 +11,7 @@ from horovod._control import Credentials, rpc
 from horovod._control.coordinator import Coordinator
 from horovod._control.rpc import local_end
 from horovod.runner._integration import AgentStream, HostInfo, Job, LinkStream, join_as_host, visible_gpus
-from horovod.spark.task import _OWN_GPUS
+from horovod.spark.task import OWN_GPUS
 
 _WIND_DOWN_SECONDS = 10
 
@@ -93,5 +93,5 @@ def run_rank(
     credentials: Credentials, python: str | None, name: str, order: int, own_gpus: list[str], visible: Iterable[str]
 ) -> None:
     """In a task, run a rank until the job ends. It returns even if the job fails, since Spark would only retry."""
-    variables = visible_gpus(visible) | {_OWN_GPUS: ",".join(own_gpus)}
+    variables = visible_gpus(visible) | {OWN_GPUS: ",".join(own_gpus)}
     join_as_host(credentials, {"name": name, "order": order}, python, variables, "the Spark driver")

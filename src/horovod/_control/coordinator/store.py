@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any
 
 from horovod._control.rpc import Reply
@@ -16,8 +17,8 @@ class _Gather:
 class Store:
     """Posted values and gathers, by key.
 
-    A value stays. A gather is forgotten once complete, so its key can be reused. The part of a key before a "#" is
-    its scope, which a worker may leave.
+    A value stays. A gather is forgotten once complete, so its key can be reused. The part of a key before any "#" is
+    a scope, which a worker may leave.
     """
 
     def __init__(self) -> None:
@@ -64,7 +65,8 @@ class Store:
 
     def _fail_if_member_gone(self, key: str) -> None:
         gather = self._gathers[key]
-        absent = self._left.get(key.partition("#")[0], {}) | self._gone
+        scopes = [key[:at] for at, letter in enumerate(key) if letter == "#"]
+        absent = collections.ChainMap(self._gone, *(self._left.get(scope, {}) for scope in scopes))
         if causes := [cause for worker, cause in absent.items() if worker in gather.workers]:
             del self._gathers[key]
             for _, answer in gather.arrived.values():

@@ -37,7 +37,7 @@ class Group(JobEngine):
 
     def monitored_barrier(self, seconds: float) -> None:
         """Wait for all members, or raise an error that names the late ones. It leaves the group usable."""
-        if (rendezvous := self.rendezvous(f"/barrier{next(self._barriers)}")) is None:
+        if (rendezvous := self.rendezvous(f"#barrier{next(self._barriers)}")) is None:
             return
         client, deadline = self.context.membership.client, monotonic() + seconds
 

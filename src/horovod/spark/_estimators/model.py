@@ -32,7 +32,6 @@ _SPARK_TYPES = {
     "int16": "short",
     "int32": "int",
     "int64": "long",
-    "bool": "boolean",
 }
 
 
@@ -127,5 +126,7 @@ def _like_label(values: Any, width: int, kind: str) -> Any:
     """Return a vector, or a number of the label's own type if both the label and the prediction are single numbers."""
     if width != 1 or kind in (VECTOR, "array"):
         return array_to_vector(values)
+    if kind == "bool":
+        return values[0] >= 0.5
     number = values[0] if kind.startswith("float") else functions.bround(values[0])
     return number.cast(_SPARK_TYPES.get(kind, "double"))

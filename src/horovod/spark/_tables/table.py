@@ -70,7 +70,11 @@ class Table:
             raise ArgumentError(
                 f"transformation_fn must return as many rows as it gets, with the columns {self.names}."
             )
-        return {name: pa.array([np.asarray(cell).tolist() for cell in frame[name]]) for name in self.names}
+        # pandas has turned each null among numbers into NaN, so one that was not filled in is a null again.
+        return {
+            name: pa.array([np.asarray(cell).tolist() for cell in frame[name]], from_pandas=_has_nulls(records[name]))
+            for name in self.names
+        }
 
     def check(self, spark_context: Any) -> None:
         """Raise if any row is unusable, so that training does not stop at it later. Spark reads a large table."""
@@ -80,6 +84,10 @@ class Table:
             problems = spark_context.parallelize(self.row_groups).map(find_problem).collect()
         if problem := next(filter(None, problems), None):
             raise ArgumentError(problem)
+
+
+def _has_nulls(values: pa.Array) -> bool:
+    return bool(values.null_count) or (isinstance(values, pa.ListArray) and _has_nulls(values.flatten()))
 
 
 def _find_problem(table: Table, group: RowGroup) -> str:

@@ -42,6 +42,8 @@ class KerasEstimator(HorovodEstimator):
         for name in ("optimizer", "loss"):
             if not (getattr(values, name) or getattr(values.model, name, None)):
                 raise ArgumentError(f"KerasEstimator needs `{name}`. Pass it to the constructor, or compile the model.")
+        compiled = getattr(values.model, "optimizer", None) and values.model.get_compile_config()
+        values.loss_weights = values.loss_weights or (None if values.loss else (compiled or {}).get("loss_weights"))
         try:
             pickle.loads(self._pickle(values.model))
         except (TypeError, ValueError, NotImplementedError) as error:

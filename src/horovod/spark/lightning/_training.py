@@ -15,7 +15,7 @@ from horovod.lightning import HorovodStrategy
 from horovod.lightning._packages import PACKAGES
 from horovod.spark._estimators import Run
 from horovod.spark._tables import Batch, Shard
-from horovod.spark.torch._objective import Objective, optimizer_for, scale_learning_rate, to_tensor
+from horovod.spark.torch._objective import Objective, as_list, optimizer_for, scale_learning_rate, to_tensor
 
 _SUFFIX = ".ckpt"
 
@@ -74,10 +74,14 @@ class _Loader:
         yield from map(self._convert, self._shard.epoch(self._epoch()))
 
 
+def _callbacks_of(params: Any) -> list[Any]:
+    return [*params.callbacks, *as_list((params.trainer_args or {}).get("callbacks") or [])]
+
+
 def _checkpoint_callback(package: Any, run: Run) -> Any:
     """Return the script's own ModelCheckpoint, or a new one, set to keep one file in the run's folder."""
     kind = package.callbacks.ModelCheckpoint
-    saver = next((each for each in run.params.callbacks if isinstance(each, kind)), None) or kind()
+    saver = next((each for each in _callbacks_of(run.params) if isinstance(each, kind)), None) or kind()
     saver.dirpath, saver.filename = str(run.folder), run.checkpoint().name
     run.checkpoint(_SUFFIX).unlink(missing_ok=True)  # Lightning would number the new file after the resumed one.
     return saver
@@ -91,8 +95,7 @@ def _trainer_arguments(package: Any, run: Run, saver: Any) -> dict[str, Any]:
             for optimizer in trainer.optimizers:
                 scale_learning_rate(optimizer.param_groups, hvd.size())
             for each in trainer.lr_scheduler_configs:
-                if hasattr(each.scheduler, "base_lrs"):
-                    each.scheduler.base_lrs = [rate * hvd.size() for rate in each.scheduler.base_lrs]
+                _scale_scheduler(each.scheduler)
 
         def on_train_epoch_start(self, trainer: Any, _: Any) -> None:
             if hvd.rank() == 0:  # Lightning saves after all other callbacks, so the last epoch's file goes now.
@@ -115,9 +118,18 @@ def _trainer_arguments(package: Any, run: Run, saver: Any) -> dict[str, Any]:
         "enable_progress_bar": params.verbose > 0,
         "enable_model_summary": params.verbose > 0,
     }
-    given = dict(params.trainer_args or {})
-    callbacks = [each for each in (*params.callbacks, *given.pop("callbacks", ())) if each is not saver]
-    return own | given | {"callbacks": [*callbacks, saver, EstimatorCallback()]}
+    callbacks = [each for each in _callbacks_of(params) if each is not saver]
+    return own | dict(params.trainer_args or {}) | {"callbacks": [*callbacks, saver, EstimatorCallback()]}
+
+
+def _scale_scheduler(scheduler: Any) -> None:
+    """Scale the rates that a scheduler keeps for itself, and those of the schedulers that it chains."""
+    for name, value in vars(scheduler).items():
+        if name in ("base_lrs", "max_lrs"):
+            setattr(scheduler, name, [rate * hvd.size() for rate in value])
+        for inner in value if isinstance(value, list | tuple) else ():
+            if isinstance(inner, torch.optim.lr_scheduler.LRScheduler):
+                _scale_scheduler(inner)
 
 
 def _wrap(package: Any, run: Run, model: torch.nn.Module, optimizer: Any) -> Any:

@@ -14,6 +14,7 @@ import torch
 from horovod._errors import ArgumentError
 from horovod.spark._tables import Batch, reshaped
 
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr")  # Schedulers add the last three to a parameter group.
 _CLASS_LOSSES = (torch.nn.CrossEntropyLoss, torch.nn.NLLLoss)
 _CLASS_LOSS_FUNCTIONS = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
 
@@ -111,6 +112,8 @@ def optimizer_for(model: torch.nn.Module, optimizer: Any) -> torch.optim.Optimiz
     """Return the optimizer, or a new one with its settings if it belongs to another model, as in a parameter grid."""
     if {id(each) for group in optimizer.param_groups for each in group["params"]} & set(map(id, model.parameters())):
         return optimizer
+    if len(optimizer.param_groups) > 1:
+        raise ArgumentError("The optimizer has several parameter groups, of another model. Build it on this model's.")
     fresh = type(optimizer)(model.parameters(), lr=1)
     settings = {key: value for key, value in optimizer.param_groups[0].items() if key not in ("params", "param_names")}
     fresh.param_groups[0].update(settings)
@@ -119,4 +122,4 @@ def optimizer_for(model: torch.nn.Module, optimizer: Any) -> torch.optim.Optimiz
 
 def scale_learning_rate(param_groups: Sequence[dict[str, Any]], factor: float) -> None:
     for group in param_groups:
-        group.update({key: group[key] * factor for key in ("lr", "initial_lr") if group.get(key) is not None})
+        group.update({key: group[key] * factor for key in _RATES if group.get(key) is not None})

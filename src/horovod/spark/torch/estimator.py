@@ -14,7 +14,7 @@ import torch
 from horovod._errors import ArgumentError
 from horovod.spark._estimators import HorovodEstimator, HorovodModel, Predictor
 from horovod.spark._tables import Table
-from horovod.spark.torch._objective import Objective, as_list, one_for_each, shaped_inputs, to_tensor
+from horovod.spark.torch._objective import Objective, as_list, one_for_each, optimizer_for, shaped_inputs, to_tensor
 from horovod.spark.torch._training import train
 
 __all__ = ["TorchEstimator", "TorchModel"]
@@ -34,6 +34,7 @@ class TorchEstimator(HorovodEstimator):
         if not isinstance(values.model, torch.nn.Module) or not isinstance(values.optimizer, torch.optim.Optimizer):
             raise ArgumentError("TorchEstimator needs a torch.nn.Module as `model`, and an Optimizer as `optimizer`.")
         Objective(values)
+        optimizer_for(values.model, values.optimizer)
         for group in values.metrics:
             one_for_each(group, values.label_cols, "metrics")
 

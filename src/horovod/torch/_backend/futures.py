@@ -4,7 +4,8 @@
 A callback, such as a DDP communication hook's, may start collectives and wait for them. So it cannot run on the thread
 that drives the engine, and each future is completed by a thread that waits for it, or else by a new one. Callbacks
 therefore run in a different order on each rank. Their collectives are named after the callback, and not numbered with
-all others, so that the right ones are still matched.
+all others, so that the right ones are still matched. The name leaves out the future's group, because a callback may
+reduce across groups, as from each host's own to that of all hosts.
 """
 
 from __future__ import annotations

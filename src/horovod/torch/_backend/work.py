@@ -60,7 +60,7 @@ class Work(_torch_private.WorkAliases, dist.Work):
 
     def get_future(self) -> Future:
         devices: list[Any] = list({tensor.device for tensor in self._outputs if tensor.is_cuda})
-        future = Future(self, (getattr(self._owner, "key", ""), self._operation.key), devices)
+        future = Future(self, self._operation.key, devices)
         # On a GPU, the trigger gives its callback a stream of its own, which collect() orders after the collective.
         trigger: torch.futures.Future[None] = torch.futures.Future(devices=devices)
         trigger.add_done_callback(lambda _: future.complete_with(self._collect))
