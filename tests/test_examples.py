@@ -125,6 +125,7 @@ def test_mnist_resumes_to_the_same_bits(stripes):
     assert resumed["schedule"] == straight["schedule"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not mnist.FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_one_epoch_of_fashion_mnist():
     assert accuracies(run_example("mnist.py", "--epochs", 1))[1] >= 83

@@ -124,7 +124,7 @@ def test_a_horovod_script_can_still_evaluate_on_one_rank(tmp_path):
 
         hvd.init()
         hvd.DistributedOptimizer(torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.1))
-        assert hvd.rank() or accelerate.Accelerator().num_processes == 1
+        assert hvd.rank() or accelerate.PartialState().num_processes == 1
         hvd.barrier()
     """
     code, output = run_script(tmp_path, script, **OFFLINE_CPU)

@@ -30,6 +30,7 @@ if hvd.rank() == 0:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tensorflow"])
 def test_a_resumed_job_has_the_bits_of_one_that_never_stopped(tmp_path, backend):
     def run(folder, steps):

@@ -55,11 +55,13 @@ def test_a_tape_gets_each_warning_once(tmp_path):
     assert "'poisoned:0'" in poisoned and "--detect-nan" in poisoned
 
 
+@pytest.mark.slow
 def test_detect_nan_names_the_variable(tmp_path):
     code, output = run_script(tmp_path, TAPE, flags=["--detect-nan"], **TENSORFLOW.variables)
     assert code and "in step 132, the gradient of 'poisoned:0' is NaN or infinite on rank 1." in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", [TORCH, JAX], ids=str)
 def test_fit_warns_only_without_the_broadcast(tmp_path, job):
     code, output = run_script(tmp_path, FIT, **job.variables)

@@ -29,7 +29,11 @@ def launch(folder, job, flags, *script):
 
 @pytest.mark.parametrize(
     ("job", "loop"),
-    [(TENSORFLOW, "tape"), pytest.param(TENSORFLOW, "fit", marks=pytest.mark.slow), (JAX, "fit")],
+    [
+        (TENSORFLOW, "tape"),
+        pytest.param(TENSORFLOW, "fit", marks=pytest.mark.slow),
+        pytest.param(JAX, "fit", marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_an_elastic_job_survives_a_kill(tmp_path, job, loop):

@@ -261,6 +261,7 @@ def test_the_older_name_alone_in_a_plain_process():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n"
 
 
+@pytest.mark.slow
 def test_the_example(tmp_path):
     command = [*HOROVODRUN, "-np", "2", *warm_python.command(), EXAMPLES / "lightning_digits.py", "--epochs", "3"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True)

@@ -109,6 +109,7 @@ def test_workers_keep_their_executable_and_see_their_hosts_gpus(_):
             executor.run(lambda: os.environ["HOROVOD_RANK"] == "1" and os.kill(os.getpid(), signal.SIGKILL))
 
 
+@pytest.mark.slow
 @inside
 def test_num_hosts_spreads_the_ranks(_):
     import regression

@@ -122,6 +122,7 @@ def test_pytorch_on_digits(spark):
     torch.testing.assert_close(model.state_dict(), perceptron().state_dict())
 
 
+@pytest.mark.slow
 @inside
 def test_lightning_on_digits(spark):
     import lightning
@@ -154,6 +155,7 @@ def test_lightning_on_digits(spark):
     assert trained.getHistory()["val_loss"] < 0.4 and estimator.getStore().get_checkpoints(trained.getRunId())
 
 
+@pytest.mark.slow
 @inside
 def test_keras_on_digits(spark):
     import keras

@@ -210,6 +210,7 @@ def test_a_hessian_product_through_reduced_gradients_is_refused():
     optimizer.zero_grad()
 
 
+@pytest.mark.slow
 @on_ranks(SHM2, GLOO2)
 def test_compiled_autograd():
     def loop(wrap, batch):

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from horovod import _logging
 from horovod._control.health import TORCH_GROUP, name_group
 from horovod._core.bootstrap import Membership, hold_rank, meet_group, parents_placement, report_connected
-from horovod._core.ops import AnnounceProcessSet
+from horovod._core.ops import Agreement, AnnounceProcessSet
 from horovod._core.runtime import process_sets, session
 from horovod._core.runtime.groups import Group
 from horovod._core.runtime.session import Session
@@ -93,6 +93,8 @@ def open_default_group() -> tuple[Group, dist.Store]:
     process_sets.engine_of(process_sets.global_process_set).run(AnnounceProcessSet())
     group = _connect(current, ranks, key, "")
     try:
-        return group, private_store(group.rendezvous("/store"))
+        store = private_store(group.rendezvous("/store"))
     except dist.DistError as error:
         raise HorovodInternalError(f"rank 0's store for torch.distributed cannot be reached ({error})") from None
+    group.run(Agreement("init_process_group", {}))  # Rank 0 serves the store, and must stay until all reach it.
+    return group, store
