@@ -317,6 +317,6 @@ def test_timeouts_name_the_operation_and_the_late_rank():
         group = dist.new_group()
         group.set_timeout(brief)
         if rank == 0:
-            with pytest.raises(StallError, match=r"(?s)Timed out after 0\.2 s in unnamed allreduce.*ranks? 1"):
+            with pytest.raises(StallError, match=r"(?s)Timed out after 0\.2 s in unnamed allreduce.*rank +host +doing"):
                 dist.all_reduce(torch.ones(1), group=group)
         dist.barrier()

@@ -118,14 +118,15 @@ def test_ranks_that_work_apart_are_told_unless_they_chose_to(tmp_path):
     assert lines == ["by choice", "rank 1 started this process", "in a child", ALONE, "under torchrun", "again"]
 
 
-def test_a_horovod_script_can_still_evaluate_on_one_rank(tmp_path):
+def test_a_script_with_a_distributed_optimizer_is_left_to_divide_the_work(tmp_path):
     script = """
         import accelerate
 
         hvd.init()
         hvd.DistributedOptimizer(torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.1))
-        assert hvd.rank() or accelerate.PartialState().num_processes == 1
-        hvd.barrier()
+        for _ in range(2):
+            assert accelerate.PartialState().num_processes == 1
+            accelerate.PartialState._reset_state()
     """
     code, output = run_script(tmp_path, script, **OFFLINE_CPU)
     assert code == 0 and ALONE in output, output

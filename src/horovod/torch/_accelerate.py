@@ -88,10 +88,11 @@ def _is_own_job() -> bool:
     """Whether Roundel runs several ranks here. Under another launcher, an import of horovod does not prove that."""
     if parents_placement() is not None:  # The rank is taken.
         return False
+    has_our_group = dist.is_initialized() and dist.get_backend() == NAME
     if is_initialized():
-        # A script that has made a DistributedOptimizer divides the work itself, and may evaluate on one rank alone.
-        return session.current().placement.size > 1 and (dist.is_initialized() or not has_made_distributed_optimizer())
-    if dist.is_initialized() and dist.get_backend() == NAME:
+        # A script that has made a DistributedOptimizer divides the rows and averages the gradients itself.
+        return session.current().placement.size > 1 and (has_our_group or not has_made_distributed_optimizer())
+    if has_our_group:
         return dist.get_world_size() > 1
     launcher, size = _launch()
     return launcher == HOROVODRUN and size > 1
