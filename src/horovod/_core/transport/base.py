@@ -100,7 +100,7 @@ class Transport(abc.ABC):
     def reducescatter(
         self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int], op: ReduceOp, divisor: float = 1
     ) -> None:
-        """Reduce and divide, and give rank r its `counts[r]` elements of the result."""
+        """Reduce and divide, and give rank r its `counts[r]` elements. `target` must not overlap `source`."""
         parts = source.new_empty(self.size, counts[self.rank])
         self.alltoall(source, parts.view(-1), [counts] * self.size)
         combine(parts.unbind(), target, op, divisor)

@@ -9,13 +9,14 @@ from __future__ import annotations
 import functools
 import mmap
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_char, memmove
 
 import torch
 
 from horovod._core.transport.arithmetic import ReduceOp, combine
 from horovod._core.transport.base import ControlChannel, Transport, offsets
+from horovod._core.transport.shm.cross_memory import CrossMemory, Read
 from horovod._core.transport.shm.fence import Fence
 from horovod._core.transport.shm.segment import Segment
 
@@ -23,6 +24,8 @@ _LENGTH = struct.Struct("I")
 _CACHE_LINE = 64
 _PAIR_SLOT_BYTES = 2**19
 _CACHE_VIEWS_UP_TO = 2**21
+_CROSS_MEMORY_FROM = 2**19  # With fewer bytes for each rank, the system calls cost more than the copy that they save.
+_CROSS_MEMORY_CHUNK = 2**20
 _Slot = c_char * _PAIR_SLOT_BYTES
 
 
@@ -80,6 +83,7 @@ class SharedMemory(ControlChannel, Transport):
             self._bytes = torch.frombuffer(segment.memory, dtype=torch.uint8)
         self._addresses = [[self._bytes.data_ptr() + start for start in side] for side in self._starts]
         self._peers = [peer for peer in range(self.size) if peer != self.rank]
+        self._cross_memory = CrossMemory(self.rank) if self.size == 2 else None
 
     def exchange(self, message: bytes, may_listen: bool = False) -> list[bytes]:
         memory, room = self._memory, self._slot - _LENGTH.size
@@ -192,6 +196,14 @@ class SharedMemory(ControlChannel, Transport):
         lengths = [count * source.itemsize for count in counts]
         starts, reading, writing = offsets(lengths), source.data_ptr(), target.data_ptr()
         in_place = self.rank if reading == writing + starts[self.rank] else None
+
+        def read_from_peer(read: Read) -> None:
+            read(writing + starts[1 - self.rank], 0, lengths[1 - self.rank])
+            if in_place is None:
+                memmove(writing + starts[self.rank], reading, lengths[self.rank])
+
+        if self._try_cross_memory(reading, lengths, read_from_peer):
+            return
         for done in range(0, max(lengths), self._slot):
             slots = self._addresses[self._fence.side]
             memmove(slots[self.rank], reading + done, max(0, min(self._slot, lengths[self.rank] - done)))
@@ -233,6 +245,16 @@ class SharedMemory(ControlChannel, Transport):
         outgoing = [count * source.itemsize for count in counts]
         reading = [source.data_ptr() + start for start in offsets(outgoing)]
         own = source.narrow(0, offsets(counts)[me], counts[me])
+
+        def read_from_peer(read: Read) -> None:
+            offset = reading[me] - reading[0]
+            for mine, piece in zip(*(self._pieces(each, _CROSS_MEMORY_CHUNK) for each in (own, target)), strict=True):
+                read(piece.data_ptr(), offset, piece.nbytes)
+                combine((piece, mine) if me else (mine, piece), piece, op, divisor)
+                offset += piece.nbytes
+
+        if self._try_cross_memory(reading[0], outgoing, read_from_peer):
+            return
         pieces = zip(self._pieces(own, lane), self._pieces(target, lane), strict=True)
         for done in range(0, max(outgoing), lane):
             side = self._send_lanes(reading, outgoing, done)
@@ -242,6 +264,13 @@ class SharedMemory(ControlChannel, Transport):
                 parts = list(_cached_views(first, piece.nbytes, source.dtype, self.size, self._slot))
                 parts[me] = mine
                 combine(parts, piece, op, divisor)
+
+    def _try_cross_memory(self, address: int, lengths: list[int], collective: Callable[[Read], None]) -> bool:
+        """Run a collective with one copy if that pays, and say whether it is done. See [Note: Cross-memory reads]."""
+        cross_memory = self._cross_memory
+        if cross_memory is None or not cross_memory.is_usable or max(lengths) < _CROSS_MEMORY_FROM:
+            return False
+        return cross_memory.attempt(self.exchange, address, collective)
 
     def _lane(self) -> int:
         """The size of a lane, the part of a rank's slot that is meant for one peer."""
