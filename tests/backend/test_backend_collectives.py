@@ -146,6 +146,23 @@ def test_a_call_sees_the_result_of_one_that_ends_while_it_is_being_built():
 
 
 @on_ranks(SHM2)
+def test_a_sparse_tensor_refuses_ops_that_it_would_take_for_a_sum():
+    with default_group():
+        for tensor, op in [(torch.tensor([1, 0]), OPS.BOR), (torch.ones(2), dist._make_nccl_premul_sum(0.5))]:
+            with pytest.raises(ArgumentError, match="only a plain sum or average"):
+                dist.all_reduce(tensor.to_sparse(), op)
+
+
+@on_ranks(SHM2, SHM3)
+@pytest.mark.parametrize("length", [5, 2**18])
+def test_a_scaled_reduce_scatter_whose_result_is_all_on_one_rank(length):
+    with default_group() as (rank, size):
+        parts = [*[torch.empty(0)] * (size - 1), torch.full((length,), 10.0**rank)]
+        dist.reduce_scatter(output := torch.empty_like(parts[rank]), parts, dist._make_nccl_premul_sum(2.0))
+        assert torch.equal(output, torch.full_like(output, 2 * sum(10**each for each in range(size))))
+
+
+@on_ranks(SHM2)
 def test_calls_on_one_sparse_tensor_take_effect_in_order():
     with default_group() as (rank, size):
         if rank:

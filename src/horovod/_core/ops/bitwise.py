@@ -18,7 +18,7 @@ _FOLDS = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitw
 
 @dataclasses.dataclass(frozen=True)
 class BitwiseReduction(Reduction):
-    op: ReduceOp = ReduceOp.Sum  # It is not used.
+    op: ReduceOp = ReduceOp.Sum  # `name` chooses the op, and this only fills the field of the base class.
     name: str = "BOR"
 
     @functools.cached_property

@@ -101,7 +101,8 @@ class Reduction:
         if source.dtype in self.direct_dtypes:
             transport.allreduce(source, target, self.fold, self.divisor(transport.size))
         else:
-            self._scale_around(functools.partial(_allreduce_or_adasum, transport), transport.size, source, target)
+            collective = functools.partial(_allreduce_or_adasum, transport)
+            self._scale_around(collective, transport.size, source, target, may_be_in_place=True)
 
     def reducescatter(
         self, transport: Transport, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int]
@@ -114,9 +115,11 @@ class Reduction:
         if source.dtype in self.direct_dtypes:
             collective(source, target, self.fold, self.divisor(transport.size), 1)
         else:
-            self._scale_around(collective, transport.size, source, target)
+            self._scale_around(collective, transport.size, source, target, may_be_in_place=False)
 
-    def _scale_around(self, collective: Collective, size: int, source: torch.Tensor, target: torch.Tensor) -> None:
+    def _scale_around(
+        self, collective: Collective, size: int, source: torch.Tensor, target: torch.Tensor, may_be_in_place: bool
+    ) -> None:
         """Run `collective` on a tensor whose dtype is not direct, and scale or convert it before and after."""
         divisor = self.divisor(size)
         if source.is_floating_point() or source.is_complex():
@@ -124,7 +127,7 @@ class Reduction:
             if width == 2:
                 source, target = (torch.view_as_real(each).view(-1) for each in (source, target))
             if self.prescale != 1:
-                source = torch.mul(source, self.prescale, out=target if target.shape == source.shape else None)
+                source = torch.mul(source, self.prescale, out=target if may_be_in_place else None)
             collective(source, target, self.fold, divisor, width)
             if self.postscale != 1:
                 target.mul_(self.postscale)

@@ -9,7 +9,7 @@ import torch
 from horovod._control import STRICT
 from horovod._core.ops.allgather import gather_rows
 from horovod._core.ops.base import TensorOperation, form_facts, form_of
-from horovod._core.ops.reduction import Reduction
+from horovod._core.ops.reduction import AVERAGE, SUM, Reduction
 from horovod._core.transport import Communicator, ReduceOp, refuse_capture
 from horovod._errors import ArgumentError, TensorTypeError
 
@@ -43,8 +43,8 @@ class SparseAllreduce(TensorOperation):
         _refuse_capture(tensor)
         self._tensor, self._reduction = tensor.detach().coalesce(), reduction
         what = self._set_sources([self._tensor.values()], name)
-        if reduction.op not in (ReduceOp.Average, ReduceOp.Sum):
-            raise ArgumentError(f"{what} supports op=Average and op=Sum, not {reduction.op.name}.")
+        if reduction not in (AVERAGE, SUM):
+            raise ArgumentError(f"{what} can take only a plain sum or average. For another op, call to_dense() first.")
         self.spec = int(reduction.op), form_of(tensor), tensor.sparse_dim()
 
     def execute(self, communicator: Communicator, details: dict[int, Any]) -> list[torch.Tensor]:
