@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from figures import ROUNDEL, Table
 from horovod._control.match_rules import PLAIN
 from horovod._core.engine.planner import Planner
-from horovod._core.transport.tree import Layout, Neighbours, decode, neighbours_of
+from horovod._core.transport.tree import Neighbours, RankPositions, decode, neighbours_of
 
 SIZES = (8, 64, 1024)
 RANKS_PER_HOST = 4
@@ -36,8 +36,8 @@ class SimulatedHost(Neighbours):
         return peer, frame
 
 
-def layout_of(size: int) -> Layout:
-    return Layout([range(first, first + RANKS_PER_HOST) for first in range(0, size, RANKS_PER_HOST)])
+def layout_of(size: int) -> RankPositions:
+    return RankPositions([range(first, first + RANKS_PER_HOST) for first in range(0, size, RANKS_PER_HOST)])
 
 
 def busiest_host(messages: list[bytes]) -> tuple[int, int]:
@@ -61,7 +61,7 @@ def median_seconds(size: int, alike: bool) -> float:
     key, spec = ("allreduce", "layer.weight"), ("torch.float32", (1024, 1024), "cpu", 1, 1.0, 1.0)
     sent = [marshal.dumps((((key, spec, PLAIN, None if alike else rank),), key), 2) for rank in range(size)]
     layout, planner, own, times = layout_of(size), Planner(size), sent[0], []
-    frame = marshal.dumps(Layout([range(size)]).table_of(0, sent))
+    frame = marshal.dumps(RankPositions([range(size)]).table_of(0, sent))
     for _ in range(REPEATS):
         start = time.perf_counter()
         messages = layout.messages_of(decode(frame), own)

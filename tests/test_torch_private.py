@@ -92,6 +92,24 @@ def test_a_swapped_tensor_takes_new_hooks_once_it_has_forgotten_the_old():
     assert seen == ["new"]
 
 
+def test_the_function_in_which_backward_waits():
+    weight, callers = torch.ones(1, requires_grad=True), []
+    weight.register_hook(lambda _: callers.append(sys._getframe(1).f_code.co_name))
+    weight.sum().backward()
+    assert callers == [private.BACKWARD_FUNCTION]
+
+
+def test_an_optimizer_keeps_its_hooks_under_known_names():
+    optimizer, hook = torch.optim.SGD([torch.ones(1, requires_grad=True)]), lambda *_: None
+    kinds = [
+        f"register_{call}_{when}_hook" for call in ("step", "state_dict", "load_state_dict") for when in ("pre", "post")
+    ]
+    for kind in kinds:
+        getattr(optimizer, kind)(hook)
+    tables = [value for name, value in vars(optimizer).items() if name.endswith(private.HOOKS_SUFFIX)]
+    assert sum(map(len, tables)) == len(kinds)
+
+
 def test_compiled_autograd_is_recognized():
     weight, seen = torch.ones(1, requires_grad=True), []
     weight.register_post_accumulate_grad_hook(

@@ -5,10 +5,11 @@ Workers read the settings once, in init(). The launcher uses the same parsers fo
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from horovod._errors import ArgumentError
@@ -80,6 +81,19 @@ def read_variable(variable: str, parser: Parser, environment: Mapping[str, str] 
         return parser(text)
     except ValueError:
         raise ArgumentError(f"{variable} is {text!r}; set it to {parser.expected}, or unset it.") from None
+
+
+@contextlib.contextmanager
+def variables_set(changes: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for the length of a block."""
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    try:
+        os.environ.update(changes)
+        yield
+    finally:
+        for name in changes:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _setting(variable: str, default: Any, parser: Parser) -> Any:

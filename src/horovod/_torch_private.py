@@ -36,6 +36,10 @@ BATCH_NORM_CHECK = "_check_input_dim"
 SCALER_PROBE = "_step_supports_amp_scaling"
 # An optimizer class whose `step` lacks this mark gets its step hooks attached a second time.
 STEP_IS_HOOKED = "hooked"
+# The innermost Python function of a thread that waits in backward() while autograd's own threads work.
+BACKWARD_FUNCTION = "_engine_run_backward"
+# An optimizer keeps its hooks in attributes whose names end like this.
+HOOKS_SUFFIX = "_hooks"
 
 
 def norms_of(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Sequence[torch.Tensor]:

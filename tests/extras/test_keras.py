@@ -20,6 +20,7 @@ if IS_RANK:
         import keras
 
         import horovod.keras as hvd
+    from horovod._keras.variables import variables_of
 
 pytestmark = pytest.mark.usefixtures("keras_environment")
 X, Y = (np.random.default_rng(width).normal(size=(16, width)).astype("float32") for width in (3, 1))
@@ -107,6 +108,20 @@ def test_a_model_that_is_built_by_its_first_batch():
     model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(0.1), compression=hvd.Compression.fp16), "mse")
     fit_share(model, callbacks=[broadcast()])
     assert_replicas_agree(model.get_weights())
+
+
+@on_ranks(*EVERY_KERAS)
+def test_a_shared_layer_whose_name_ends_in_a_local_ones_shares_its_slots():
+    inputs, head = keras.Input((3,)), keras.layers.Dense(1, name="head")
+    model = keras.Model(inputs, head(keras.layers.Dense(4, name="aux_head")(inputs)))
+    optimizer = hvd.PartialDistributedOptimizer(keras.optimizers.Adam(0.0), local_layers=head)
+    model.compile(optimizer, "mse")
+    model.train_on_batch(X, Y)
+    slots = {shape: [each for each in variables_of(optimizer) if each.shape == shape] for shape in [(3, 4), (4, 1)]}
+    for slot in [*slots[3, 4], *slots[4, 1]]:
+        slot.assign(np.full(slot.shape, hvd.rank(), "float32"))
+    hvd.elastic.KerasState(model).sync()
+    assert [[slot.numpy().max() for slot in each] for each in slots.values()] == [[0, 0], [hvd.rank()] * 2]
 
 
 @on_ranks(*EVERY_KERAS)

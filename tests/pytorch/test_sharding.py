@@ -13,7 +13,7 @@ from torch import nn, optim
 import horovod.torch as hvd
 from horovod.torch import amp
 from horovod.torch._sharding import blocks
-from horovod.torch._sharding.assignment import Tensor, assign
+from horovod.torch._sharding.assignment import ParameterInfo, assign
 from horovod.torch._sharding.commits import partners
 from ranks import GLOO2, HOSTS3, SHM2, SHM3, on_ranks
 
@@ -317,7 +317,9 @@ def test_what_cannot_be_sharded_is_refused_and_left_as_it_was():
     st.sets(st.integers(0, 8), min_size=1),
 )
 def test_every_row_has_one_owner_and_a_new_group_moves_none(shapes, ranks):
-    groups = [[Tensor(f"{g}.{t}", r, c, f, True) for t, (r, c, f) in enumerate(each)] for g, each in enumerate(shapes)]
+    groups = [
+        [ParameterInfo(f"{g}.{t}", r, c, f, True) for t, (r, c, f) in enumerate(each)] for g, each in enumerate(shapes)
+    ]
     assignment = assign(groups, sorted(ranks))
     for tensor in (each for group in groups for each in group):
         pieces = sorted(assignment[tensor.name].values())

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from horovod._control.cores import usable_cores
 from horovod._control.rpc import wire
-from horovod.runner._agent.resources import usable_cores
 from waiting import wait_until
 
 HOROVODRUN = [sys.executable, "-m", "horovod.runner"]

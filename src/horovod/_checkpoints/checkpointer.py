@@ -53,7 +53,7 @@ def checkpointer_for(state: Checkpointed) -> Checkpointer | None:
 
 
 class Checkpointer:
-    """One state's. See [Note: Agreeing on a commit]."""
+    """Writes and resumes one state's checkpoints. See [Note: Agreeing on a commit]."""
 
     def __init__(self, state: Checkpointed, root: Path, path: Path, seconds: float) -> None:
         self._state, self._root, self._folder, self._seconds = state, root, CheckpointFolder(path), seconds
@@ -132,7 +132,7 @@ class Checkpointer:
         self._writer.wait_for_copy()
         token, self._sync, found, was_started = self._on_every_rank(self._open if rank() == 0 else lambda: None)[0]
         self._commits, self.has_resumed = 0, found is not None
-        random = self._on_every_rank(lambda: self._join(token, found), is_shared=False)[0]
+        random = self._on_every_rank(lambda: self._load_own_part(token, found), is_shared=False)[0]
         sync_and_save()
         self._has_started = True
         if was_started:  # After a reset, the state may be newer than the last checkpoint.
@@ -156,7 +156,7 @@ class Checkpointer:
                 )
         return token, max(self._sync + 1, self._folder.next_sync()), found, self._has_started
 
-    def _join(self, token: bytes, found: tuple[Path, int] | None) -> dict[str, Any] | None:
+    def _load_own_part(self, token: bytes, found: tuple[Path, int] | None) -> dict[str, Any] | None:
         """Load what belongs to this rank alone, and return its random state if the job's size is the same."""
         _lock_of(self._root).share(token)
         if found is None or rank() >= found[1]:

@@ -1,5 +1,6 @@
 """The control plane that launchers and workers share. It imports no framework."""
 
+from horovod._control.cores import usable_cores
 from horovod._control.event_loop import EventLoop, Timer
 from horovod._control.formatting import name_ranks, tabulate
 from horovod._control.framing import FrameDecoder, FrameError, encode_frame
@@ -22,6 +23,7 @@ from horovod._control.placement import (
     Placement,
     new_job_id,
     new_secret,
+    own_worker_number,
     place,
     shared_memory_prefix,
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -90,3 +91,8 @@ def new_job_id() -> str:
 def shared_memory_prefix(job: str) -> str:
     """Return the prefix of every name that a job creates in /dev/shm. Semaphores appear there with "sem." before it."""
     return f"roundel-{job}-"
+
+
+def own_worker_number() -> int:
+    """The number by which Roundel's launcher knows this worker."""
+    return int(os.environ.get(ELASTIC_WORKER) or os.environ["HOROVOD_RANK"])

@@ -4,7 +4,7 @@ Each layer uses only those after it, through their `__init__`: runtime, bootstra
 """
 
 from horovod._core.bootstrap import HOROVODRUN, detect, own_host, parents_placement
-from horovod._core.diagnostics import Digests, SampleSeries, user_line
+from horovod._core.diagnostics import Digests, SampleSeries, hash_tensor, user_line
 from horovod._core.engine import Engine, Key, Operation, Steps, differences, tracing, uncompiled
 from horovod._core.ops import (
     AVERAGE,
@@ -28,9 +28,12 @@ from horovod._core.ops import (
     Reduction,
     Scatter,
     SparseAllreduce,
+    backward_name,
     broadcast_all,
     choose_op,
     commit_tracker,
+    gradient_op,
+    hash_repr,
     loose_form_of,
     overlaps_itself,
     reduction_of,
@@ -44,12 +47,15 @@ from horovod._core.runtime import (
     add_process_set,
     allgather_object,
     basics,
+    check_process_set,
     elastic,
+    engine_if_member,
     engine_of,
     find_process_set,
     global_process_set,
     index_in,
     is_initialized,
+    lifecycle,
     objects,
     rank,
     registered,
@@ -58,8 +64,10 @@ from horovod._core.runtime import (
     session,
     size,
     torch_groups,
+    unregistered_error,
 )
 from horovod._core.transport import (
+    CPU,
     FUSE_BELOW,
     Communicator,
     HostCopy,

@@ -44,3 +44,8 @@ def as_array(value: Any) -> Any:
 
 def call_on_arrays(function: HostFunction, *arrays: Any) -> list[Any]:
     return [to_numpy(tensor) for tensor in function([to_torch(array) for array in arrays])]
+
+
+def with_any_rows(shape: Any) -> Any:
+    """Return a TensorFlow shape whose first dimension is unknown."""
+    return None if shape.rank is None else [None, *shape[1:]]

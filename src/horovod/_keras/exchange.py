@@ -24,21 +24,21 @@ class Source(NamedTuple):
     is_present: bool  # If false, the gradient is None, and zeros are sent in its place.
 
 
-class Slot(NamedTuple):
+class GradientPart(NamedTuple):
     """One tensor of a step. A sparse gradient has two, and small dense ones may share one."""
 
-    part: str  # "dense", "values" or "indices"
+    kind: str  # "dense", "values" or "indices"
     is_local: bool
 
 
-class Step(NamedTuple):
+class StepSpec(NamedTuple):
     sources: list[Source]
-    slots: list[Slot]
+    parts: list[GradientPart]
     is_traced: bool  # In a traced step, a gradient that is None cannot become a tensor.
     skips_on_overflow: bool
     shared_labels: tuple[str, ...]  # of the variables that are not local
     sample_weights: Sampler  # It selects from those variables.
-    refuses_nan: bool  # If true, no two gradients share a slot.
+    refuses_nan: bool  # If true, no two gradients share a part.
 
 
 class _GradientAllreduce(Allreduce):
@@ -76,18 +76,18 @@ class Exchange:
     scales_local: bool
     waiting: dict[tuple[int, ...], _Passes] = dataclasses.field(default_factory=dict)
 
-    def __call__(self, step: Step, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Return a tensor for each slot, whether each source has a gradient, and whether the optimizer is to step."""
-        tensors, extras = inputs[: len(step.slots)], inputs[len(step.slots) :]
+    def __call__(self, step: StepSpec, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Return a tensor for each part, whether each source has a gradient, and whether the optimizer is to step."""
+        tensors, extras = inputs[: len(step.parts)], inputs[len(step.parts) :]
         present = [source.is_present for source in step.sources]
         is_step = True
         if self.passes_per_step > 1:
             tensors, present, is_step = self._accumulate(step, tensors)
         if is_step:
             if step.refuses_nan:
-                # The slots of the allreduce come first.
+                # The parts of the allreduce come first.
                 sources = sorted(step.sources, key=lambda source: not source.form)
-                values = [each for each, slot in zip(tensors, step.slots, strict=True) if slot.part != "indices"]
+                values = [each for each, part in zip(tensors, step.parts, strict=True) if part.kind != "indices"]
                 checks.refuse_nan(zip((source.label for source in sources), values, strict=True))
             if elastic.is_awaiting_sync() or not self.process_set.included() or self.process_set.size() == 1:
                 tensors = [tensor.clone() for tensor in tensors]
@@ -96,7 +96,7 @@ class Exchange:
             Steps.taken += 1
         return [*tensors, torch.tensor(present, device="cpu"), torch.tensor(is_step, device="cpu")]
 
-    def _accumulate(self, step: Step, tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[bool], bool]:
+    def _accumulate(self, step: StepSpec, tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[bool], bool]:
         key = tuple(source.key for source in step.sources)
         if key not in self.waiting:
             zeros = [torch.zeros_like(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in tensors]
@@ -115,12 +115,12 @@ class Exchange:
         return totals, passes.present, True
 
     def _reduce(
-        self, step: Step, tensors: list[torch.Tensor], present: list[bool], extras: list[torch.Tensor]
+        self, step: StepSpec, tensors: list[torch.Tensor], present: list[bool], extras: list[torch.Tensor]
     ) -> tuple[list[torch.Tensor], list[bool]]:
-        engine, slots, results = engine_of(self.process_set), step.slots, list(tensors)
-        local = [at for at, slot in enumerate(slots) if slot.is_local]
-        dense = [at for at, slot in enumerate(slots) if not slot.is_local and slot.part == "dense"]
-        sparse = [at for at, slot in enumerate(slots) if not slot.is_local and slot.part != "dense"]
+        engine, parts, results = engine_of(self.process_set), step.parts, list(tensors)
+        local = [at for at, part in enumerate(parts) if part.is_local]
+        dense = [at for at, part in enumerate(parts) if not part.is_local and part.kind == "dense"]
+        sparse = [at for at, part in enumerate(parts) if not part.is_local and part.kind != "dense"]
         shared = {at: source for at, source in enumerate(step.sources) if source.form}
 
         own, read_weights = [tensors[at] for at in (*dense, *sparse)], functools.partial(step.sample_weights, extras)
@@ -150,10 +150,10 @@ class Exchange:
         if sparse:
             gathered = engine.run(Allgather(engine.communicator, [tensors[at] for at in sparse], self.name))
             for at, tensor in zip(sparse, gathered, strict=True):
-                is_values = slots[at].part == "values"
+                is_values = parts[at].kind == "values"
                 results[at] = tensor.div_(self.reduction.divisor(len(engine.ranks))) if is_values else tensor
         for at in local:
-            is_scaled = self.scales_local and slots[at].part != "indices"
+            is_scaled = self.scales_local and parts[at].kind != "indices"
             results[at] = tensors[at] / len(engine.ranks) if is_scaled else tensors[at].clone()
         if overflows:  # A local gradient has overflowed. All ranks get NaNs, or only that rank would skip the step.
             for result in filter(torch.is_floating_point, results):

@@ -21,7 +21,7 @@ _NOT_AT_TOP_LEVEL = (
     "In an explicit tf.Graph, a collective cannot be inside a tf.function, tf.cond or tf.while_loop, where one name "
     "could stand for several calls. Move it to the graph's top level, or call the tf.function with no tf.Graph open."
 )
-_tickets = itertools.count()
+_call_ids = itertools.count()
 _calls: dict[int, Callable[[], list[Any]]] = {}
 _outcomes: dict[int, list[Any] | Exception] = {}
 
@@ -52,22 +52,22 @@ def run(function: HostFunction, inputs: Sequence[Any], forms: Sequence[Form], na
     graph = tf.compat.v1.get_default_graph()
     if graph.building_function or graph._get_control_flow_context() is not None:
         raise NotImplementedError(_NOT_AT_TOP_LEVEL)
-    ticket = tf.numpy_function(functools.partial(_deposit, function), list(inputs), tf.int64, name="HorovodStart")
+    call_id = tf.numpy_function(functools.partial(_deposit, function), list(inputs), tf.int64, name="HorovodStart")
     dtypes = [tf.as_dtype(dtype) for dtype, _ in forms]
-    outputs = tf.numpy_function(_collect, [_call_on_own_thread(ticket)], dtypes, name="Horovod")
+    outputs = tf.numpy_function(_collect, [_call_on_own_thread(call_id)], dtypes, name="Horovod")
     for output, (_, shape) in zip(outputs, forms, strict=True):
         output.set_shape(shape)
     return list(outputs)
 
 
-def _call_on_own_thread(ticket: Any) -> Any:
+def _call_on_own_thread(call_id: Any) -> Any:
     """Run a function without holding an inter-op thread, which the op that a peer waits for may need.
 
     It runs as the map function of a dataset, because reading a dataset is asynchronous and uses a thread of its own.
     """
     scalar = {"output_types": [tf.int64], "output_shapes": [[]]}
     dataset = tf.raw_ops.MapDataset(
-        input_dataset=tf.raw_ops.TensorDataset(components=[ticket], output_shapes=[[]]),
+        input_dataset=tf.raw_ops.TensorDataset(components=[call_id], output_shapes=[[]]),
         other_arguments=[],
         f=_once_per_graph(_trace_call),
         use_inter_op_parallelism=False,
@@ -77,25 +77,25 @@ def _call_on_own_thread(ticket: Any) -> Any:
 
 
 def _trace_call() -> Any:
-    traced = tf.function(lambda ticket: tf.numpy_function(_call, [ticket], tf.int64), autograph=False)
+    traced = tf.function(lambda call_id: tf.numpy_function(_call, [call_id], tf.int64), autograph=False)
     return traced.get_concrete_function(tf.TensorSpec([], tf.int64))
 
 
 def _deposit(function: HostFunction, *arrays: Any) -> Any:
-    ticket = next(_tickets)
-    _calls[ticket] = functools.partial(call_on_arrays, function, *arrays)
-    return np.int64(ticket)
+    call_id = next(_call_ids)
+    _calls[call_id] = functools.partial(call_on_arrays, function, *arrays)
+    return np.int64(call_id)
 
 
-def _call(ticket: Any) -> Any:
+def _call(call_id: Any) -> Any:
     try:
-        _outcomes[int(ticket)] = _calls.pop(int(ticket))()
+        _outcomes[int(call_id)] = _calls.pop(int(call_id))()
     except Exception as error:
-        _outcomes[int(ticket)] = error
-    return ticket
+        _outcomes[int(call_id)] = error
+    return call_id
 
 
-def _collect(ticket: Any) -> list[Any]:
-    if isinstance(outcome := _outcomes.pop(int(ticket)), Exception):
+def _collect(call_id: Any) -> list[Any]:
+    if isinstance(outcome := _outcomes.pop(int(call_id)), Exception):
         raise outcome
     return outcome

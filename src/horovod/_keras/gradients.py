@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from horovod._core import ProcessSet, ReduceOp, reduction_of
+from horovod._core import ProcessSet, ReduceOp, check_process_set, gradient_op, reduction_of
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 from horovod._keras import checks
+from horovod._keras.arrays import with_any_rows
 from horovod._keras.backends import Backend
 from horovod._keras.compression import Compression
-from horovod._keras.exchange import Exchange, Slot, Source, Step
+from horovod._keras.exchange import Exchange, GradientPart, Source, StepSpec
 
 # An elastic state looks here for gradients that have been accumulated and not yet applied.
 accumulating: weakref.WeakSet[Reducer] = weakref.WeakSet()
@@ -36,15 +37,9 @@ class Reducer:
         passes: int = 1,
         average_passes: bool = False,
     ) -> None:
-        op, is_fp16 = reduction_of(op).op, compression is Compression.fp16
+        op, is_fp16 = gradient_op(op, predivide), compression is Compression.fp16
         # The exchange applies fp16 itself, after it has accumulated the passes.
         self._compression = Compression.none if is_fp16 else compression
-        if op not in (ReduceOp.Average, ReduceOp.Sum, ReduceOp.Adasum):
-            raise ArgumentError(f"Gradients are reduced with op=Average, Sum or Adasum, not {op.name}.")
-        if not predivide > 0 or (predivide != 1 and op != ReduceOp.Average):
-            raise ArgumentError(
-                f"gradient_predivide_factor must be positive, and needs op=Average. Got {predivide} with {op.name}."
-            )
         if not (groups is None or isinstance(groups, list | tuple) or (isinstance(groups, int) and groups > 0)):
             raise ArgumentError(f"groups must be a positive number or a list of lists of variables, not {groups!r}.")
         passes = whole_count(passes, "backward_passes_per_step")
@@ -55,8 +50,7 @@ class Reducer:
                 "backward_passes_per_step works with Compression.none and Compression.fp16. With a compressor of "
                 "your own, pass gradient_accumulation_steps to the Keras optimizer instead."
             )
-        if not isinstance(process_set, ProcessSet):
-            raise ArgumentError(f"process_set must be an hvd.ProcessSet, not {process_set!r}.")
+        check_process_set(process_set)
         reduction = reduction_of(op, 1 / predivide, predivide)
         self.backend = backend
         self.exchange = Exchange(name, reduction, process_set, is_fp16, passes, average_passes, scale_local_gradients)
@@ -81,16 +75,16 @@ class Reducer:
         """Return the gradients to apply, and a tensor that says whether this pass is the last of its step."""
         if len(gradients) != len(variables):
             raise ArgumentError(f"Got {len(gradients)} gradients for {len(variables)} variables. Pass one for each.")
-        backend, sources, slots, inputs, shared, contexts = self.backend, [], [], [], [], {}
+        backend, sources, parts, inputs, shared, contexts = self.backend, [], [], [], [], {}
         for at, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
             is_local, form = self.is_local(variable), ""
             if self._stays_sparse(gradient):
-                slots += [Slot("values", is_local), Slot("indices", is_local)]
+                parts += [GradientPart("values", is_local), GradientPart("indices", is_local)]
                 inputs += [gradient.values, gradient.indices]
             else:
                 tensor = backend.zeros_like(variable) if gradient is None else backend.convert(gradient)
                 if is_local:
-                    slots.append(Slot("dense", is_local))
+                    parts.append(GradientPart("dense", is_local))
                     inputs.append(tensor)
                 else:
                     tensor, contexts[at] = self._compression.compress(tensor)
@@ -101,14 +95,14 @@ class Reducer:
         is_adasum = self.exchange.reduction.op == ReduceOp.Adasum  # Adasum's weights are per tensor.
         refuses_nan = checks.detects_nan() and not skips_on_overflow
         bundles, unbundle = (shared, list) if is_adasum or refuses_nan else backend.bundle(shared)
-        slots, inputs = [Slot("dense", False)] * len(bundles) + slots, bundles + inputs
+        parts, inputs = [GradientPart("dense", False)] * len(bundles) + parts, bundles + inputs
 
         extras, sample = backend.sampler([each for each in variables if not self.is_local(each)])
         labels = tuple(source.label for source in sources if source.key not in self.local)
-        step = Step(sources, slots, backend.is_tracing(inputs), skips_on_overflow, labels, sample, refuses_nan)
+        step = StepSpec(sources, parts, backend.is_tracing(inputs), skips_on_overflow, labels, sample, refuses_nan)
         forms = [
-            (each.dtype, each.shape if slot.part == "dense" else _with_any_rows(each.shape))
-            for each, slot in zip(inputs, slots, strict=True)
+            (each.dtype, each.shape if part.kind == "dense" else with_any_rows(each.shape))
+            for each, part in zip(inputs, parts, strict=True)
         ]
         forms += [("bool", (len(sources),)), ("bool", ())]
         *outputs, present, is_step = backend.run(functools.partial(self.exchange, step), [*inputs, *extras], forms)
@@ -124,10 +118,6 @@ class Reducer:
                 output = next(others)
             reduced.append(output if wanted[at] else None)
         return reduced, is_step
-
-
-def _with_any_rows(shape: Any) -> Any:
-    return None if shape.rank is None else [None, *shape[1:]]
 
 
 def weights_of(local_layers: Any) -> list[Any]:

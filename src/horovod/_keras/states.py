@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from horovod._core import basics, global_process_set, objects, registered
+from horovod._core import basics, engine_if_member, global_process_set, objects, registered
 from horovod._errors import ArgumentError, HorovodInternalError
 from horovod._keras import gradients, library, optimizer_patches, variables
 from horovod._keras.arrays import to_numpy, to_torch
@@ -29,7 +29,7 @@ def run(func: Callable[..., Any]) -> Callable[..., Any]:
             return result
         except Exception as error:
             # What a collective raises inside a graph comes out as the framework's own error, so ask the engines.
-            failures = (each._engine.failure for each in registered.values() if each._engine is not None)
+            failures = (engine.failure for engine in map(engine_if_member, registered.values()) if engine is not None)
             loss = next((failure for failure in failures if isinstance(failure, HorovodInternalError)), None)
             if loss is None or isinstance(error, HorovodInternalError):
                 raise

@@ -36,10 +36,20 @@ def shared_variables(model: Any, optimizers: Sequence[Any], local: Iterable[Any]
     local = [*local, *(each for reducer in reducers for each in reducer.local.values())]
     own = {id(each) for each in local} | {id(getattr(each, "value", each)) for each in local}
     weights = [each for each in model.weights if id(each) not in own and id(getattr(each, "_value", each)) not in own]
-    # Keras names a slot after its variable, and keeps no other link between them.
-    stems = [_flat_name(each) for each in local]
     slots = [each for optimizer in optimizers for each in variables_of(optimizer)]
-    return weights + [slot for slot in slots if not any(stem in _flat_name(slot) for stem in stems)]
+    local_names, shared_names = list(map(_flat_name, local)), list(map(_flat_name, weights))
+    return weights + [slot for slot in slots if not _is_local_slot(_flat_name(slot), local_names, shared_names)]
+
+
+def _is_local_slot(slot: str, local: list[str], shared: list[str]) -> bool:
+    """Keras names a slot after its variable, and keeps no other link between them.
+
+    The name of one variable may be part of another's, as with "head/kernel" and "aux_head/kernel". The longer one wins.
+    """
+    return any(
+        name in slot and not any(other != name and name in other and other in slot for other in shared)
+        for name in local
+    )
 
 
 def _flat_name(variable: Any) -> str:

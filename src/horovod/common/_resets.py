@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from horovod._core import Agreement, Steps, commit_tracker, elastic, engine_of, global_process_set, session
+from horovod._core import Agreement, Steps, commit_tracker, elastic, engine_of, global_process_set, lifecycle, session
 from horovod._errors import HorovodInternalError, HostsUpdatedInterrupt
 
 if TYPE_CHECKING:
@@ -45,11 +45,11 @@ class _RetryLimit:
 
 def train_with_resets(train: Callable[[], Any], state: State, reset: Callable[[], object]) -> Any:
     global _has_state
-    _has_state |= session.was_in_first_generation
+    _has_state |= lifecycle.was_in_first_generation
     # Save now, since a checkpoint may have been loaded after the state was made, and the first sync may fail.
     state._save_as_commit()
     if elastic.is_newcomer():
-        session.renew(_has_state)
+        lifecycle.renew(_has_state)
     is_reset, loss = False, None
     has_roots_state = session.current().placement.rank == 0
     retries = _RetryLimit(state)
@@ -57,7 +57,7 @@ def train_with_resets(train: Callable[[], Any], state: State, reset: Callable[[]
         try:
             if is_reset:
                 # The old engines close first, so that nothing in flight writes over what is restored.
-                session.renew(_has_state)
+                lifecycle.renew(_has_state)
                 if loss is None:
                     state.save()  # check_host_updates() does not save, and the sync may still fail.
                 else:

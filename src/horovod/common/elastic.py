@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from horovod._checkpoints import Checkpointer, checkpointer_for
-from horovod._core import Steps, commit_tracker, elastic, session
+from horovod._core import Steps, commit_tracker, elastic, lifecycle, session
 from horovod._errors import ArgumentError, HostsUpdatedInterrupt
 from horovod.common._comparison import visibly_differ
 from horovod.common._elastic_data import PerRank
@@ -163,7 +163,7 @@ class State:
 
     def _sync_and_compare(self) -> None:
         is_fresh = not self._has_synced and not (self._checkpointer and self._checkpointer.has_resumed)
-        is_founder = session.was_in_first_generation or not elastic.is_elastic()
+        is_founder = lifecycle.was_in_first_generation or not elastic.is_elastic()
         before = self._values_to_compare() if is_fresh and is_founder and session.current().placement.rank else {}
         # A subclass may sync more after its base class has. If that part failed, a save by the base class would hold a
         # mix of two states, so the save is put off until all has been synced.
@@ -256,7 +256,7 @@ class ObjectState(State):
     def _exported_commit(self, is_first_rank: bool) -> dict[str, Any]:
         return {name: value for name, value in self._saved_state.items() if is_first_rank or name in self._per_rank}
 
-    def _joined(self, parts: list[dict[str, Any]]) -> dict[str, Any]:
+    def _merged(self, parts: list[dict[str, Any]]) -> dict[str, Any]:
         return parts[0]
 
     def _import(self, values: Mapping[str, Any], is_own_only: bool = False) -> None:
@@ -270,7 +270,7 @@ class ObjectState(State):
         if self._has_own_state_dict():
             return super()._resume_shared(parts)
         self._refuse_other_names(parts[0])
-        return self._import(self._joined(parts))
+        return self._import(self._merged(parts))
 
     def _resume_own(self, part: dict[str, Any]) -> None:
         return super()._resume_own(part) if self._has_own_state_dict() else self._import(part, is_own_only=True)

@@ -8,9 +8,10 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import itertools
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
+
+from horovod._settings import variables_set
 
 __all__ = [
     "ccl_built",
@@ -78,21 +79,8 @@ def ccl_built(verbose: bool = False) -> bool:
 @contextlib.contextmanager
 def env(**kwargs: str | None) -> Iterator[None]:
     """Set environment variables for the length of a block. One given as None is left as it is."""
-    changes = {name: value for name, value in kwargs.items() if value is not None}
-    before = {name: os.environ.get(name) for name in changes}
-    try:
-        _assign(changes)
+    with variables_set({name: value for name, value in kwargs.items() if value is not None}):
         yield
-    finally:
-        _assign(before)
-
-
-def _assign(variables: Mapping[str, str | None]) -> None:
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
 
 
 def split_list(l: Sequence[_Item], n: int) -> list[Sequence[_Item]]:  # noqa: E741 (Horovod's name for it)

@@ -20,8 +20,9 @@ def log(info_dict: Any) -> None:
     if credentials is None or "ROUNDEL_RAY" not in os.environ:
         warnings.warn("ray_logger.log() does nothing outside the workers of a Ray executor.", stacklevel=2)
         return
-    with contextlib.closing(rpc.connect(credentials.host, credentials.port, credentials.secret)) as link:
-        link.send({"type": "handoff", "purpose": "log"})
+    with contextlib.closing(
+        rpc.open_handoff(credentials.host, credentials.port, credentials.secret, "log", {})
+    ) as link:
         link.receive_blob()
         link.send_blob(cloudpickle.dumps(info_dict))
         link.receive_blob()

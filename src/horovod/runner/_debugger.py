@@ -12,7 +12,7 @@ import os
 import sys
 from typing import Any
 
-from horovod._control import ELASTIC_WORKER, Credentials, rpc
+from horovod._control import Credentials, own_worker_number, rpc
 
 HOOK = f"{__name__}.set_trace"  # the value of PYTHONBREAKPOINT
 PURPOSE = "debug"
@@ -50,9 +50,14 @@ class _Terminal(io.TextIOBase):
         if self._link is None:
             credentials = Credentials.from_environment(os.environ)
             assert credentials is not None
-            worker = int(os.environ.get(ELASTIC_WORKER) or os.environ["HOROVOD_RANK"])
-            self._link = rpc.connect(credentials.host, credentials.port, credentials.secret, _CONNECT_SECONDS)
-            self._link.send({"type": "handoff", "purpose": PURPOSE, "worker": worker})
+            self._link = rpc.open_handoff(
+                credentials.host,
+                credentials.port,
+                credentials.secret,
+                PURPOSE,
+                {"worker": own_worker_number()},
+                _CONNECT_SECONDS,
+            )
             self._link.receive_blob()  # This waits for the worker's turn.
         text, self._unsent = self._unsent, ""
         self._link.send_blob(kind + text.encode(errors="backslashreplace"))

@@ -12,7 +12,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from typing import Any, TextIO
 
 from horovod._control import Credentials, new_secret, rpc
@@ -162,4 +162,7 @@ def visible_gpus(gpus: Iterable[Any]) -> dict[str, str]:
 
 
 def as_interfaces(nics: str | Collection[str] | None) -> list[str]:
-    return [nics] if isinstance(nics, str) else sorted(nics or ())
+    """Each host takes the first of these that it has, so a list keeps its order."""
+    if isinstance(nics, str):
+        return [nics]
+    return sorted(nics) if isinstance(nics, Set) else list(nics or ())

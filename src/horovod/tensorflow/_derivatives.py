@@ -7,16 +7,24 @@ from typing import Any
 
 import torch
 
-from horovod._core import AVERAGE, SUM, Allgather, ProcessSet, ReduceOp, Reducescatter, Reduction, engine_of
+from horovod._core import (
+    AVERAGE,
+    SUM,
+    Allgather,
+    ProcessSet,
+    ReduceOp,
+    Reducescatter,
+    Reduction,
+    backward_name,
+    engine_of,
+)
 from horovod._errors import ArgumentError
 from horovod._keras import host
-from horovod._keras.arrays import Form
+from horovod._keras.arrays import Form, with_any_rows
 from horovod._keras.backends.tensorflow import tf
 from horovod._keras.differentiable import Tensors, differentiable
 from horovod._keras.explicit_graph import fixed_name, run
 from horovod.tensorflow._job_ops import ask, rank_op
-
-_ADDITIVE = (ReduceOp.Average, ReduceOp.Sum, ReduceOp.Adasum)
 
 
 def _same(tensors: Tensors) -> list[Form]:
@@ -24,21 +32,17 @@ def _same(tensors: Tensors) -> list[Form]:
 
 
 def _any_rows(tensors: Tensors) -> list[Form]:
-    return [(each.dtype, None if each.shape.rank is None else [None, *each.shape[1:]]) for each in tensors]
-
-
-def _backward_name(name: str | None) -> str | None:
-    return name and f"{name}.gradient"
+    return [(each.dtype, with_any_rows(each.shape)) for each in tensors]
 
 
 def allreduce(tensors: Tensors, reduction: Reduction, name: str | None, process_set: ProcessSet) -> list[Any]:
     name = fixed_name(name, "allreduce", process_set)
 
     def backward(gradients: Tensors, _: Tensors) -> Tensors:
-        if reduction.op in _ADDITIVE:
-            return allreduce(gradients, reduction, _backward_name(name), process_set)
-        totals = allreduce(gradients, SUM, _backward_name(name), process_set)
-        stacks = allgather([tensor[None] for tensor in tensors], _backward_name(name), process_set)
+        if reduction.is_additive:
+            return allreduce(gradients, reduction, backward_name(name), process_set)
+        totals = allreduce(gradients, SUM, backward_name(name), process_set)
+        stacks = allgather([tensor[None] for tensor in tensors], backward_name(name), process_set)
         place = ask(process_set.rank)
         return [total * _slope(stack, reduction)[place] for total, stack in zip(totals, stacks, strict=True)]
 
@@ -68,7 +72,7 @@ def allgather(tensors: Tensors, name: str | None, process_set: ProcessSet) -> li
 
     def backward(gradients: Tensors, _: Tensors) -> Tensors:
         counts = tf.stack([tf.reduce_prod(tf.shape(tensor)[:1]) for tensor in tensors])  # a scalar is one row
-        back = fixed_name(_backward_name(name), "allgather", process_set)
+        back = fixed_name(backward_name(name), "allgather", process_set)
         shares = run(functools.partial(own_rows, back), [*gradients, counts], _any_rows(gradients), back)
         return [tf.reshape(share, tf.shape(tensor)) for share, tensor in zip(shares, tensors, strict=True)]
 
@@ -80,7 +84,7 @@ def broadcast(tensors: Tensors, root_rank: int, name: str | None, process_set: P
 
     def backward(gradients: Tensors, _: Tensors) -> Tensors:
         means, is_root = (
-            allreduce(gradients, AVERAGE, _backward_name(name), process_set),
+            allreduce(gradients, AVERAGE, backward_name(name), process_set),
             tf.equal(rank_op(), root_rank),
         )
         return [tf.where(is_root, mean, tf.zeros_like(mean)) for mean in means]
@@ -94,7 +98,7 @@ def alltoall(tensor: Any, splits: Any, name: str | None, process_set: ProcessSet
     name = fixed_name(name, "alltoall", process_set)
 
     def backward(gradients: Tensors, outputs: Tensors) -> Tensors:
-        return [alltoall(gradients[0], outputs[1], _backward_name(name), process_set)[0], None]
+        return [alltoall(gradients[0], outputs[1], backward_name(name), process_set)[0], None]
 
     forms = [*_any_rows([tensor]), (tf.int32, [None])]
     return differentiable(host.alltoall(name, process_set), [tensor, splits], forms, backward, name, process_set)
@@ -104,13 +108,13 @@ def reducescatter(tensors: Tensors, reduction: Reduction, name: str | None, proc
     name = fixed_name(name, "reducescatter", process_set)
 
     def backward(gradients: Tensors, _: Tensors) -> Tensors:
-        if reduction.op not in _ADDITIVE:
+        if not reduction.is_additive:
             raise ArgumentError(
                 f"reducescatter with op={reduction.op.name} has no gradient. Slice an allreduce instead."
             )
         ranks = ask(process_set.size) if reduction.op == ReduceOp.Sum else 1
         scale = tf.cast(ranks, tf.float64) * (reduction.prescale * reduction.postscale)
-        return allgather([each * tf.cast(scale, each.dtype) for each in gradients], _backward_name(name), process_set)
+        return allgather([each * tf.cast(scale, each.dtype) for each in gradients], backward_name(name), process_set)
 
     return differentiable(
         host.reducescatter(reduction, name, process_set), tensors, _any_rows(tensors), backward, name, process_set

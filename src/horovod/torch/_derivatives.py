@@ -18,11 +18,11 @@ from horovod._core import (
     ReduceOp,
     Reducescatter,
     Reduction,
+    backward_name,
 )
 from horovod._errors import ArgumentError
 
 Tensors = Sequence[torch.Tensor]
-_ADDITIVE = (ReduceOp.Average, ReduceOp.Sum, ReduceOp.Adasum)
 
 
 class _Collective(torch.autograd.Function):
@@ -47,19 +47,15 @@ def _run(engine: Engine, operation: Any, inputs: Tensors, backward: Callable[[Te
     return _Collective.apply(forward, backward, *inputs)
 
 
-def _backward_name(name: str | None) -> str | None:
-    return name and f"{name}.gradient"
-
-
 def allreduce(engine: Engine, tensors: Tensors, name: str | None, reduction: Reduction) -> Tensors:
     operation = Allreduce(engine.communicator, tensors, name, reduction, in_place=False)
-    if reduction.op in _ADDITIVE:
-        return _run(engine, operation, tensors, lambda each: allreduce(engine, each, _backward_name(name), reduction))
+    if reduction.is_additive:
+        return _run(engine, operation, tensors, lambda each: allreduce(engine, each, backward_name(name), reduction))
 
     def backward(gradients: Tensors) -> Tensors:
-        totals = allreduce(engine, gradients, _backward_name(name), SUM)
+        totals = allreduce(engine, gradients, backward_name(name), SUM)
         inputs = engine.run(
-            Allgather(engine.communicator, [source[None] for source in operation.sources], _backward_name(name))
+            Allgather(engine.communicator, [source[None] for source in operation.sources], backward_name(name))
         )
         slopes = [_slope(stack, reduction)[engine.communicator.rank] for stack in inputs]
         return [total * slope for total, slope in zip(totals, slopes, strict=True)]
@@ -83,7 +79,7 @@ def allgather(engine: Engine, tensors: Tensors, name: str | None) -> Tensors:
     rows, shapes = operation.rows, [tensor.shape for tensor in tensors]
 
     def backward(gradients: Tensors) -> Tensors:
-        shares = reducescatter(engine, gradients, _backward_name(name), AVERAGE, rows)
+        shares = reducescatter(engine, gradients, backward_name(name), AVERAGE, rows)
         return [share.reshape(shape) for share, shape in zip(shares, shapes, strict=True)]
 
     return _run(engine, operation, tensors, backward)
@@ -91,7 +87,7 @@ def allgather(engine: Engine, tensors: Tensors, name: str | None) -> Tensors:
 
 def broadcast(engine: Engine, tensor: torch.Tensor, name: str | None, root: tuple[int, int]) -> torch.Tensor:
     def backward(gradients: Tensors) -> Tensors:
-        (mean,) = allreduce(engine, gradients, _backward_name(name), AVERAGE)
+        (mean,) = allreduce(engine, gradients, backward_name(name), AVERAGE)
         return [mean if engine.communicator.rank == root[1] else mean * 0]
 
     return _run(engine, Broadcast(engine.communicator, [tensor], name, root, in_place=False), [tensor], backward)[0]
@@ -99,7 +95,7 @@ def broadcast(engine: Engine, tensor: torch.Tensor, name: str | None, root: tupl
 
 def alltoall(engine: Engine, tensor: torch.Tensor, name: str | None, splits: Any) -> Tensors:
     def backward(gradients: Tensors) -> Tensors:
-        return alltoall(engine, gradients[0], _backward_name(name), received_rows)[:1]
+        return alltoall(engine, gradients[0], backward_name(name), received_rows)[:1]
 
     outputs = _run(engine, Alltoall(engine.communicator, tensor, name, splits), [tensor], backward)
     received_rows = outputs[1].tolist()
@@ -110,13 +106,13 @@ def reducescatter(
     engine: Engine, tensors: Tensors, name: str | None, reduction: Reduction, rows: Sequence[Sequence[int]] = ()
 ) -> Tensors:
     def backward(gradients: Tensors) -> Tensors:
-        if reduction.op not in _ADDITIVE:
+        if not reduction.is_additive:
             raise ArgumentError(
                 f"reducescatter with op={reduction.op.name} has no gradient. Slice an allreduce instead."
             )
         scale = (
             reduction.prescale * reduction.postscale * (engine.communicator.size if reduction.op == ReduceOp.Sum else 1)
         )
-        return allgather(engine, [gradient * scale for gradient in gradients], _backward_name(name))
+        return allgather(engine, [gradient * scale for gradient in gradients], backward_name(name))
 
     return _run(engine, Reducescatter(engine.communicator, tensors, name, reduction, rows), tensors, backward)

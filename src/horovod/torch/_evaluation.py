@@ -11,7 +11,15 @@ import torch.distributed as dist
 import torch.utils.data
 
 from horovod._control import name_ranks
-from horovod._core import ProcessSet, engine_of, global_process_set, is_initialized, objects
+from horovod._core import (
+    ProcessSet,
+    check_process_set,
+    engine_of,
+    global_process_set,
+    is_initialized,
+    objects,
+    unregistered_error,
+)
 from horovod._errors import ArgumentError, MismatchError
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -31,8 +39,7 @@ class UnpaddedSampler(torch.utils.data.Sampler[int]):
     def __init__(self, dataset: Sized, process_set: ProcessSet = global_process_set) -> None:
         if not isinstance(dataset, Sized):
             raise ArgumentError(f"UnpaddedSampler needs a dataset with a length; a {type(dataset).__name__} has none.")
-        if not isinstance(process_set, ProcessSet):
-            raise ArgumentError(f"process_set must be an hvd.ProcessSet, not {process_set!r}.")
+        check_process_set(process_set)
         self.dataset, self.process_set = dataset, process_set
 
     def __iter__(self) -> Iterator[int]:
@@ -46,9 +53,7 @@ class UnpaddedSampler(torch.utils.data.Sampler[int]):
             return range(dist.get_rank(), len(self.dataset), dist.get_world_size())
         rank, size = self.process_set.rank(), self.process_set.size()
         if rank is None or size is None:
-            raise ArgumentError(
-                f"{self.process_set} is not registered. Pass it to hvd.add_process_set() on every rank."
-            )
+            raise unregistered_error(self.process_set)
         return range(rank, len(self.dataset), size)
 
 

@@ -104,7 +104,7 @@ class PowerSGD:
 
     def _is_due(self, communicator: Communicator) -> bool:
         if self._start_step:  # a new elastic worker, or a rank that loaded no checkpoint, has counted fewer steps
-            self._steps = max(communicator.share(self._steps))
+            self._steps = max(communicator.allgather_object(self._steps))
         self._steps += 1
         return self._steps > self._start_step
 

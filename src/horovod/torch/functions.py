@@ -109,7 +109,7 @@ def _copy_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, proc
     if not is_root:
         load_exactly(optimizer, state)
     if shards is not None and state["state"]:
-        shards.deal()
+        shards.partition()
 
 
 def _broadcast_state(state: Any, optimizer: torch.optim.Optimizer, root_rank: int, process_set: ProcessSet) -> Any:

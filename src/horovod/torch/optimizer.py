@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from horovod._core import Engine, ProcessSet, ReduceOp, Steps, engine_of, global_process_set, session
+from horovod._core import Engine, ProcessSet, ReduceOp, Steps, engine_of, global_process_set, gradient_op, session
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 from horovod._torch_private import SCALER_PROBE, STEP_IS_HOOKED
@@ -84,7 +84,7 @@ def DistributedOptimizer(
     arguments.refuse_dtensors(arguments.parameters_of(optimizer))
     names = arguments.name_parameters(optimizer, named_parameters)
     options = ReduceOptions(
-        arguments.checked_op(op, gradient_predivide_factor),
+        gradient_op(op, gradient_predivide_factor),
         compression,
         float(gradient_predivide_factor),
         bool(sparse_as_dense),
@@ -156,8 +156,8 @@ class _DistributedOptimizer(torch.optim.Optimizer):
                 "Roundel does not reduce twice, but Horovod would. Wrap step() in skip_synchronize() to silence this.",
                 stacklevel=3,
             )
-        if (checks := self._stepper.checks).detects_nan:
-            step = checks.refusing_nan(self, self._stepper.names, step)
+        checks = self._stepper.checks
+        step = checks.guard(self, self._stepper.names, step)
         if (precision := precision_of(self)) is not None:
             step = functools.partial(precision.step, self, step)
         if (closure := args[0] if args else kwargs.get("closure")) is None or not callable(closure):

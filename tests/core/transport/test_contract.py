@@ -40,8 +40,8 @@ def test_started_collectives_can_be_waited_for_in_any_order():
         transport.start_broadcast(copy, 1),
         transport.start_allgather(mine[:1], gathered, ones),
         transport.start_alltoall(mine, swapped, [ones] * size),
-        transport.start_reducescatter(mine, share, ones, hvd.Max),
     ]
+    transport.reducescatter(mine, share, ones, hvd.Max)
     for work in [*reversed(works), *works]:  # The second wait must not divide again.
         work.wait()
     assert mean.tolist() == [(size - 1) / 2] * size and copy.tolist() == ones and share.item() == size - 1
@@ -55,7 +55,7 @@ def test_ranks_can_meet_through_a_store_of_pytorchs(tmp_path, choice):
     communicator, total = Communicator(rendezvous, choice, False, lambda transport: transport), torch.ones(3)
     work = communicator.transport(CPU).start_allreduce(total, total, hvd.Sum)
     work.wait()
-    assert total.tolist() == [2, 2, 2] and communicator.share(hvd.rank()) == [0, 1]
+    assert total.tolist() == [2, 2, 2] and communicator.allgather_object(hvd.rank()) == [0, 1]
     assert (work is COMPLETED) == (choice == "auto")
     hvd.barrier()
     communicator.disconnect()

@@ -145,7 +145,7 @@ class Launching(Operation):
         self._label, self._launched = label, launched
 
     def execute(self, communicator, details):
-        turn = LaunchTurn(communicator.rank, communicator.share, lambda: None)
+        turn = LaunchTurn(communicator.rank, communicator.allgather_object, lambda: None)
         turn.acquire()
         self._launched.append(self._label)
         time.sleep(random.random() / 1000)

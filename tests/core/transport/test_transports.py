@@ -11,7 +11,7 @@ import torch
 import horovod.torch as hvd
 from horovod._control.rpc.addresses import is_loopback
 from horovod._core.runtime.process_sets import engine_of
-from horovod._core.transport.cuda.nccl import private_store
+from horovod._core.transport import private_store
 from horovod._core.transport.cuda.staged import Staged
 from horovod._core.transport.gloo import Gloo
 from horovod._core.transport.hierarchical import Hierarchical

@@ -11,7 +11,16 @@ import torch
 
 import horovod.torch as hvd
 from horovod._core import engine_of
-from horovod._core.transport.tree import FAN_OUT, Layout, Neighbours, Repeated, decode, encode, merge, neighbours_of
+from horovod._core.transport.tree import (
+    FAN_OUT,
+    Neighbours,
+    RankPositions,
+    Repeated,
+    decode,
+    encode,
+    merge,
+    neighbours_of,
+)
 from ranks import Job, on_ranks
 from waiting import wait_until
 
@@ -35,7 +44,7 @@ class QueueHost(Neighbours):
 
 def run_cycle(hosts, messages, order):
     """Return what each host learns, and the hosts. They arrive in the given order."""
-    layout, inboxes = Layout(hosts), [queue.SimpleQueue() for _ in hosts]
+    layout, inboxes = RankPositions(hosts), [queue.SimpleQueue() for _ in hosts]
     nodes = [QueueHost(number, inboxes) for number in range(len(hosts))]
 
     def run(number):
@@ -93,7 +102,7 @@ def test_equal_messages_take_no_more_room_in_a_large_job():
 @on_ranks(SEVEN_HOSTS)
 def test_any_rank_can_wake_a_tree_that_listens():
     rank, size, engine = hvd.rank(), hvd.size(), engine_of(hvd.global_process_set)
-    assert engine.communicator.share(rank) == list(range(size))
+    assert engine.communicator.allgather_object(rank) == list(range(size))
     for late in range(size):
         # One rank holds back a request, so the others listen. They only poll, and so start no cycle themselves.
         handles = [] if rank == late else [hvd.allreduce_async(torch.ones(3), name="late", op=hvd.Sum)]

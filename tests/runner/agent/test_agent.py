@@ -3,8 +3,8 @@ import math
 import pytest
 
 from horovod._control import FrameError
+from horovod._control.cores import cpu_quota
 from horovod.runner._agent.protocol import MessageDecoder, Output, Start, Stop, encode_message
-from horovod.runner._agent.resources import cpu_quota
 
 
 def test_messages_survive_any_cut():

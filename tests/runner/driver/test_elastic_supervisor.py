@@ -129,6 +129,13 @@ def test_a_rank_past_the_stall_limit_is_left_behind(launch):
     assert launcher.finish() == 0 and "late past the stall limit" in launcher.messages()
 
 
+def test_an_elastic_timeout_of_zero_in_the_environment_does_not_wait(launch, monkeypatch):
+    monkeypatch.setenv("HOROVOD_ELASTIC_TIMEOUT", "0")
+    list_hosts("localhost")
+    code, last = launch(f"-np 2 {SCRIPT}").end()
+    assert code == 1 and "after the --elastic-timeout of 0 s" in last
+
+
 def test_too_few_hosts_are_waited_for(launch, monkeypatch):
     monkeypatch.setenv("HOROVOD_ELASTIC_TIMEOUT", "5")
     list_hosts("localhost")

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from horovod._control import EventLoop
 from horovod._control.coordinator import trace_file
 from horovod._control.coordinator.elastic_rendezvous import ElasticRendezvous
-from horovod._control.coordinator.store import Store
+from horovod._control.coordinator.store import StoreServer
 from horovod._control.health import REVIEW_SECONDS, Event, Fault, Monitor, Notice, mistakes
-from horovod._control.rpc import Link, Listener, Message, Reply
+from horovod._control.rpc import LOOPBACK, Link, Listener, Message, Reply
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def _log_notices(event: Event) -> None:
 class Coordinator:
     """Serves a job's workers on a thread of its own. Its public methods may be called from any thread."""
 
-    def __init__(self, secret: str, host: str = "127.0.0.1", port: int = 0) -> None:
+    def __init__(self, secret: str, host: str = LOOPBACK, port: int = 0) -> None:
         self._loop = EventLoop()
         try:
             self._listeners = [Listener(host, port, secret, self._loop.selector, self._admit)]
@@ -39,7 +39,7 @@ class Coordinator:
         self._handoff_handlers: dict[str, Callable[[Link, Message], None]] = {}
         # This is called on the coordinator's thread, and must not block.
         self.on_event: Callable[[Event], None] = _log_notices
-        self._store = Store()
+        self._store = StoreServer()
         self._monitor = Monitor(self._publish, self._on_loss)
         self._mistakes = mistakes.MistakeFinder(self._publish)
         self._timeline = trace_file.TimelineWriter(self._publish, self._send_to_others)

@@ -8,13 +8,13 @@ from typing import Any
 from horovod._control.rpc import Reply
 
 
-class _Gather:
+class _PendingGather:
     def __init__(self, workers: list[int]) -> None:
         self.workers = workers
         self.arrived: dict[int, tuple[Any, Reply]] = {}
 
 
-class Store:
+class StoreServer:
     """Posted values and gathers, by key.
 
     A value stays. A gather is forgotten once complete, so its key can be reused. The part of a key before any "#" is
@@ -22,7 +22,7 @@ class Store:
     """
 
     def __init__(self) -> None:
-        self._gathers: dict[str, _Gather] = {}
+        self._gathers: dict[str, _PendingGather] = {}
         self._gone: dict[int, str] = {}
         self._left: dict[str, dict[int, str]] = {}  # by scope, like `_gone`
         self._values: dict[str, Any] = {}
@@ -40,7 +40,7 @@ class Store:
             self._readers.setdefault(key, []).append(reply)
 
     def gather(self, key: str, workers: list[int], worker: int, value: Any, reply: Reply) -> None:
-        gather = self._gathers.setdefault(key, _Gather(workers))
+        gather = self._gathers.setdefault(key, _PendingGather(workers))
         gather.arrived[worker] = (value, reply)
         if len(gather.arrived) == len(gather.workers):
             del self._gathers[key]

@@ -18,11 +18,11 @@ from horovod._control.rpc import Reply
 
 DIAL_SECONDS = 8.0  # This is long enough for TCP to send its first packet four times.
 CHECK_SECONDS = 2 * DIAL_SECONDS  # After this long, a check that some worker has not answered counts as passed.
-_SETTLE_SECONDS = 1.0  # A peer that has died looks unreachable too, and the news of its death may come later.
+_SETTLE_SECONDS = 1.0  # A peer that has died looks unreachable too, and its exit may be reported later.
 _FIX = "Open the firewall between the hosts, or choose another network with --network-interface"
 
 
-class _Complaint(NamedTuple):
+class _ConnectFailure(NamedTuple):
     member: WorkerState
     text: str
     reply: Reply
@@ -60,7 +60,7 @@ class LinkCheck:
         """`is_retry` says that the same workers failed to connect in the previous generation, for no known reason."""
         self._key, self._members, self._is_retry, self._drop, self._retry = key, members, is_retry, drop, retry
         self.has_failed = False  # A worker could not connect, and nobody was dropped for it.
-        self._complaints: list[_Complaint] = []
+        self._connect_failures: list[_ConnectFailure] = []
         self._round = 0
         self._diallers: dict[int, WorkerState] = {}
         self._failures: dict[int, dict[int, str]] = {}  # by the worker that dialled, and then by the one that it called
@@ -72,11 +72,13 @@ class LinkCheck:
     def is_running(self) -> bool:
         return self._decide_at is not None
 
-    def complain(self, member: WorkerState, text: str, is_own_fault: bool, reply: Reply, now: float) -> None:
+    def note_connect_failure(
+        self, member: WorkerState, text: str, is_own_fault: bool, reply: Reply, now: float
+    ) -> None:
         """Note that a worker could not connect. It gets its reply once it may ask for the next generation."""
-        self._complaints.append(_Complaint(member, text, reply))
+        self._connect_failures.append(_ConnectFailure(member, text, reply))
         if is_own_fault:
-            self._drop_for(self._complaints[-1])
+            self._drop_for(self._connect_failures[-1])
             self._finish(now)
         elif not self.is_running:
             self._begin(now, is_connecting=True)
@@ -92,7 +94,7 @@ class LinkCheck:
         if self.is_running and key == self._round_key():
             self._failures[worker] = dict(failures)
             if len(self._failures) == len(self._diallers):
-                self._decide_at = now + _SETTLE_SECONDS * bool(self._complaints or any(self._failures.values()))
+                self._decide_at = now + _SETTLE_SECONDS * bool(self._connect_failures or any(self._failures.values()))
 
     def review(self, now: float) -> None:
         if self._decide_at is None:
@@ -126,7 +128,7 @@ class LinkCheck:
         for caller, failures in self._failures.items():
             for called, error in failures.items():
                 source, target = self._diallers[caller].host, self._diallers[called].host
-                is_cut = self._needs_both_ways or self._complaints or caller in self._failures.get(called, ())
+                is_cut = self._needs_both_ways or self._connect_failures or caller in self._failures.get(called, ())
                 if is_cut and (target, source) not in cut:
                     cut[source, target] = f"{source} cannot reach {target} at {error}"
         return cut
@@ -139,15 +141,15 @@ class LinkCheck:
                 cause = next(text for link, text in cut.items() if host in link)
                 for member in hosts[host]:
                     self._drop(member, f"was dropped, because {cause}. {_FIX}")
-        elif self._complaints and self._is_retry:
-            self._drop_for(self._complaints[0], prefers_newcomers=True)
-        elif self._complaints:
-            self.has_failed, (member, text, _) = True, self._complaints[0]
+        elif self._connect_failures and self._is_retry:
+            self._drop_for(self._connect_failures[0], prefers_newcomers=True)
+        elif self._connect_failures:
+            self.has_failed, (member, text, _) = True, self._connect_failures[0]
             self._retry(f"rank {member.rank} on {member.host} could not connect: {text}")
 
-    def _drop_for(self, complaint: _Complaint, prefers_newcomers: bool = False) -> None:
-        """Drop the worker that complained, unless the state would be lost with it and newcomers can go instead."""
-        member, text, _ = complaint
+    def _drop_for(self, failure: _ConnectFailure, prefers_newcomers: bool = False) -> None:
+        """Drop the worker that failed, unless the state would be lost with it and newcomers can go instead."""
+        member, text, _ = failure
         newcomers = [each for each in self._members if not each.has_state]
         is_last_holder = member.has_state and len(newcomers) == len(self._members) - 1
         if newcomers and member.has_state and (prefers_newcomers or is_last_holder):
@@ -157,6 +159,11 @@ class LinkCheck:
             self._drop(member, f"was dropped, because it could not connect: {text}")
 
     def _finish(self, now: float) -> None:
-        complaints, self._complaints, self._decide_at, self._passed_at = self._complaints, [], None, now
-        for complaint in complaints:
-            complaint.reply({"value": None})
+        connect_failures, self._connect_failures, self._decide_at, self._passed_at = (
+            self._connect_failures,
+            [],
+            None,
+            now,
+        )
+        for failure in connect_failures:
+            failure.reply({"value": None})

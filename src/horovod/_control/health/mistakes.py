@@ -46,7 +46,7 @@ class Sample(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Step:
+class _StepSamples:
     """The samples of one step. Ranks that agree share one copy of their values."""
 
     first: Sample
@@ -74,7 +74,7 @@ class _Step:
 
 @dataclasses.dataclass
 class _Series:
-    open_steps: dict[int, _Step] = dataclasses.field(default_factory=dict)
+    open_steps: dict[int, _StepSamples] = dataclasses.field(default_factory=dict)
     shared_gradients: set[object] = dataclasses.field(default_factory=set)  # digests that every rank has sent
     have_gradients_differed: bool = False
 
@@ -98,7 +98,7 @@ class MistakeFinder:
             return
         key = sample.topic, sample.series
         series = self._series[key] = self._series.pop(key, _Series())
-        step = series.open_steps.setdefault(sample.step, _Step(sample))
+        step = series.open_steps.setdefault(sample.step, _StepSamples(sample))
         step.add(worker, sample)
         if step.is_complete:
             self._compare(series, sample.step)

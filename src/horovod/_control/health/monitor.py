@@ -159,7 +159,7 @@ class Monitor:
     def _on_failure_to_connect(self, member: WorkerState, message: Message, reply: Reply, now: float) -> None:
         generation = self._generations[member.worker]
         if generation.links and not generation.is_aborted:
-            generation.links.complain(member, message["text"], message["is_own_fault"], reply, now)
+            generation.links.note_connect_failure(member, message["text"], message["is_own_fault"], reply, now)
         else:
             reply({"value": None})
 

@@ -14,4 +14,4 @@ from horovod._control.rpc.addresses import (
     route_to,
 )
 from horovod._control.rpc.client import Client, for_at_most
-from horovod._control.rpc.wire import TICK_SECONDS, Link, Listener, Message, Reply, connect, listen
+from horovod._control.rpc.wire import TICK_SECONDS, Link, Listener, Message, Reply, connect, listen, open_handoff

@@ -12,6 +12,7 @@ from typing import Any
 
 from horovod._control import Credentials
 from horovod._control.rpc import wire
+from horovod._control.rpc.addresses import local_end
 
 
 def for_at_most(seconds: float) -> Callable[[], None]:
@@ -32,7 +33,7 @@ class Client:
         self.credentials, self.worker, self._pid = credentials, worker, os.getpid()
         self._link = wire.connect(credentials.host, credentials.port, credentials.secret)
         # The address that routes to the coordinator is the one at which peers can reach this host.
-        self.address: str = address or self._link.socket.getsockname()[0].removeprefix("::ffff:")
+        self.address: str = address or local_end(self._link.socket)
         self._ids = itertools.count()
         self._replies: dict[int, queue.SimpleQueue[wire.Message]] = {}
         self._loss: str | None = None

@@ -192,6 +192,19 @@ def connect(host: str, port: int, secret: str, timeout: float = _HANDSHAKE_SECON
     return Link(connection, _derive(secret, b"up", nonces), _derive(secret, b"down", nonces))
 
 
+def open_handoff(
+    host: str, port: int, secret: str, purpose: str, fields: Message, timeout: float = _HANDSHAKE_SECONDS
+) -> Link:
+    """Open a link that the coordinator hands over to the part of the launcher that serves `purpose`."""
+    link = connect(host, port, secret, timeout)
+    try:
+        link.send({"type": "handoff", "purpose": purpose, **fields})
+    except BaseException:
+        link.close()
+        raise
+    return link
+
+
 def _read_exactly(read: Callable[[int], bytes | None], count: int) -> bytes:
     data = b""
     while len(data) < count:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from horovod._control import Credentials, new_job_id, new_secret, rpc
 from horovod._control.coordinator import Coordinator
-from horovod._control.rpc import Client, every_address, for_at_most, is_loopback, own_addresses
+from horovod._control.rpc import LOOPBACK, Client, every_address, for_at_most, is_loopback, own_addresses
 from horovod._core.bootstrap.stores import BootstrapStore
 from horovod._errors import ArgumentError
 
@@ -65,7 +65,7 @@ class ConnectInfo(NamedTuple):
 
 def _addresses_to_offer(preferred: Sequence[str]) -> list[str]:
     outward = sorted((each for each in own_addresses() if not is_loopback(each)), key=lambda each: ":" in each)
-    return list(dict.fromkeys([*preferred, *outward])) or ["127.0.0.1"]
+    return list(dict.fromkeys([*preferred, *outward])) or [LOOPBACK]
 
 
 class EmbeddedCoordinator:
@@ -73,9 +73,9 @@ class EmbeddedCoordinator:
 
     def __init__(self, on_one_host: bool, preferred: Sequence[str]) -> None:
         secret, job = given_secret() or new_secret(), new_job_id()
-        self._coordinator = Coordinator(_job_secret(secret, job), "127.0.0.1" if on_one_host else every_address())
-        self.credentials = Credentials("127.0.0.1", self._coordinator.port, _job_secret(secret, job), job)
-        addresses = ["127.0.0.1"] if on_one_host else _addresses_to_offer(preferred)
+        self._coordinator = Coordinator(_job_secret(secret, job), LOOPBACK if on_one_host else every_address())
+        self.credentials = Credentials(LOOPBACK, self._coordinator.port, _job_secret(secret, job), job)
+        addresses = [LOOPBACK] if on_one_host else _addresses_to_offer(preferred)
         self.connect_info = ConnectInfo(addresses, self.credentials.port, job, None if given_secret() else secret)
         self._stores: list[BootstrapStore] = []
         self._opener: threading.Timer | None = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import operator
@@ -14,7 +13,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from horovod._control import ELASTIC_WORKER, Credentials, Placement, name_ranks, place
-from horovod._control.rpc import Client, address_of, is_loopback
+from horovod._control.rpc import Client, address_of, is_loopback, route_to
 from horovod._core.bootstrap import mpi
 from horovod._core.bootstrap.credentials import obtain_credentials
 from horovod._core.bootstrap.deadline import StartDeadline
@@ -264,10 +263,5 @@ def number_hosts(labels: Sequence[Hashable], local_ranks: Sequence[int]) -> list
 
 def address_towards(peers: Sequence[str]) -> str | None:
     """This host's address on the route to the first of `peers` that is elsewhere. Nothing is sent."""
-    for peer in peers:
-        if peer and not is_loopback(peer):
-            family = socket.AF_INET6 if ":" in peer else socket.AF_INET
-            with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect((peer, 9))
-                return str(probe.getsockname()[0])
-    return None
+    routes = (address for peer in peers if peer and not is_loopback(peer) for address in route_to(peer))
+    return next(routes, None)

@@ -23,7 +23,7 @@ def world() -> Any:
 
 
 def is_on_one_host(comm: Any) -> bool:
-    """A collective."""
+    """Whether all members share one host. All must call it."""
     from mpi4py import MPI
 
     neighbours = comm.Split_type(MPI.COMM_TYPE_SHARED)

@@ -1,7 +1,7 @@
 """Watching this rank: the watchdog, stack samples, the timeline, and the checks for mistakes."""
 
 from horovod._core.diagnostics.checks import SampleSender, SampleSeries
-from horovod._core.diagnostics.digests import Digests
+from horovod._core.diagnostics.digests import Digests, hash_tensor
 from horovod._core.diagnostics.stacks import user_line
 from horovod._core.diagnostics.timeline import Timeline
 from horovod._core.diagnostics.watchdog import Watchdog, watchdog_of

@@ -42,7 +42,7 @@ class Digests:
             group = [tensors[at] for at in places]
             if is_on_host(group[0]):
                 for at, tensor in zip(places, group, strict=True):
-                    self.digests[at] = _hash(tensor)
+                    self.digests[at] = hash_tensor(tensor)
             else:
                 for batch in _batches(places, group):
                     sums = _weighted_sums([piece for _, piece in batch])
@@ -64,9 +64,10 @@ class Digests:
         return all(map(math.isfinite, self.norms))
 
 
-def _hash(tensor: torch.Tensor) -> int:
-    if not is_plain_memory(tensor):
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
+def hash_tensor(tensor: torch.Tensor) -> int:
+    """A hash of a dense tensor's values in their logical order. It waits for a tensor that is on a GPU."""
+    if not tensor.is_cpu or not is_plain_memory(tensor):
+        tensor = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
     return xxhash.xxh3_64_intdigest((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
 
 

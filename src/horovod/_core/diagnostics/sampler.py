@@ -12,7 +12,7 @@ from horovod._control import STRICT, shadows_others
 from horovod._control.health import ANY_RANK, EVERY_KEY, OWN_GPU, Status, Usage, Wait
 from horovod._core.diagnostics.stacks import current_frames, is_delegating, is_native, locate
 from horovod._core.engine import Engine, Operation, Steps, tracing
-from horovod._core.transport import Launch
+from horovod._core.transport import KernelLaunch
 
 _WINDOW_SAMPLES = 200
 _LONG_WAIT_SECONDS = 0.9
@@ -31,7 +31,7 @@ def usage() -> Usage:
     return Usage() if (recorder := tracing.recorder) is None else recorder.usage()
 
 
-def unfinished_gpu_work(engine: Engine) -> tuple[Launch, bool] | None:
+def unfinished_gpu_work(engine: Engine) -> tuple[KernelLaunch, bool] | None:
     try:
         return engine.communicator.devices.oldest_unfinished()
     except RuntimeError:  # This is a CUDA error, which the training thread is about to raise.
@@ -45,7 +45,7 @@ class StatusSampler:
         self._samples: collections.deque[bool] = collections.deque(maxlen=_WINDOW_SAMPLES)
         self._step_ends: collections.deque[tuple[float, int]] = collections.deque(maxlen=_WINDOW_SAMPLES // 4)
         self._first_seen: dict[tuple[Operation, int], float] = {}
-        self._gpu_seen: dict[tuple[Launch, bool], float] = {}
+        self._gpu_seen: dict[tuple[KernelLaunch, bool], float] = {}
         self._digests: dict[object, str] = {}  # of the keys in the last heartbeat
         self._blockage: tuple[Any, float] = (None, 0.0)
 

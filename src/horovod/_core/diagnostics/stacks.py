@@ -12,12 +12,13 @@ from types import FrameType
 from typing import Any
 
 from horovod._core.engine import Engine
+from horovod._torch_private import BACKWARD_FUNCTION
 
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _USER, _LIBRARY, _OURS = range(3)
 _JOINING = {"_wait_for_tstate_lock", "join", "_shutdown"}
-_IN_NATIVE_POOL = {"_engine_run_backward", "quick_execute"}  # autograd's threads or TensorFlow's may do the work
+_IN_NATIVE_POOL = {BACKWARD_FUNCTION, "quick_execute"}  # autograd's threads or TensorFlow's may do the work
 
 
 @functools.lru_cache(maxsize=1024)

@@ -80,7 +80,7 @@ class Watchdog:
         with self._lock:
             self._engines = {name: each for name, each in self._engines.items() if each is not engine}
 
-    def is_in_good_standing(self, key: str) -> bool:
+    def is_generation_usable(self, key: str) -> bool:
         """Whether this rank is still in that generation, and nothing has aborted all of it."""
         return key == self._key and not self._client.is_over and all(rank is not None for _, rank in self._aborts)
 

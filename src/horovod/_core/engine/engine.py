@@ -28,11 +28,10 @@ from horovod._core.engine.batches import batches_of
 from horovod._core.engine.operation import Operation, explain
 from horovod._core.engine.planner import ELSEWHERE, Action, Key, Matched, Planner, RequestList, Withdrawn
 from horovod._core.engine.uncompiled import uncompiled
-from horovod._core.transport import Communicator, SideStreams
+from horovod._core.transport import MARSHAL_VERSION, Communicator, SideStreams
 from horovod._errors import ArgumentError, DeadlockError, HorovodInternalError, MismatchError
 from horovod._torch_private import current_graph_task, is_profiling
 
-_MARSHAL_VERSION = 2  # This is the last version in which equal values always give equal bytes.
 _REQUESTS_PER_CYCLE = 64  # With their inline payloads, this many requests fit in the cache and in one message.
 _BARE_REQUESTS_IN_ALL = 2**13  # Requests without a detail are short, so all ranks together may send this many.
 # The progress thread leaves small requests unsent while more keep coming, so that a burst stays whole. It sends them
@@ -331,7 +330,7 @@ class Engine:
         key, spec, operation.posted = operation.key, operation.spec, True
         blocked = thread == self.training_thread or shadows_others(operation.rule) or is_training_thread(thread)
         request_list: Any = (((key, spec, operation.rule, operation.detail),), key if blocked else None)
-        own = marshal.dumps(request_list, _MARSHAL_VERSION)
+        own = marshal.dumps(request_list, MARSHAL_VERSION)
         messages = self._control.exchange(own)
         if messages.count(own) == len(messages):
             details = self._same_details(operation)
@@ -360,7 +359,7 @@ class Engine:
         """Run a cycle for all unsent requests. If every rank sends the same list, the planner is skipped."""
         fresh, blocked_on = self._next_requests()
         request_list: Any = (tuple(map(_request_of, fresh)), blocked_on)
-        own, has_unmatched = marshal.dumps(request_list, _MARSHAL_VERSION), bool(self._planner.unmatched)
+        own, has_unmatched = marshal.dumps(request_list, MARSHAL_VERSION), bool(self._planner.unmatched)
         messages = self._control.exchange(own, has_unmatched)
         if has_unmatched or messages.count(own) != len(messages):
             self._run_planned(messages, own, request_list)

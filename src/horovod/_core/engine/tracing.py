@@ -13,15 +13,10 @@ import torch
 
 from horovod._control import priority_of, shadows_others
 from horovod._control.health import Usage
+from horovod._core.engine.steps import Steps
 
 if TYPE_CHECKING:
     from horovod._core.engine.operation import Operation
-
-
-class Steps:
-    """The number of optimizer steps that this process has taken. Each framework's optimizer adds to it."""
-
-    taken = 0
 
 
 class Span(NamedTuple):

@@ -25,7 +25,7 @@ from horovod._core.transport import CPU, FUSE_BELOW, Communicator, ReduceOp, Tra
 _MOST_PLANS = 256
 
 
-class _Plan(NamedTuple):
+class _AllreducePlan(NamedTuple):
     """What all allreduces of one CPU tensor with the same op, dtype and shape have in common.
 
     Only a reduction that needs no scaling and no change of dtype has a plan.
@@ -65,7 +65,7 @@ class Allreduce(TensorOperation):
             if type(self) is Allreduce:  # A batch would skip the execute() of a subclass.
                 self.batch = plan.batch
 
-    def _plan(self, communicator: Communicator) -> _Plan:
+    def _plan(self, communicator: Communicator) -> _AllreducePlan:
         reduction, source, inline_bytes = self.reduction, self.sources[0], len(self.detail or b"")
         is_small = source.nbytes < FUSE_BELOW
         # A single float is added in double precision when it goes inline, so a transport would give other bits.
@@ -74,7 +74,7 @@ class Allreduce(TensorOperation):
         is_exact = reduction.fold == ReduceOp.Sum and (communicator.has_fixed_order or not source.is_floating_point())
         batch = f"{reduction.op.name} of {source.dtype}" if is_small and is_exact and not needs_payload else None
         divisor = reduction.divisor(communicator.size)
-        return _Plan(reduction, self.spec, divisor, inline_bytes, batch, is_small)
+        return _AllreducePlan(reduction, self.spec, divisor, inline_bytes, batch, is_small)
 
     @staticmethod
     def from_plan(

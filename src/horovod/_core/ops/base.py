@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import xxhash
 
 from horovod._core.engine import Operation
 from horovod._core.transport import Communicator, StreamOrder, Transport
@@ -155,3 +156,13 @@ def form_facts(forms: Sequence[Form], labels: Sequence[str] = (), shape_label: s
             f"the device{whose}": device,
         }
     return facts
+
+
+def hash_repr(value: object) -> int:
+    """A hash of a plain value that, unlike hash(), is the same in every process."""
+    return xxhash.xxh3_64_intdigest(repr(value).encode())
+
+
+def backward_name(name: str | None) -> str | None:
+    """The name of the collective that computes the gradient of the one with this name."""
+    return name and f"{name}.gradient"

@@ -12,12 +12,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-import xxhash
 
 from horovod._control import STRICT
 from horovod._core.engine import in_rank_order
 from horovod._core.ops.alltoall import is_large_job
-from horovod._core.ops.base import Form, TensorOperation, form_facts, form_of, loose_form_of, sources_of, targets_for
+from horovod._core.ops.base import (
+    Form,
+    TensorOperation,
+    form_facts,
+    form_of,
+    hash_repr,
+    loose_form_of,
+    sources_of,
+    targets_for,
+)
 from horovod._core.ops.reduction import Reduction, reduction_facts
 from horovod._core.transport import Communicator, StreamOrder, flatten, is_plain_memory
 from horovod._errors import ArgumentError, MismatchError
@@ -115,7 +123,7 @@ class AllgatherIntoLists(_IntoOperation):
         for source, parts in zip(self.sources, self._parts, strict=True):
             if any(counts := [part.numel() for part in parts]):
                 transport.allgather(flatten(source), joined := source.new_empty(sum(counts)), counts)
-                _deal(joined, parts)
+                _copy_to_parts(joined, parts)
         return self.targets
 
     @classmethod
@@ -127,12 +135,12 @@ def _in_words(form: Form | None) -> str:
     return "nothing" if form is None else f"{form[0]} of shape {list(form[2])}"
 
 
-def _deal(joined: torch.Tensor, parts: Sequence[torch.Tensor]) -> None:
+def _copy_to_parts(joined: torch.Tensor, parts: Sequence[torch.Tensor]) -> None:
     for part, flat in zip(parts, joined.split([part.numel() for part in parts]), strict=True):
         part.copy_(flat.view(part.shape))
 
 
-def _join(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+def _concatenate(parts: Sequence[torch.Tensor]) -> torch.Tensor:
     return flatten(parts[0]) if len(parts) == 1 else torch.cat([flatten(part) for part in parts])
 
 
@@ -162,7 +170,7 @@ class ReducescatterInto(_IntoOperation):
         transport = communicator.transport(self.sources[0].device)
         for target, parts in zip(self.targets, self._parts, strict=True):
             counts = [part.numel() for part in parts] if len(parts) > 1 else [target.numel()] * communicator.size
-            source = _join(parts)
+            source = _concatenate(parts)
             with _flat_output(target, _overlap(source, target)) as output:
                 self._reduction.reducescatter(transport, source, output, counts)
         return self.targets
@@ -194,7 +202,7 @@ class AlltoallInto(_IntoOperation):
             for rank, tensor in zip(ranks, tensors, strict=True):
                 counts[rank] = tensor.numel()
         self.spec = form_of(self._first)[:2]
-        balance = sum(map(_hash, self._sent.items())) - sum(map(_hash, self._expected.items()))
+        balance = sum(map(hash_repr, self._sent.items())) - sum(map(hash_repr, self._expected.items()))
         self.detail = balance, any(self._row), None if is_large_job(communicator) else self._row
 
     def execute(self, communicator: Communicator, details: dict[int, Any]) -> list[torch.Tensor]:
@@ -206,15 +214,15 @@ class AlltoallInto(_IntoOperation):
             if rows[0] is None:  # Only this rank's column and row are read.
                 counts = [{communicator.rank: count} for count in self._column]
                 counts[communicator.rank] = self._row
-            source = _join(self.sources) if self.sources else self._first.new_empty(0)
+            source = _concatenate(self.sources) if self.sources else self._first.new_empty(0)
             joined = self._first.new_empty(sum(self._column))
             communicator.transport(self._first.device).alltoall(source, joined, counts)
             if self.targets:
-                _deal(joined, self.targets)
+                _copy_to_parts(joined, self.targets)
         return self.targets
 
     def _explain(self, communicator: Communicator) -> MismatchError:
-        tables = communicator.share((self._sent, self._expected))
+        tables = communicator.allgather_object((self._sent, self._expected))
         sent, expected = (
             {pair: form for each in side for pair, form in each.items()} for side in zip(*tables, strict=True)
         )
@@ -227,7 +235,3 @@ class AlltoallInto(_IntoOperation):
     @classmethod
     def facts(cls, spec: Any) -> dict[str, str]:
         return {"the dtype": spec[0], "the device": spec[1]}
-
-
-def _hash(value: object) -> int:
-    return xxhash.xxh3_64_intdigest(repr(value).encode())

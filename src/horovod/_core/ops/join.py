@@ -10,7 +10,8 @@ import torch
 from horovod._control import JOIN
 from horovod._core.engine import Key, Operation
 from horovod._core.ops.allreduce import Allreduce
-from horovod._core.ops.barrier import Barrier, CommitVote, HostUpdateCheck
+from horovod._core.ops.barrier import Barrier
+from horovod._core.ops.commits import CommitVote, HostUpdateCheck
 from horovod._core.transport import Communicator, StreamOrder
 
 

@@ -56,6 +56,11 @@ class Reduction:
             return set()
         return _FLOATS if self.op == ReduceOp.Average else _DTYPES_OF[self.op] - _COMPLEX
 
+    @property
+    def is_additive(self) -> bool:
+        """Whether the op adds the ranks' tensors, so that the same op also combines their gradients."""
+        return self.op in (ReduceOp.Average, ReduceOp.Sum, ReduceOp.Adasum)
+
     def divisor(self, size: int) -> int:
         return size if self.op == _AVERAGE else 1
 
@@ -180,6 +185,18 @@ def choose_op(op: Any, average: bool | None) -> Any:
     if op is not None:
         raise ArgumentError("Both op= and the older average= were given. Pass op=hvd.Average or op=hvd.Sum alone.")
     return ReduceOp.Average if average else ReduceOp.Sum
+
+
+def gradient_op(op: Any, predivide: float) -> ReduceOp:
+    """Check the op and the gradient_predivide_factor that a script gave for its gradients."""
+    checked = reduction_of(op).op
+    if not reduction_of(op).is_additive:
+        raise ArgumentError(f"Gradients are reduced with op=Average, Sum or Adasum, not {checked.name}.")
+    if not predivide > 0 or (predivide != 1 and checked != ReduceOp.Average):
+        raise ArgumentError(
+            f"gradient_predivide_factor must be positive, and needs op=Average. Got {predivide} with {checked.name}."
+        )
+    return checked
 
 
 SUM, AVERAGE = Reduction(ReduceOp.Sum), Reduction(ReduceOp.Average)

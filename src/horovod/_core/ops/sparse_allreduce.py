@@ -22,7 +22,7 @@ def _refuse_capture(tensor: torch.Tensor) -> None:
 def sum_sparse(communicator: Communicator, tensor: torch.Tensor, divisor: float) -> torch.Tensor:
     _refuse_capture(tensor)
     tensor = tensor.detach().coalesce()
-    rows = communicator.share(len(tensor.values()))
+    rows = communicator.allgather_object(len(tensor.values()))
     transport = communicator.transport(tensor.device)
     indices, values = gather_rows(transport, tensor.indices().T, rows), gather_rows(transport, tensor.values(), rows)
     total = torch.sparse_coo_tensor(indices.T, values, tensor.shape, check_invariants=False).coalesce()

@@ -1,6 +1,6 @@
 """The state between init() and shutdown(): process sets, and the generations of an elastic job."""
 
-from horovod._core.runtime import basics, elastic, objects, session, torch_groups
+from horovod._core.runtime import basics, elastic, lifecycle, objects, session, torch_groups
 from horovod._core.runtime.basics import (
     ccl_built,
     cross_rank,
@@ -21,23 +21,21 @@ from horovod._core.runtime.basics import (
     size,
 )
 from horovod._core.runtime.groups import Group
+from horovod._core.runtime.lifecycle import init, shutdown
 from horovod._core.runtime.objects import allgather_object
 from horovod._core.runtime.point_to_point import PointToPoint
 from horovod._core.runtime.process_sets import (
     ProcessSet,
+    check_process_set,
+    engine_if_member,
     engine_of,
     find_process_set,
     global_process_set,
     index_in,
     registered,
     root_in,
+    unregistered_error,
 )
-from horovod._core.runtime.session import (
-    add_process_set,
-    init,
-    is_initialized,
-    remove_process_set,
-    shutdown,
-    start_timeline,
-    stop_timeline,
-)
+from horovod._core.runtime.registration import add_process_set, remove_process_set
+from horovod._core.runtime.session import is_initialized
+from horovod._core.runtime.timeline_calls import start_timeline, stop_timeline

@@ -96,20 +96,33 @@ def _outsider(process_set: ProcessSet) -> ArgumentError:
     )
 
 
+def unregistered_error(process_set: ProcessSet) -> ArgumentError:
+    return ArgumentError(f"{process_set} is not registered. Pass it to hvd.add_process_set() on every rank.")
+
+
+def check_process_set(argument: Any) -> None:
+    if not isinstance(argument, ProcessSet):
+        raise ArgumentError(f"process_set must be an hvd.ProcessSet, not {argument!r}.")
+
+
+def engine_if_member(process_set: ProcessSet) -> Group | None:
+    """Return a process set's engine, or None unless this rank is a connected member of the set."""
+    return process_set._engine
+
+
 def engine_of(process_set: ProcessSet) -> Group:
     """Return a process set's engine, or raise an error that says why this rank cannot use the set."""
     if (engine := getattr(process_set, "_engine", None)) is not None:
         return engine
     _own_rank()
-    if not isinstance(process_set, ProcessSet):
-        raise ArgumentError(f"process_set must be an hvd.ProcessSet, not {process_set!r}.")
+    check_process_set(process_set)
     if is_fork:
         raise ArgumentError("A forked process, such as a data loader's worker, cannot run collectives. Its parent can.")
     if join_job is not None:
         join_job()
         return engine_of(process_set)
     if process_set.process_set_id is None:
-        raise ArgumentError(f"{process_set} is not registered. Pass it to hvd.add_process_set() on every rank.")
+        raise unregistered_error(process_set)
     raise _outsider(process_set)
 
 

@@ -8,7 +8,7 @@ from horovod import _logging
 from horovod._control.health import TORCH_GROUP, name_group
 from horovod._core.bootstrap import Membership, hold_rank, meet_group, parents_placement, report_connected
 from horovod._core.ops import Agreement, AnnounceProcessSet
-from horovod._core.runtime import process_sets, session
+from horovod._core.runtime import lifecycle, process_sets, session
 from horovod._core.runtime.groups import Group
 from horovod._core.runtime.session import Session
 from horovod._core.transport import private_store
@@ -59,7 +59,7 @@ def _open(settings: Settings, membership: Membership) -> Session:
     others = [] if membership.launcher else session.all_sessions()
     opened = Session(settings, membership, others[0].timeline if others else None)
     session.dormant.append(opened)
-    session.leave_when_child_ends()
+    lifecycle.leave_when_child_ends()
     if membership.launcher:
         hold_rank(membership.placement if membership.client else None)
         opened.start_timeline_if_asked()

@@ -4,10 +4,12 @@
 A transport runs collectives on flat, contiguous tensors. All ranks make the same calls in the same order, from one
 thread at a time. A call, or a wait for one, raises HorovodInternalError if a peer is lost.
 
-Each collective has a blocking form, and a `start_` form that returns a `Work`. Until that work has been waited for,
-the caller must not touch its tensors. A transport that does the job on the calling thread, as shared memory does,
-implements only the blocking forms and inherits `start_` forms that return `COMPLETED`. On a device with streams,
-"complete" means that the result is ordered before later kernels of the current stream.
+Each collective has a blocking form, and all but reducescatter have a `start_` form that returns a `Work`. Until that
+work has been waited for, the caller must not touch its tensors.
+
+A transport that does the job on the calling thread, as shared memory does, implements only the blocking forms and
+inherits `start_` forms that return `COMPLETED`. On a device with streams, "complete" means that the result is ordered
+before later kernels of the current stream.
 """
 
 from __future__ import annotations
@@ -20,6 +22,8 @@ import torch
 
 from horovod._core.transport.arithmetic import ReduceOp, combine
 
+CPU = torch.device("cpu")
+MARSHAL_VERSION = 2  # This is the last version in which equal values always give equal bytes.
 FUSE_BELOW = 2**16  # the default of Transport.fuse_below, in bytes
 
 
@@ -119,12 +123,6 @@ class Transport(abc.ABC):
 
     def start_alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> Work:
         self.alltoall(source, target, counts)
-        return COMPLETED
-
-    def start_reducescatter(
-        self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[int], op: ReduceOp, divisor: float = 1
-    ) -> Work:
-        self.reducescatter(source, target, counts, op, divisor)
         return COMPLETED
 
     @abc.abstractmethod

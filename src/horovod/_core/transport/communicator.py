@@ -12,7 +12,7 @@ import torch
 
 from horovod._control import allow_more_open_files, name_ranks
 from horovod._control.health import GLOO_ON_ONE_HOST, LINK, SHARED_MEMORY
-from horovod._core.transport.base import ControlChannel, Transport
+from horovod._core.transport.base import CPU, MARSHAL_VERSION, ControlChannel, Transport
 from horovod._core.transport.devices import DeviceContext, Devices
 from horovod._core.transport.fusion import Fuser
 from horovod._core.transport.gloo import Gloo
@@ -24,7 +24,6 @@ from horovod._core.transport.shm import SharedMemory, segment_bytes, share_memor
 from horovod._core.transport.single_rank import SingleRank
 
 _log = logging.getLogger(__name__)
-CPU = torch.device("cpu")
 
 
 class Communicator:
@@ -51,7 +50,7 @@ class Communicator:
         self.is_one_host = self.control is self._cpu
         self.fuser = Fuser()
         self.inline = InlineTransport(self.rank, self.size, self.control.payload_bytes)
-        self.devices = Devices(DeviceContext(rendezvous, self._cpu, self.share, choice, is_elastic))
+        self.devices = Devices(DeviceContext(rendezvous, self._cpu, self.allgather_object, choice, is_elastic))
         # ROUNDEL_TRANSPORT=nccl makes even one rank reduce its gradients, which shows what that costs.
         self.is_alone = self.size == 1 and choice != "nccl"
         if rendezvous is not None:
@@ -72,15 +71,15 @@ class Communicator:
         self._cpu = Hierarchical(rendezvous, hosts, local) if 0 < len(hosts) < rendezvous.size else Gloo(rendezvous)
         opened.callback(self._cpu.close)
         # Wait for all ranks, since one that exited now would make Gloo fail on another that is still connecting.
-        self.share(None)
+        self.allgather_object(None)
 
     def transport(self, device: torch.device) -> Transport:
         """Return the transport for tensors on `device`. Call it only from inside an operation."""
         return self._instrument(self._cpu if device is CPU or device.type == "cpu" else self.devices.transport(device))
 
-    def share(self, value: Any) -> list[Any]:
+    def allgather_object(self, value: Any) -> list[Any]:
         """Gather one plain value from every rank over the control channel. Call it only from inside an operation."""
-        own = marshal.dumps(value, 2)
+        own = marshal.dumps(value, MARSHAL_VERSION)
         return [value if other == own else marshal.loads(other) for other in self.control.exchange(own)]
 
     def disconnect(self) -> None:

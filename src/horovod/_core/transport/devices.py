@@ -18,7 +18,7 @@ from horovod._core.transport.rendezvous import Rendezvous
 
 
 @dataclasses.dataclass(eq=False)
-class Launch:
+class KernelLaunch:
     """The kernels of one operation. The host goes on once they are queued, so only events show their progress."""
 
     number: int  # the same on every rank
@@ -33,7 +33,7 @@ class DeviceContext(NamedTuple):
 
     rendezvous: Rendezvous | None
     cpu: Transport
-    share: Callable[[Any], list[Any]]  # gathers a plain value from every rank
+    allgather_object: Callable[[Any], list[Any]]  # gathers a plain value from every rank
     choice: str  # the value of ROUNDEL_TRANSPORT
     is_elastic: bool
 
@@ -69,7 +69,7 @@ class DeviceBackend(abc.ABC):
         """Raise unless an operation can be captured in a graph. It is called before the request is sent."""
 
     @abc.abstractmethod
-    def oldest_unfinished(self) -> tuple[Launch, bool] | None:
+    def oldest_unfinished(self) -> tuple[KernelLaunch, bool] | None:
         """Return the first operation that the device has not finished, and whether it has begun. For the watchdog."""
 
     @abc.abstractmethod
@@ -125,7 +125,7 @@ class Devices:
         for backend in self._backends:
             backend.check_capture()
 
-    def oldest_unfinished(self) -> tuple[Launch, bool] | None:
+    def oldest_unfinished(self) -> tuple[KernelLaunch, bool] | None:
         return next(filter(None, (backend.oldest_unfinished() for backend in self._backends)), None)
 
     def synchronize(self, keep_waiting: Callable[[], None]) -> None:

@@ -270,7 +270,8 @@ class FusionGroup:
 def _copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     """The multi-tensor copy has no CUDA kernel for some dtypes, such as uint32 and float8. Those go as integers."""
     if (dtype := targets[0].dtype).is_complex or any(map(torch.Tensor.is_neg, targets)):
-        for target, source in zip(targets, sources, strict=True):  # nor can it write through a lazy conjugation
+        # The multi-tensor copy cannot write through a lazy conjugation or negation.
+        for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
         return
     if dtype not in _COPIED_AS_THEY_ARE:

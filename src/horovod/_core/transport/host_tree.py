@@ -22,7 +22,7 @@ from horovod._control import rpc
 from horovod._core.transport.base import ControlChannel
 from horovod._core.transport.connections import accept, dial
 from horovod._core.transport.rendezvous import Rendezvous
-from horovod._core.transport.tree import Layout, Neighbours, decode, encode, neighbours_of
+from horovod._core.transport.tree import Neighbours, RankPositions, decode, encode, neighbours_of
 
 _WAKE_UP = b""
 _NOTHING = b"-"  # A follower sends this while its leader gives out the table, since a message cannot be empty.
@@ -43,10 +43,10 @@ def connect_tree(rendezvous: Rendezvous, hosts: list[list[int]], local: ControlC
             if parent is not None:
                 dial(rendezvous, hosts[parent][0], links.add)
                 links.peers.append(hosts[parent][0])
-            channel = _Leader(links, local, Layout(hosts), host, followers)
+            channel = _Leader(links, local, RankPositions(hosts), host, followers)
         else:
             dial(rendezvous, leader, links.add)
-            channel = _Follower(links, local, Layout(hosts), leader)
+            channel = _Follower(links, local, RankPositions(hosts), leader)
     except BaseException:
         links.close()
         raise
@@ -147,7 +147,9 @@ class _Links(Neighbours):
 
 
 class _Leader(ControlChannel):
-    def __init__(self, links: _Links, local: ControlChannel, layout: Layout, host: int, followers: list[int]) -> None:
+    def __init__(
+        self, links: _Links, local: ControlChannel, layout: RankPositions, host: int, followers: list[int]
+    ) -> None:
         self._links, self._local, self._layout, self._host, self._followers = links, local, layout, host, followers
 
     def exchange(self, message: bytes, may_listen: bool = False) -> Sequence[bytes]:
@@ -177,7 +179,7 @@ class _Leader(ControlChannel):
 
 
 class _Follower(ControlChannel):
-    def __init__(self, links: _Links, local: ControlChannel, layout: Layout, leader: int) -> None:
+    def __init__(self, links: _Links, local: ControlChannel, layout: RankPositions, leader: int) -> None:
         self._links, self._local, self._layout, self._leader = links, local, layout, leader
 
     def exchange(self, message: bytes, may_listen: bool = False) -> Sequence[bytes]:

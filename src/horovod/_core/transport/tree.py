@@ -83,7 +83,7 @@ class Repeated(Sequence[bytes]):
         return self._length if value == self._message else 0
 
 
-class Layout:
+class RankPositions:
     """Converts between ranks and their positions. `hosts` lists the ranks of each host."""
 
     def __init__(self, hosts: Sequence[Sequence[int]]) -> None:

@@ -16,7 +16,7 @@ import sys
 import time
 from collections import deque
 
-from horovod._control import EventLoop
+from horovod._control import EventLoop, usable_cores
 from horovod.runner._agent import process_tree, resources
 from horovod.runner._agent.input_pipe import InputPipe
 from horovod.runner._agent.protocol import (
@@ -119,9 +119,7 @@ class Agent:
     def serve(self) -> None:
         try:
             ssh = os.environ.get("SSH_CONNECTION", "")
-            self._launcher.send(
-                AgentReady(resources.machine_name(), resources.usable_cores(), resources.free_port(), ssh)
-            )
+            self._launcher.send(AgentReady(resources.machine_name(), usable_cores(), resources.free_port(), ssh))
             while self._serving and self._launcher.is_connected:
                 self._loop.run_once(0 if self._launcher.requests else self._launcher.poll_interval)
                 self._launcher.keep_alive()

@@ -29,7 +29,7 @@ _EFFECTS = {
     "autotune-warmup-samples": "how many samples to skip first",
     "autotune-steps-per-sample": "how many steps to time each way for",
     "timeline-filename": "write a Chrome trace of all ranks",
-    "timeline-mark-cycles": "mark in it the rounds that match an operation",
+    "timeline-mark-cycles": "mark in it the negotiation cycles that match an operation",
     "stall-check": "look for deadlocks, late ranks and frozen workers (default: on)",
     "stall-check-warning-time-seconds": "warn of a rank that is this late (default: 60)",
     "stall-check-shutdown-time-seconds": "give up on a rank that is this late (default: never)",

@@ -95,9 +95,8 @@ def connect_to_leader(
     host: str, port: int, secret: str, introduction: rpc.Message
 ) -> tuple[rpc.Link, rpc.Message, bytes]:
     """Return the link, the leader's answer, and any requests that came with it."""
-    link = rpc.connect(host, port, secret, _CONNECT_SECONDS)
+    link = rpc.open_handoff(host, port, secret, "join", introduction, _CONNECT_SECONDS)
     try:
-        link.send({"type": "handoff", "purpose": "join", **introduction})
         first, *requests = link.wait_for_frames(SILENCE_SECONDS)
         if (answer := json.loads(first)).get("type") == "goodbye":
             raise ConnectionError("its job has just ended")

@@ -12,7 +12,7 @@ from horovod.runner._driver.job import SAVE_SECONDS, JobResult
 from horovod.runner._driver.worker_registry import WorkerRegistry
 
 # After a failure, the other ranks get a moment to report their own errors, and another to exit after SIGTERM.
-GRACE_SECONDS = 1.0
+ERROR_REPORT_SECONDS = 1.0
 TERMINATE_SECONDS = 3.0
 # Under a wrapper that forwards signals, one Ctrl-C arrives twice.
 _ECHO_SECONDS = 0.1
@@ -44,7 +44,7 @@ class Shutdown:
     def has_begun(self) -> bool:
         return self._cause is not None
 
-    def fail(self, cause: JobResult, grace: float = GRACE_SECONDS) -> None:
+    def fail(self, cause: JobResult, grace: float = ERROR_REPORT_SECONDS) -> None:
         if self._cause is None:
             self._cause = cause
             self._next(grace, self._terminate)

@@ -13,7 +13,7 @@ import cloudpickle
 
 # Without this import, Horovod's errors are pickled by value and arrive as different classes.
 import horovod.common.exceptions  # noqa: F401
-from horovod._control import ELASTIC_WORKER, Credentials, rpc
+from horovod._control import Credentials, own_worker_number, rpc
 from horovod._control.health import Error, error_report
 
 
@@ -57,9 +57,10 @@ def main() -> None:
     """Fetch the call from the launcher, run it, send back the outcome, and exit."""
     credentials = Credentials.from_environment(os.environ)
     assert credentials is not None
-    with contextlib.closing(rpc.connect(credentials.host, credentials.port, credentials.secret)) as link:
-        worker = int(os.environ.get(ELASTIC_WORKER) or os.environ["HOROVOD_RANK"])
-        link.send({"type": "handoff", "purpose": "call", "worker": worker})
+    link = rpc.open_handoff(
+        credentials.host, credentials.port, credentials.secret, "call", {"worker": own_worker_number()}
+    )
+    with contextlib.closing(link):
         search_path, call = pickle.loads(link.receive_blob()), link.receive_blob()
         sys.path[:] = dict.fromkeys([*search_path, *sys.path])
         outcome: bytes | Failure

@@ -55,7 +55,7 @@ class SshStream(ProcessStream):
     def __init__(self, host: str, login: Login, job_id: str) -> None:
         self._host, self._login = host, login
         self._is_greeted = False
-        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the line)
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (close() closes it)
         options = [word for option in _OPTIONS for word in ("-o", option)]
         remote = shlex.join(["exec", "sh", "-c", _SHELL, login.python, _PYTHON])
         command, pipe = ["ssh", "-T", "-x", *options, *login.flags(), "--", host, remote], subprocess.PIPE

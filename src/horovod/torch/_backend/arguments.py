@@ -65,7 +65,7 @@ def reduction_for(op: Any, tensors: Sequence[Any], call: str) -> Reduction:
     raise ArgumentError(f"{call} on the roundel back end does not support the op {kind}.")
 
 
-def root_in(options: Any, size: int, call: str) -> int:
+def root_rank_of(options: Any, size: int, call: str) -> int:
     """Return a root's rank in the group. A group's own methods also take it in place of their options."""
     if not 0 <= (root := getattr(options, "rootRank", options or 0)) < size:
         raise ArgumentError(f"{call} got the invalid root rank {root}. The group has {size} ranks.")

@@ -38,7 +38,7 @@ from horovod.torch._backend.arguments import (
     op_in,
     plain_op,
     reduction_for,
-    root_in,
+    root_rank_of,
     split_rows,
     tensors_in,
 )
@@ -87,14 +87,14 @@ class Collectives(_torch_private.BackendAliases):
 
     def reduce(self, tensors: Any, opts: Any = None, op: Any = None, root: int | None = None) -> Work:
         is_idle = not self._group.pending
-        tensors, index = [only_tensor(tensors, "reduce")], root_in(root or opts, self._size, "reduce")
+        tensors, index = [only_tensor(tensors, "reduce")], root_rank_of(root or opts, self._size, "reduce")
         reduction = reduction_for(op or getattr(opts, "reduceOp", op_in(None)), tensors, "reduce")
         operation = Reduce(self._group.communicator, tensors, None, reduction, (self._group.ranks[index], index), True)
         return self._start_with_payload(operation, tensors, opts, is_idle)
 
     def broadcast(self, tensors: Any, opts: Any = None, root: int | None = None) -> Work:
         is_idle = not self._group.pending
-        tensors, index = [only_tensor(tensors, "broadcast")], root_in(root or opts, self._size, "broadcast")
+        tensors, index = [only_tensor(tensors, "broadcast")], root_rank_of(root or opts, self._size, "broadcast")
         operation = Broadcast(self._group.communicator, tensors, None, (rank := self._group.ranks[index], index), True)
         operation.spec = rank, (loose_form_of(operation.sources[0]),), ()
         return self._start_with_payload(operation, tensors, opts, is_idle)
@@ -134,13 +134,13 @@ class Collectives(_torch_private.BackendAliases):
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = reduce_scatter_single
 
     def gather(self, output_tensors: Any, input_tensors: Any, opts: Any = None, root: int | None = None) -> Work:
-        index, incoming = root_in(root or opts, self._size, "gather"), {}
+        index, incoming = root_rank_of(root or opts, self._size, "gather"), {}
         if index == self._rank:
             incoming = one_for_each_rank((lists_in(output_tensors) or [[]])[0], self._size, "gather")
         return self._exchange("gather", incoming, {index: only_tensor(input_tensors, "gather")}, opts)
 
     def gather_single(self, output: Any, input: Any, opts: Any = None) -> Work:
-        index, incoming = root_in(opts, self._size, "gather"), {}
+        index, incoming = root_rank_of(opts, self._size, "gather"), {}
         (output,), (input,) = tensors_in(output), tensors_in(input)
         if index == self._rank:
             if output.numel() != self._size * input.numel() or not output.is_contiguous():
@@ -149,7 +149,7 @@ class Collectives(_torch_private.BackendAliases):
         return self._exchange("gather", incoming, {index: input}, opts, [output])
 
     def scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None, root: int | None = None) -> Work:
-        index, outgoing = root_in(root or opts, self._size, "scatter"), {}
+        index, outgoing = root_rank_of(root or opts, self._size, "scatter"), {}
         if index == self._rank:
             outgoing = one_for_each_rank((lists_in(input_tensors) or [[]])[0], self._size, "scatter")
         return self._exchange("scatter", {index: only_tensor(output_tensors, "scatter")}, outgoing, opts)

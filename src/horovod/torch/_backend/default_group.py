@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from horovod._core import session, torch_groups
+from horovod._core import lifecycle, session, torch_groups
 from horovod._errors import ArgumentError
 from horovod.torch._backend.process_group import NAME, check_pytorch_version
 
@@ -16,7 +16,7 @@ def init_process_group() -> None:
 
     A default group that has these ranks already is kept. In an elastic job, each reset makes a new one.
     """
-    session.init()
+    lifecycle.init()
     current = session.current()
     rank, size = current.placement.rank, current.placement.size
     if not dist.is_initialized():

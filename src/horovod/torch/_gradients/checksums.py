@@ -12,14 +12,12 @@ have arrived, a step or two later. A difference is then too late to mend, and ra
 from __future__ import annotations
 
 import collections
-import ctypes
 import math
 from collections.abc import Sequence
 
 import torch
-import xxhash
 
-from horovod._core import HostCopy, is_capturing, is_plain_memory, refuse_capture
+from horovod._core import HostCopy, hash_tensor, is_capturing, refuse_capture
 from horovod._torch_private import norms_of
 
 DEFERRED = -1  # in place of a checksum
@@ -30,13 +28,11 @@ _TOLERANCE = 1e-4  # different kinds of GPU may round a norm differently
 
 
 def checksum(tensor: torch.Tensor) -> int:
-    """A hash of a tensor's values in their logical order. It waits for a tensor that is on a GPU."""
+    """Like hash_tensor(), for a sparse tensor too."""
     if tensor.is_sparse:
         tensor = tensor.coalesce()
         return checksum(tensor.indices()) ^ checksum(tensor.values())
-    if not tensor.is_cpu or not is_plain_memory(tensor):
-        tensor = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    return xxhash.xxh3_64_intdigest((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+    return hash_tensor(tensor)
 
 
 def is_slow_to_read(tensor: torch.Tensor) -> bool:

@@ -87,7 +87,7 @@ class StepComparison:
         has_zeroed = any(each is not None for each in gradients) and not _has_nonzero(gradients)
         if owner is not None and has_zeroed:
             owner.discard_lines = owner.backward_line, user_line()
-        numbers = self._communicator.share(edited[0] if has_zeroed else None)
+        numbers = self._communicator.allgather_object(edited[0] if has_zeroed else None)
         if zeroers := {at for at, number in enumerate(numbers) if number is not None}:
             self._refuse_unless_harmless(numbers[min(zeroers)], zeroers, owner)
 
@@ -103,7 +103,7 @@ class StepComparison:
     ) -> NoReturn:
         if owner is not None:  # a script that goes on starts afresh
             owner.cleared_at = owner.reduced_at
-        made_at, found_at = self._communicator.share(owner and owner.discard_lines)[min(discarders)]
+        made_at, found_at = self._communicator.allgather_object(owner and owner.discard_lines)[min(discarders)]
         raise MismatchError(
             f"{name_ranks(self._ranks[at] for at in discarders)} cleared or changed the gradient of "
             f"{self._states[number].name!r} after it had been reduced, as zero_grad() does, and "

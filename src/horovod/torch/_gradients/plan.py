@@ -84,7 +84,7 @@ class Plan:
 NOTHING_LOCAL = Plan(0, (), ())
 
 
-class Layout:
+class BucketLayout:
     """One generation's agreement. It changes only inside a collective, so it is the same on every rank."""
 
     def __init__(self, states: dict[int, ParameterState], ranks: Sequence[int], autotuner: Autotuner) -> None:
@@ -125,7 +125,7 @@ class Layout:
         if not (new := [number for number in dict.fromkeys((*dense, *others)) if number not in self.verified]):
             return
         states = [self._states.get(number) for number in new]
-        answers = communicator.share([(self._describe(state), _dim_order(state)) for state in states])
+        answers = communicator.allgather_object([(self._describe(state), _dim_order(state)) for state in states])
         faults = []
         for _, state, versions in sorted(zip(new, states, zip(*answers, strict=True), strict=True)):
             descriptions, orders = zip(*versions, strict=True)

@@ -27,7 +27,7 @@ from horovod.torch._gradients import checksums, special_cases
 from horovod.torch._gradients.checksums import DEFERRED, EditChecks, Norms
 from horovod.torch._gradients.edits import StepComparison, note_changes_before_shadowing
 from horovod.torch._gradients.metadata import BUCKET, PASS, STEP, SyncMetadata, union_of_local
-from horovod.torch._gradients.plan import Bucket, Layout, Plan
+from horovod.torch._gradients.plan import Bucket, BucketLayout, Plan
 from horovod.torch._gradients.state import ParameterState, ReduceOptions, TrackedOptimizer
 from horovod.torch.compression import NoneCompressor, PowerSGD
 
@@ -64,7 +64,7 @@ class ExtrasByRank(Mapping[int, StepExtras]):
         return self.sent[at // self.copies]
 
 
-class Usual(NamedTuple):
+class PlannedSync(NamedTuple):
     """A rank's gradients and metadata when a plan covers its local gradients. See [Note: The usual step]."""
 
     plan: Plan
@@ -76,7 +76,11 @@ class GradientSync:
     """One generation's shared state. It changes only inside operations, so it is the same on every rank."""
 
     def __init__(
-        self, engine: Engine, states: dict[int, ParameterState], layout: Layout, guard: Callable[[ParameterState], None]
+        self,
+        engine: Engine,
+        states: dict[int, ParameterState],
+        layout: BucketLayout,
+        guard: Callable[[ParameterState], None],
     ) -> None:
         """`guard` makes sure that a state's take_own_share() is called before autograd adds to its gradient."""
         self._engine, self._communicator, self._states, self._guard = engine, engine.communicator, states, guard
@@ -91,11 +95,11 @@ class GradientSync:
         self._reduce(bucket.states, gradients, is_joined, self._communicator.size - joined)
         self.reduced_early.update(bucket.states)
 
-    def can_follow_plan(self, usual: Usual) -> bool:
+    def can_follow_plan(self, usual: PlannedSync) -> bool:
         has_leaders = self._leaders and not self._leaders.keys().isdisjoint(usual.rest.kept)
         return not has_leaders and not (usual.rest.rule == STEP and self.reduced_early)
 
-    def follow_plan(self, usual: Usual) -> None:
+    def follow_plan(self, usual: PlannedSync) -> None:
         size = self._communicator.size
         if self.reduced_early:
             numbers = tuple([state.number for state in usual.plan.states if state not in self.reduced_early])
@@ -117,7 +121,7 @@ class GradientSync:
         """
         communicator, is_joined = self._communicator, own.rule == JOIN
         own = own._replace(has_new_layout=own.has_new_layout or self.layout.has_changed())
-        everyone = [SyncMetadata(*each) for each in communicator.share(tuple(own))]
+        everyone = [SyncMetadata(*each) for each in communicator.allgather_object(tuple(own))]
         active = [each for each in everyone if each.rule != JOIN]
         if any(each.has_new_layout for each in everyone):
             self.layout.forget()
@@ -309,7 +313,7 @@ class BucketReduction(Operation):
             has_objection = waiting is not None and (
                 waiting.has_new_layout or waiting.is_on_old_results or bucket.has_changed()
             )
-            answers = communicator.share((is_joined, has_objection))
+            answers = communicator.allgather_object((is_joined, has_objection))
             if any(objection for _, objection in answers):  # the general path will reduce them
                 return
             joined = sum(is_joined for is_joined, _ in answers)
@@ -330,7 +334,7 @@ class SyncOperation(Operation):
         sync: GradientSync,
         waiting: SyncMetadata,
         describe: Callable[[], SyncMetadata] | None = None,
-        usual: Usual | None = None,
+        usual: PlannedSync | None = None,
         owner: TrackedOptimizer | None = None,
     ) -> None:
         """`describe` is called only for the general path, since shadowing other ranks can change its answer."""

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import collections
 import functools
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 
 import torch
 
-from horovod._control import JOIN
+from horovod._control import JOIN, usable_cores
 from horovod._control.health import LINK
 from horovod._core import (
     Engine,
@@ -21,6 +20,7 @@ from horovod._core import (
     Steps,
     StreamOrder,
     WriterStreams,
+    engine_if_member,
     order_for,
     session,
     user_line,
@@ -28,7 +28,7 @@ from horovod._core import (
 from horovod.torch._gradients import hooks, sync
 from horovod.torch._gradients.autotune import Autotuner
 from horovod.torch._gradients.metadata import PASS, STEP, SyncMetadata, describe_step, warn_of_early_edits, with_local
-from horovod.torch._gradients.plan import Bucket, Layout
+from horovod.torch._gradients.plan import Bucket, BucketLayout
 from horovod.torch._gradients.registry import ParameterRegistry
 from horovod.torch._gradients.state import ParameterState, TrackedOptimizer
 from horovod.torch._gradients.sync import (
@@ -36,9 +36,9 @@ from horovod.torch._gradients.sync import (
     BucketReduction,
     ExtrasByRank,
     GradientSync,
+    PlannedSync,
     StepExtras,
     StepSync,
-    Usual,
 )
 from horovod.torch.compression import PowerSGD
 
@@ -61,6 +61,7 @@ class GradientTracker:
         self._in_flight: list[tuple[Operation, Bucket]] = []
 
         self._engine: Engine | None = None
+        self._cores = usable_cores()
         self._sync: GradientSync
         self._joins = 0
         self._overlapped: tuple[int, list[Bucket]] = (0, [])  # a version of the layout, and its buckets that overlap
@@ -73,7 +74,7 @@ class GradientTracker:
 
         It also resets this tracker's state if the engine has changed, or a join() has ended, since the last call.
         """
-        engine = self._process_set._engine
+        engine = engine_if_member(self._process_set)
         if engine is not None and engine.communicator.is_alone:
             engine = None
         if engine is not self._engine:
@@ -92,7 +93,7 @@ class GradientTracker:
         self._forget_history(0)
         if engine is not None:
             autotuner = Autotuner(session.current().settings, keeps_log=engine.communicator.rank == 0)
-            layout = Layout(self.registry.by_number, engine.ranks, autotuner)
+            layout = BucketLayout(self.registry.by_number, engine.ranks, autotuner)
             self._sync = GradientSync(engine, self.registry.by_number, layout, self._guard)
 
     def _forget_history(self, now: int) -> None:
@@ -221,12 +222,12 @@ class GradientTracker:
 
         return BackwardSync(self._sync, waiting, describe, self._usual(states, waiting))
 
-    def _usual(self, local: Sequence[ParameterState], rest: SyncMetadata) -> Usual | None:
+    def _usual(self, local: Sequence[ParameterState], rest: SyncMetadata) -> PlannedSync | None:
         if self.registry.has_new_layout or self._has_added_to_early_results:
             return None
         plan = self._sync.layout.plan_for(local)
         gradients = None if plan is None else plan.usual_gradients()
-        return None if plan is None or gradients is None else Usual(plan, gradients, rest)
+        return None if plan is None or gradients is None else PlannedSync(plan, gradients, rest)
 
     def _run(self, engine: Engine, operation: Operation) -> object:
         syncs = self._sync.syncs
@@ -260,8 +261,7 @@ class GradientTracker:
             return False
         if overlap != "auto":
             return overlap == "always"
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        has_free_core = cores >= session.current().placement.local_size * (torch.get_num_threads() + 1)
+        has_free_core = self._cores >= session.current().placement.local_size * (torch.get_num_threads() + 1)
         has_link = self._engine is not None and self._engine.communicator.path == LINK
         return bucket.device.type != "cpu" or has_free_core or has_link
 

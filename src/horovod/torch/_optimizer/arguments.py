@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from horovod._core import ReduceOp, reduction_of
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 
@@ -50,17 +49,6 @@ def name_parameters(optimizer: torch.optim.Optimizer, named_parameters: Iterable
             "Name them all, or leave named_parameters out."
         )
     return names
-
-
-def checked_op(op: Any, predivide: float) -> ReduceOp:
-    checked = reduction_of(op).op
-    if checked not in (ReduceOp.Average, ReduceOp.Sum, ReduceOp.Adasum):
-        raise ArgumentError(f"DistributedOptimizer takes op=Average, Sum or Adasum, not {checked.name}.")
-    if not predivide > 0 or (predivide != 1 and checked != ReduceOp.Average):
-        raise ArgumentError(
-            f"gradient_predivide_factor must be positive, and needs op=Average. Got {predivide} with {checked.name}."
-        )
-    return checked
 
 
 def read_groups(groups: Any) -> tuple[int, dict[int, int]]:

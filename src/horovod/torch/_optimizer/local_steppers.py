@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from horovod._core import AVERAGE, Allreduce, Engine, ReduceOp, Reduction, refuse_capture
+from horovod._core import AVERAGE, Allreduce, Engine, ReduceOp, Reduction, engine_if_member, refuse_capture
 from horovod._torch_private import foreach_add, foreach_clone, foreach_copy, foreach_multiply, foreach_non_finite
 from horovod.torch._gradients import stop_tracking
 from horovod.torch._optimizer.arguments import parameters_of
-from horovod.torch._optimizer.stepper import Closure, Step, Stepper
+from horovod.torch._optimizer.stepper import Closure, StepFunction, Stepper
 from horovod.torch.compression import _while_compressed
 
 
@@ -23,14 +23,14 @@ class _LocalStepper(Stepper):
         """Remove any gradient hooks that an earlier DistributedOptimizer has put on these parameters."""
         stop_tracking(parameters_of(optimizer))
 
-    def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any:
+    def step(self, optimizer: Any, step: StepFunction, closure: Closure | None) -> Any:
         must_skip, self._must_skip = self._must_skip, False
         if must_skip:  # A GradScaler that had already unscaled the gradients has not seen another rank's overflow.
             return None
         return step(closure) if (engine := self._engine()) is None else self._step(engine, optimizer, step, closure)
 
     @abc.abstractmethod
-    def _step(self, engine: Engine, optimizer: Any, step: Step, closure: Closure | None) -> Any: ...
+    def _step(self, engine: Engine, optimizer: Any, step: StepFunction, closure: Closure | None) -> Any: ...
 
     def synchronize(self, optimizer: Any, asker: str) -> None:
         """Gradients stay local, but a loss scaler must see any rank's overflow on every rank."""
@@ -65,14 +65,14 @@ class _LocalStepper(Stepper):
 
     def _engine(self) -> Engine | None:
         self._refuse_without_process_set()
-        engine = self.process_set._engine
+        engine = engine_if_member(self.process_set)
         return engine if engine is not None and len(engine.ranks) > 1 else None
 
 
 class AdasumStepper(_LocalStepper):
     """Combines the changes in the weights at every step."""
 
-    def _step(self, engine: Engine, optimizer: Any, step: Step, closure: Closure | None) -> Any:
+    def _step(self, engine: Engine, optimizer: Any, step: StepFunction, closure: Closure | None) -> Any:
         weights = [parameter.detach() for parameter in parameters_of(optimizer) if parameter.requires_grad]
         starts = foreach_clone(weights)
         result = step(closure)
@@ -99,7 +99,7 @@ class LocalSgdStepper(_LocalStepper):
     _trained: frozenset[int] = frozenset()  # the ids of the parameters that were not frozen at some step of this period
     _counted_since: tuple[Engine, int] | None = None
 
-    def _step(self, engine: Engine, optimizer: Any, step: Step, closure: Closure | None) -> Any:
+    def _step(self, engine: Engine, optimizer: Any, step: StepFunction, closure: Closure | None) -> Any:
         refuse_capture("Local SGD, which counts its steps on the host,", "Leave average_weights_every out.")
         result = step(closure)
         # The count restarts after an elastic reset or a join(), so that all ranks average at the same step.

@@ -32,7 +32,7 @@ def _undo_casts(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None
         for key, value in saved["state"].get(number, {}).items():
             loaded = optimizer.state.get(parameter, {}).get(key)
             if not isinstance(value, torch.Tensor) or not isinstance(loaded, torch.Tensor):
-                if isinstance(value, str):  # which it takes for a sequence to cast
+                if isinstance(value, str):  # load_state_dict() takes a string for a sequence, and mangles it.
                     optimizer.state[parameter][key] = value
             elif value.shape == parameter.shape and not value.is_sparse and not parameter.is_contiguous():
                 # Fused kernels need the parameter's layout.

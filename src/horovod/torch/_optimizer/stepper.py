@@ -17,7 +17,7 @@ from horovod.torch._optimizer.checks import OptimizerChecks
 from horovod.torch._optimizer.placeholders import drop_placeholders
 
 Closure = Callable[[], Any]
-Step = Callable[[Closure | None], Any]
+StepFunction = Callable[[Closure | None], Any]
 
 
 def precision_of(optimizer: Any) -> Any:
@@ -42,7 +42,7 @@ class Stepper(abc.ABC):
         """Track the optimizer's current parameters, which may have changed since the last call."""
 
     @abc.abstractmethod
-    def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any: ...
+    def step(self, optimizer: Any, step: StepFunction, closure: Closure | None) -> Any: ...
 
     @abc.abstractmethod
     def synchronize(self, optimizer: Any, asker: str) -> None:
@@ -113,7 +113,7 @@ class GradientStepper(Stepper):
         self._tracker.registry.adopt(self._tracked, named, is_copy)
         self._parameters, self._handovers = parameters, self._tracker.registry.handovers
 
-    def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any:
+    def step(self, optimizer: Any, step: StepFunction, closure: Closure | None) -> Any:
         def reduced_closure() -> Any:
             assert closure is not None
             return self._reduce(optimizer, closure())

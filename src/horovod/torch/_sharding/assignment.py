@@ -13,7 +13,7 @@ _LEAST_PIECE = 2**14  # elements; a smaller piece would cost more to send than i
 _ALIGNMENT = 64
 
 
-class Tensor(NamedTuple):
+class ParameterInfo(NamedTuple):
     name: str
     rows: int  # 1 for a scalar
     row_length: int
@@ -29,7 +29,7 @@ Rows = tuple[int, int]  # the first row, and the one after the last
 Assignment = dict[str, dict[int, Rows]]  # for each parameter's name, the rows of each rank that has any
 
 
-def assign(groups: Sequence[Sequence[Tensor]], ranks: Sequence[int]) -> Assignment:
+def assign(groups: Sequence[Sequence[ParameterInfo]], ranks: Sequence[int]) -> Assignment:
     """Give out whole tensors by size, and split the largest only where the balance needs it.
 
     A group's assignment depends on the groups before it alone, so adding a group moves no state. Frozen tensors are
@@ -51,19 +51,21 @@ def assign(groups: Sequence[Sequence[Tensor]], ranks: Sequence[int]) -> Assignme
     return assignment
 
 
-def _row_unit(tensor: Tensor) -> int:
+def _row_unit(tensor: ParameterInfo) -> int:
     return _ALIGNMENT // math.gcd(tensor.row_length, _ALIGNMENT)
 
 
-def _splits(tensor: Tensor, ranks: Sequence[int]) -> bool:
+def _splits(tensor: ParameterInfo, ranks: Sequence[int]) -> bool:
     return tensor.can_split and _piece_count(tensor, len(ranks)) > 1
 
 
-def _piece_count(tensor: Tensor, size: int) -> int:
+def _piece_count(tensor: ParameterInfo, size: int) -> int:
     return min(size, tensor.numel // _LEAST_PIECE, tensor.rows // _row_unit(tensor))
 
 
-def _place(tensors: Sequence[Tensor], split: set[Tensor], before: dict[int, int]) -> tuple[Assignment, dict[int, int]]:
+def _place(
+    tensors: Sequence[ParameterInfo], split: set[ParameterInfo], before: dict[int, int]
+) -> tuple[Assignment, dict[int, int]]:
     placed: Assignment = {}
     loads = dict(before)
     for tensor in tensors:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from horovod._core import Communicator, own_host
 from horovod.torch._sharding import pieces
 from horovod.torch._sharding.assignment import Rows
-from horovod.torch._sharding.pieces import Offers
+from horovod.torch._sharding.pieces import HeldPieces
 
 
 def partners(hosts: Sequence[str]) -> list[int]:
@@ -38,33 +38,33 @@ class CommittedShards:
         self._versions: dict[int, ChainMap[tuple[str, Rows], bytes]] = {}  # its own first, and then others'
         self._replicated = self._saved = -1
 
-    def pieces_of(self, version: int) -> Offers:
+    def pieces_of(self, version: int) -> HeldPieces:
         return self._versions.get(version, {})
 
-    def own(self, version: int) -> Offers:
+    def own(self, version: int) -> HeldPieces:
         return self._versions[version].maps[0]
 
-    def save(self, offers: Offers, version: int) -> None:
+    def save(self, held_pieces: HeldPieces, version: int) -> None:
         """Make `version` this rank's commit. It never communicates."""
         if version != self._replicated:
-            self._versions[version] = ChainMap(_serialized(offers))
+            self._versions[version] = ChainMap(_serialized(held_pieces))
             if self._replicated < 0:  # in a fixed job, no other rank relies on an older one
                 self._versions = {version: self._versions[version]}
         self._saved = version
 
-    def replicate(self, communicator: Communicator, offers: Offers, version: int, is_whole: bool) -> int:
+    def replicate(self, communicator: Communicator, held_pieces: HeldPieces, version: int, is_whole: bool) -> int:
         """A collective, which returns the version that the present state now has on every rank."""
         own = (version, self._saved, version == self._replicated, is_whole, own_host())
-        versions, saved, are_replicated, are_whole, hosts = zip(*communicator.share(own), strict=True)
+        versions, saved, are_replicated, are_whole, hosts = zip(*communicator.allgather_object(own), strict=True)
         self._versions = {number: held for number, held in self._versions.items() if number in (*saved, *versions)}
         if all(are_replicated):
             return version
         version = max(*versions, *saved) + 1
         if all(are_whole):  # each rank's own commit has all of it
             return version
-        held, partner_of, me = ChainMap(_serialized(offers)), partners(hosts), communicator.rank
+        held, partner_of, me = ChainMap(_serialized(held_pieces)), partners(hosts), communicator.rank
         sent = bytearray(pickle.dumps(held.maps[0]))
-        lengths = communicator.share(len(sent))
+        lengths = communicator.allgather_object(len(sent))
         counts = [
             [length * (to == partner) for to in range(len(hosts))]
             for length, partner in zip(lengths, partner_of, strict=True)
@@ -76,9 +76,9 @@ class CommittedShards:
             held.maps.append(pickle.loads(memoryview(received)[start : start + length]))
             start += length
         self._versions[version], self._replicated = held, version
-        communicator.share(None)  # no rank may save this commit before every rank holds its copies
+        communicator.allgather_object(None)  # no rank may save this commit before every rank holds its copies
         return version
 
 
-def _serialized(offers: Offers) -> dict[tuple[str, Rows], bytes]:
-    return {key: piece if isinstance(piece, bytes) else pieces.serialize(piece) for key, piece in offers.items()}
+def _serialized(held_pieces: HeldPieces) -> dict[tuple[str, Rows], bytes]:
+    return {key: piece if isinstance(piece, bytes) else pieces.serialize(piece) for key, piece in held_pieces.items()}

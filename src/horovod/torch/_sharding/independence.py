@@ -11,6 +11,7 @@ import torch
 from torch import optim
 
 from horovod._errors import ArgumentError
+from horovod._torch_private import HOOKS_SUFFIX
 
 _ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD SparseAdam".split()  # noqa: SIM905
 _PER_TENSOR = ("Adafactor", "Muon")
@@ -57,7 +58,7 @@ def _trial(optimizer: Any, kind: type, change: str) -> torch.Tensor:
     replacements[id(optimizer)] = trial
     # Hooks, and methods that others have put on the object, would act on the real optimizer.
     own = {name: value for name, value in vars(optimizer).items() if name not in ("_stepper", "_precision")}
-    own = {name: type(value)() if name.endswith("_hooks") else value for name, value in own.items()}
+    own = {name: type(value)() if name.endswith(HOOKS_SUFFIX) else value for name, value in own.items()}
     vars(trial).update(
         copy.deepcopy({name: value for name, value in own.items() if not hasattr(kind, name)}, replacements)
     )

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from horovod._control.health import SHARED_MEMORY
-from horovod._core import FUSE_BELOW, Communicator, Operation, broadcast_all, is_plain_memory, order_for
-from horovod.torch._sharding.pieces import CPU
+from horovod._core import CPU, FUSE_BELOW, Communicator, Operation, broadcast_all, is_plain_memory, order_for
 
 Parts = Sequence[tuple[int, list[torch.Tensor]]]  # each has an owner and its tensors, which are all on one device
 
@@ -44,7 +43,7 @@ class WeightBroadcast(Operation):
         parts = self._parts
         if len(details) < communicator.size:  # a joined rank keeps its weights, and receives into spare tensors
             forms = [(owner, [(str(t.dtype), t.device.type, t.numel()) for t in tensors]) for owner, tensors in parts]
-            forms = communicator.share(forms)[min(details)]
+            forms = communicator.allgather_object(forms)[min(details)]
             if communicator.rank not in details:
                 parts = [(owner, [_spare(*form) for form in each]) for owner, each in forms]
         if communicator.size == 2 and communicator.path == SHARED_MEMORY:

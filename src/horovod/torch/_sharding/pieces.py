@@ -1,4 +1,4 @@
-"""Pieces of optimizer state: cutting them, joining them, and moving them to the ranks that want them."""
+"""Pieces of optimizer state: cutting them, concatenating them, and moving them to the ranks that want them."""
 
 from __future__ import annotations
 
@@ -8,20 +8,19 @@ from typing import Any
 
 import torch
 
-from horovod._core import Communicator
+from horovod._core import CPU, Communicator
 from horovod._errors import MismatchError
 from horovod.torch._sharding.assignment import Assignment, Rows
 
-State = dict[str, Any]  # one parameter's entry in optimizer.state, for some of its rows
-Offers = Mapping[tuple[str, Rows], State | bytes]  # the pieces that a rank has, some of them serialized
-CPU = torch.device("cpu")
+StateEntry = dict[str, Any]  # one parameter's entry in optimizer.state, for some of its rows
+HeldPieces = Mapping[tuple[str, Rows], StateEntry | bytes]  # the pieces that a rank has, some of them serialized
 
 
 def _has_rows(value: Any, rows: Rows) -> bool:
     return isinstance(value, torch.Tensor) and value.ndim > 0 and len(value) == rows[1] - rows[0]
 
 
-def cut(state: State, held: Rows, wanted: Rows) -> State:
+def cut(state: StateEntry, held: Rows, wanted: Rows) -> StateEntry:
     """Values without rows, such as the count of steps, belong to every piece."""
     if held == wanted:
         return dict(state)
@@ -30,7 +29,7 @@ def cut(state: State, held: Rows, wanted: Rows) -> State:
     return {key: each.narrow_copy(0, start, count) if _has_rows(each, held) else each for key, each in state.items()}
 
 
-def join(parts: Sequence[tuple[Rows, State]]) -> State:
+def concatenate(parts: Sequence[tuple[Rows, StateEntry]]) -> StateEntry:
     """The parts are in the order of their rows."""
     rows, first = parts[0]
     if len(parts) == 1:
@@ -41,21 +40,23 @@ def join(parts: Sequence[tuple[Rows, State]]) -> State:
     }
 
 
-def join_shares(shares: Sequence[tuple[Any, Rows, State]]) -> dict[Any, State]:
+def merge_shards(shares: Sequence[tuple[Any, Rows, StateEntry]]) -> dict[Any, StateEntry]:
     """The `state` of an optimizer's state_dict(), from all ranks' pieces of it. Each piece comes with its key."""
-    by_key: dict[Any, dict[Rows, State]] = {}
+    by_key: dict[Any, dict[Rows, StateEntry]] = {}
     for key, rows, state in shares:
         if state:
             by_key.setdefault(key, {})[rows] = state
-    return {key: join([(rows, found[rows]) for rows in _tiling(found, list(found))]) for key, found in by_key.items()}
+    return {
+        key: concatenate([(rows, found[rows]) for rows in _tiling(found, list(found))]) for key, found in by_key.items()
+    }
 
 
-def serialize(state: State) -> bytes:
+def serialize(state: StateEntry) -> bytes:
     torch.save(state, stream := io.BytesIO())
     return stream.getvalue()
 
 
-def opened(piece: State | bytes) -> State:
+def opened(piece: StateEntry | bytes) -> StateEntry:
     return torch.load(io.BytesIO(piece), map_location=CPU, weights_only=False) if isinstance(piece, bytes) else piece
 
 
@@ -64,9 +65,9 @@ def as_tensor(data: bytes | bytearray) -> torch.Tensor:
     return torch.frombuffer(writable, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8, device=CPU)
 
 
-def _broadcast(communicator: Communicator, piece: State | bytes | None, root: int) -> bytes:
+def _broadcast(communicator: Communicator, piece: StateEntry | bytes | None, root: int) -> bytes:
     data = b"" if piece is None else piece if isinstance(piece, bytes) else serialize(piece)
-    length = communicator.share(len(data))[root]
+    length = communicator.allgather_object(len(data))[root]
     buffer = bytearray(data) if communicator.rank == root else bytearray(length)
     communicator.transport(CPU).broadcast(as_tensor(buffer), root)
     return bytes(buffer)
@@ -76,13 +77,15 @@ def _covers(held: Rows, wanted: Rows) -> bool:
     return held[0] <= wanted[0] and wanted[1] <= held[1]
 
 
-def exchange(communicator: Communicator, offers: Offers, wanted: Assignment) -> Iterator[tuple[str, State]]:
+def exchange(
+    communicator: Communicator, held_pieces: HeldPieces, wanted: Assignment
+) -> Iterator[tuple[str, StateEntry]]:
     """A collective that yields the pieces that this rank wants. Only one piece is in transit at a time.
 
     If no rank has some of the rows, every rank raises before anything has moved.
     """
     holders: dict[str, dict[Rows, list[int]]] = {}
-    for rank, keys in enumerate(communicator.share(sorted(offers))):
+    for rank, keys in enumerate(communicator.allgather_object(sorted(held_pieces))):
         for name, rows in keys:
             holders.setdefault(name, {}).setdefault(rows, []).append(rank)
     # For each parameter, the pieces that make up the rows of the ranks that lack theirs.
@@ -107,12 +110,12 @@ def exchange(communicator: Communicator, offers: Offers, wanted: Assignment) -> 
         mine, parts = wanted[name].get(me), []
         for tile in tiles:
             root = holders[name][tile][0]
-            data = _broadcast(communicator, offers[name, tile] if root == me else None, root)
+            data = _broadcast(communicator, held_pieces[name, tile] if root == me else None, root)
             if mine and (part := (max(tile[0], mine[0]), min(tile[1], mine[1])))[0] < part[1]:
                 parts.append((part, cut(opened(data), tile, part)))
         if mine:
             own = [held for held, ranks in holders[name].items() if me in ranks and _covers(held, mine)]
-            yield name, cut(opened(offers[name, own[0]]), own[0], mine) if own else join(parts)
+            yield name, cut(opened(held_pieces[name, own[0]]), own[0], mine) if own else concatenate(parts)
 
 
 def _tiling(pieces: Mapping[Rows, object], lacking: Sequence[Rows]) -> list[Rows]:

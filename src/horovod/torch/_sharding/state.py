@@ -1,4 +1,4 @@
-"""Which rows of an optimizer's state this rank holds: dealing them, consolidating them, and loading them."""
+"""Which rows of an optimizer's state this rank holds: partitioning them, consolidating them, and loading them."""
 
 from __future__ import annotations
 
@@ -9,29 +9,29 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
-import xxhash
 
-from horovod._core import Communicator, Key, Operation, ProcessSet, engine_of, order_for
+from horovod._core import Communicator, Key, Operation, ProcessSet, engine_if_member, engine_of, hash_repr, order_for
 from horovod._errors import MismatchError
 from horovod._torch_private import map_leaves
 from horovod.torch._optimizer import load_exactly
 from horovod.torch._sharding import pieces
-from horovod.torch._sharding.assignment import Assignment, Rows, Tensor, assign
+from horovod.torch._sharding.assignment import Assignment, ParameterInfo, Rows, assign
 from horovod.torch._sharding.commits import CommittedShards
 from horovod.torch._sharding.independence import is_elementwise
 from horovod.torch._sharding.operations import ShardCollective, WeightBroadcast
-from horovod.torch._sharding.pieces import Offers, State
+from horovod.torch._sharding.pieces import HeldPieces, StateEntry
 
-_DEAL, _CONSOLIDATE, _CONSOLIDATE_EVERYWHERE, _REPLICATE = "step()", "consolidate_state_dict()", "a reset", "commit()"
+_PARTITION, _CONSOLIDATE, _CONSOLIDATE_EVERYWHERE, _REPLICATE = (
+    "step()",
+    "consolidate_state_dict()",
+    "a reset",
+    "commit()",
+)
 _by_name: weakref.WeakValueDictionary[tuple[ProcessSet, Hashable], ShardedState] = weakref.WeakValueDictionary()
 
 
 def all_rows(parameter: torch.Tensor) -> Rows:
     return 0, max(1, len(parameter)) if parameter.ndim else 1
-
-
-def digest_of(value: Any) -> int:
-    return xxhash.xxh3_64_intdigest(repr(value).encode())
 
 
 def shadow_while_joined(process_set: ProcessSet, key: Key, spec: Any) -> Operation | None:
@@ -44,7 +44,7 @@ def shadow_while_joined(process_set: ProcessSet, key: Key, spec: Any) -> Operati
 
 
 class ShardedState:
-    """One optimizer's. It takes part in that optimizer's state_dict() and load_state_dict() through hooks."""
+    """This rank's shard of one optimizer's state. Hooks let it take part in state_dict() and load_state_dict()."""
 
     def __init__(self, optimizer: Any, process_set: ProcessSet) -> None:
         self._is_elementwise = is_elementwise(optimizer, optimizer._undistributed)
@@ -56,13 +56,15 @@ class ShardedState:
         ]
         self._is_raw = False
         self.assignment: Assignment = {}
-        self._dealt_for: tuple[Any, ...] | None = None  # the engine, the ranks and the shapes of the last deal
+        # These are the engine, the ranks and the shapes of the last partitioning.
+        self._partitioned_for: tuple[Any, ...] | None = None
         # The rows that optimizer.state has of each parameter, or None for none. One that is not listed is whole.
         self.held: dict[str, Rows | None] = {}
-        self._whole: dict[str, State] | None = None  # a consolidated or loaded state, until the next step
+        self._whole: dict[str, StateEntry] | None = None  # a consolidated or loaded state, until the next step
         self._version = 0  # changes with the state, and is the same on all ranks that hold any
         self._commits = CommittedShards()
-        self.restored_version: int | None = None  # of a commit, whose pieces are to be dealt in place of the live state
+        # This is the version of a commit, whose pieces are to be partitioned in place of the live state.
+        self.restored_version: int | None = None
 
     def set_parameters(self, groups: list[dict[str, torch.Tensor]], first_number: int) -> None:
         self._groups, self._name = groups, f"from parameter {first_number}"
@@ -70,7 +72,7 @@ class ShardedState:
         _by_name[self._process_set, self._name] = self
 
     def is_untouched(self) -> bool:
-        """Whether the optimizer still has its own whole state, as before the first deal."""
+        """Whether the optimizer still has its own whole state, as before the first partitioning."""
         return not self.held and self.restored_version is None
 
     def is_whole(self) -> bool:
@@ -91,12 +93,12 @@ class ShardedState:
     # Collectives.
 
     def begin_step(self, active_ranks: list[int]) -> None:
-        if self._dealt_for != self._circumstances(active_ranks) or self.restored_version is not None:
-            self.deal()
+        if self._partitioned_for != self._circumstances(active_ranks) or self.restored_version is not None:
+            self.partition()
         self._whole, self._version = None, self._version + 1
 
-    def deal(self) -> None:
-        self._run(_DEAL)
+    def partition(self) -> None:
+        self._run(_PARTITION)
 
     def consolidate(self, everywhere: bool = False) -> None:
         self._run(_CONSOLIDATE_EVERYWHERE if everywhere else _CONSOLIDATE)
@@ -105,11 +107,15 @@ class ShardedState:
         self._run(_REPLICATE)
 
     def _circumstances(self, ranks: list[int]) -> tuple[Any, ...]:
-        return self._process_set._engine, ranks, [(name, each.shape) for name, each in self._parameters.items()]
+        return (
+            engine_if_member(self._process_set),
+            ranks,
+            [(name, each.shape) for name, each in self._parameters.items()],
+        )
 
     def _run(self, purpose: str) -> None:
         if self._process_set.included():
-            operation = self.collective((purpose, digest_of(sorted(self._circumstances([])[2]))))
+            operation = self.collective((purpose, hash_repr(sorted(self._circumstances([])[2]))))
             operation.order = order_for(self._parameters.values())
             engine_of(self._process_set).run(operation)
 
@@ -117,50 +123,54 @@ class ShardedState:
         return ShardCollective(self._name, spec, self._execute)
 
     def _execute(self, communicator: Communicator, ranks: list[int], spec: Any) -> None:
-        if (purpose := spec[0]) == _DEAL:
-            self._deal(communicator, ranks)
+        if (purpose := spec[0]) == _PARTITION:
+            self._partition(communicator, ranks)
         elif purpose == _REPLICATE:
-            self._version = self._commits.replicate(communicator, self._offers(), self._version, self.is_whole())
+            self._version = self._commits.replicate(communicator, self._held_pieces(), self._version, self.is_whole())
         else:
             receivers = [0] if purpose == _CONSOLIDATE else range(communicator.size)
             wanted = {name: dict.fromkeys(receivers, all_rows(each)) for name, each in self._parameters.items()}
-            received = pieces.exchange(communicator, self._offers(), wanted)
+            received = pieces.exchange(communicator, self._held_pieces(), wanted)
             whole = {name: map_leaves(_copy_to_cpu, state) for name, state in received}
             self._whole = whole if communicator.rank in receivers else self._whole
 
     def _assign(self, ranks: list[int]) -> Assignment:
-        def describe(name: str, parameter: torch.Tensor) -> Tensor:
+        def describe(name: str, parameter: torch.Tensor) -> ParameterInfo:
             rows, can_split = all_rows(parameter)[1], self._is_elementwise and parameter.is_contiguous()
-            return Tensor(name, rows, parameter.numel() // rows, parameter.requires_grad, can_split)
+            return ParameterInfo(name, rows, parameter.numel() // rows, parameter.requires_grad, can_split)
 
         return assign([[describe(*item) for item in group.items()] for group in self._groups], ranks)
 
-    def _deal(self, communicator: Communicator, ranks: list[int]) -> None:
+    def _partition(self, communicator: Communicator, ranks: list[int]) -> None:
         # Ranks may differ in what is frozen or contiguous, so one rank's assignment counts for all.
         proposal = self._assign(ranks) if communicator.rank == ranks[0] else None
-        proposals, versions = zip(*communicator.share((proposal, self._version)), strict=True)
+        proposals, versions = zip(*communicator.allgather_object((proposal, self._version)), strict=True)
         assignment, optimizer = proposals[ranks[0]], self._optimizer()
-        own = dict(pieces.exchange(communicator, self._offers(), assignment))
+        own = dict(pieces.exchange(communicator, self._held_pieces(), assignment))
         with self.raw():  # The optimizer's own load_state_dict() knows on which device each value belongs.
             saved = optimizer.state_dict()
             load_exactly(optimizer, self._with_state(saved, own))
         self.held = {name: owners.get(communicator.rank) for name, owners in assignment.items()}
-        self.assignment, self._dealt_for, self._version = assignment, self._circumstances(ranks), max(versions) + 1
+        self.assignment, self._partitioned_for, self._version = (
+            assignment,
+            self._circumstances(ranks),
+            max(versions) + 1,
+        )
         if self.restored_version is not None or communicator.rank not in ranks:
             self._whole = self.restored_version = None
 
-    def _offers(self) -> Offers:
+    def _held_pieces(self) -> HeldPieces:
         """The pieces of the present state that this rank has."""
         if self.restored_version is not None:
             return self._commits.pieces_of(self.restored_version)
-        state, offers = self._optimizer().state, {}
+        state, held_pieces = self._optimizer().state, {}
         for name, parameter in self._parameters.items():
             if self._whole is not None and name in self._whole:
-                offers[name, all_rows(parameter)] = self._whole[name]
+                held_pieces[name, all_rows(parameter)] = self._whole[name]
             elif rows := self.held.get(name, all_rows(parameter)):
                 piece = state.get(parameter, {})  # an empty one is right for all rows, even after a resize
-                offers[name, rows if piece else all_rows(parameter)] = piece
-        return offers
+                held_pieces[name, rows if piece else all_rows(parameter)] = piece
+        return held_pieces
 
     # state_dict() and load_state_dict().
 
@@ -184,17 +194,17 @@ class ShardedState:
 
     def save_commit(self) -> int:
         """Keep a copy of this rank's share, and return the version by which to restore it."""
-        self._commits.save(self._offers(), self._version)
+        self._commits.save(self._held_pieces(), self._version)
         return self._version
 
-    def share_of_commit(self, saved: dict[str, Any], version: int | None) -> list[tuple[Any, Rows, State]]:
-        """This rank's pieces for join_shares(). A commit with no `version` has the whole state in `saved`."""
+    def share_of_commit(self, saved: dict[str, Any], version: int | None) -> list[tuple[Any, Rows, StateEntry]]:
+        """This rank's pieces for merge_shards(). A commit with no `version` has the whole state in `saved`."""
         keys = dict(zip(self._parameters, _keys(saved), strict=False))
         if version is None:
             return [(key, all_rows(self._parameters[name]), saved["state"].get(key, {})) for name, key in keys.items()]
         return [(keys[name], rows, pieces.opened(each)) for (name, rows), each in self._commits.own(version).items()]
 
-    def _with_state(self, saved: dict[str, Any], states: dict[str, State]) -> dict[str, Any]:
+    def _with_state(self, saved: dict[str, Any], states: dict[str, StateEntry]) -> dict[str, Any]:
         pairs = zip(_keys(saved), self._parameters, strict=True)
         return saved | {"state": {key: states[name] for key, name in pairs if states.get(name)}}
 
@@ -207,18 +217,20 @@ class ShardedState:
         return saved if self._is_raw or self._whole is None else self._with_state(saved, self._whole)
 
     def _on_load_state_dict(self, _: Any, saved: dict[str, Any]) -> dict[str, Any]:
-        """Return the part to load. The whole is kept until the next step, for a broadcast or another deal."""
+        """Return the part to load. The whole is kept until the next step, for a broadcast or another partitioning."""
         sizes = [len(group["params"]) for group in saved["param_groups"]]
         if self._is_raw or sizes != list(map(len, self._groups)):  # the optimizer is about to refuse other sizes
             return saved
-        engine = self._process_set._engine
+        engine = engine_if_member(self._process_set)
         self._version, self.restored_version = self._version + 1, None
         if engine is None or len(engine.ranks) == 1:
-            self.held, self._whole, self._dealt_for = {}, None, None
+            self.held, self._whole, self._partitioned_for = {}, None, None
             return saved
         pairs = zip(_keys(saved), self._parameters, strict=True)
         self._whole = whole = {name: saved["state"].get(key, {}) for key, name in pairs}
-        is_dealt = self._dealt_for is not None and self._dealt_for == self._circumstances(self._dealt_for[1])
+        is_dealt = self._partitioned_for is not None and self._partitioned_for == self._circumstances(
+            self._partitioned_for[1]
+        )
         assignment = self.assignment if is_dealt else self._assign(list(range(len(engine.ranks))))
         self.held = {name: owners.get(engine.communicator.rank) for name, owners in assignment.items()}
         own = {name: rows for name, rows in self.held.items() if rows}

@@ -5,8 +5,8 @@ Gradients are reduced as usual, so clipping and loss scaling see them whole. For
 its groups list only this rank's parameters, or views of the rows that this rank owns. Afterwards each owner broadcasts
 what it has stepped. `optimizer.state` has entries for those rows alone.
 
-The state is dealt at the first step, and again whenever the parameters or the ranks that take part change. A rank that
-calls join() thus hands its share to the others, and gets one back after all have joined.
+The state is partitioned at the first step, and again whenever the parameters or the ranks that take part change. A
+rank that calls join() thus hands its share to the others, and gets one back after all have joined.
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ from typing import Any
 
 import torch
 
-from horovod._core import ProcessSet, engine_of
+from horovod._core import ProcessSet, engine_of, hash_repr
 from horovod._torch_private import run_post_hook_first
 from horovod.torch._gradients import ReduceOptions
-from horovod.torch._optimizer import Closure, GradientStepper, Step, parameters_of
+from horovod.torch._optimizer import Closure, GradientStepper, StepFunction, parameters_of
 from horovod.torch._sharding.assignment import Rows
 from horovod.torch._sharding.blocks import in_blocks
 from horovod.torch._sharding.operations import WeightBroadcast
-from horovod.torch._sharding.state import ShardedState, all_rows, digest_of
+from horovod.torch._sharding.state import ShardedState, all_rows
 
 
 def shards_of(optimizer: Any) -> ShardedState | None:
@@ -50,7 +50,7 @@ class ShardedStepper(GradientStepper):
             groups = [{self.names[each]: each for each in group["params"]} for group in optimizer.param_groups]
             self.shards.set_parameters(groups, states[0].number if states else -1)
 
-    def step(self, optimizer: Any, step: Step, closure: Closure | None) -> Any:
+    def step(self, optimizer: Any, step: StepFunction, closure: Closure | None) -> Any:
         def sharded_step(reduced_closure: Closure | None) -> Any:
             with torch.enable_grad():  # the closure must see every parameter, so it runs before the swap
                 loss = reduced_closure() if reduced_closure else None
@@ -96,7 +96,7 @@ class ShardedStepper(GradientStepper):
             weight, owners = trained[name].detach(), self.shards.assignment[name]
             for owner, rows in owners.items():
                 parts.setdefault((owner, weight.device), []).append(weight[slice(*rows)] if len(owners) > 1 else weight)
-        digest = 0 if len(trained) == len(names) else digest_of(in_order)
+        digest = 0 if len(trained) == len(names) else hash_repr(in_order)
         engine_of(self.process_set).run(WeightBroadcast([(owner, each) for (owner, _), each in parts.items()], digest))
 
 

@@ -83,7 +83,8 @@ def move_gradients_to_model(masters: Sequence[Master], scale: float) -> Flags:
         if source is not None and target is not None:
             sources.append(source.detach())
             targets.append(target)
-            if version_of(source) != master.gradient_version:  # The reducer must see that the script edited it.
+            # The gradient tracker must see that the script edited it.
+            if version_of(source) != master.gradient_version:
                 torch.autograd.graph.increment_version(target)
     flags = multiply(sources, scale)
     for target, values in zip(targets, foreach_clone(sources, [each.dtype for each in targets]), strict=True):
@@ -118,7 +119,7 @@ def _batches(masters: Iterable[Master]) -> Iterator[list[Master]]:
 class Masters:
     """An optimizer's master weights.
 
-    They stay out of param_groups, so that schedulers, the reducer and scripts see the model's own parameters.
+    They stay out of param_groups, so that schedulers, the gradient tracker and scripts see the model's own parameters.
     """
 
     def __init__(self, optimizer: Any, is_enabled: bool) -> None:

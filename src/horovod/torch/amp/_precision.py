@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from horovod._core import ProcessSet, ReduceOp, refuse_capture
+from horovod._core import ProcessSet, ReduceOp, engine_if_member, refuse_capture
 from horovod._errors import ArgumentError
 from horovod._torch_private import foreach_clone, grouped_for_foreach
 from horovod.torch._allreduce import allreduce_, grouped_allreduce_
@@ -210,5 +210,5 @@ def _wait_for_reductions(optimizer: Any) -> None:
 def _ranks_of(optimizer: Any) -> ProcessSet | None:
     if not isinstance(optimizer, _DistributedOptimizer):
         return None
-    engine = optimizer.process_set._engine
+    engine = engine_if_member(optimizer.process_set)
     return optimizer.process_set if engine is not None and len(engine.ranks) > 1 else None

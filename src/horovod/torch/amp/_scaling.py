@@ -96,7 +96,7 @@ def _read(conditions: Sequence[Flags]) -> list[bool]:
 def multiply(gradients: Iterable[torch.Tensor], factor: float) -> Flags:
     """Multiply in place, and return whether there was an inf or a NaN.
 
-    Version counters do not change, so the reducer does not mistake this for an edit by the script.
+    Version counters do not change, so the gradient tracker does not mistake this for an edit by the script.
     """
     values = [uncoalesced_values(each.data) if each.is_sparse else each.data for each in gradients]
     flags = []

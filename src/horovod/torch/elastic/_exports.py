@@ -6,7 +6,7 @@ import copy
 from typing import Any
 
 from horovod._errors import ArgumentError
-from horovod.torch._sharding import join_shares, shards_of
+from horovod.torch._sharding import merge_shards, shards_of
 from horovod.torch.elastic._handlers import (
     CollectionHandler,
     OptimizerStateHandler,
@@ -54,14 +54,14 @@ def committed_value(handler: Any, is_first_rank: bool) -> Any:
     return handler._saved if is_first_rank or isinstance(handler, PerRankHandler) else None
 
 
-def joined_value(handler: Any, parts: list[Any]) -> Any:
+def merged_value(handler: Any, parts: list[Any]) -> Any:
     """The value to load on the first rank, from all ranks' parts."""
     if _is_users_own(handler):
         return parts[0]
     if isinstance(handler, CollectionHandler):
-        return [joined_value(each, list(its)) for each, *its in zip(handler.members, *parts, strict=True)]
+        return [merged_value(each, list(its)) for each, *its in zip(handler.members, *parts, strict=True)]
     if isinstance(handler, OptimizerStateHandler) and "share" in parts[0]:
-        state = join_shares([piece for part in parts for piece in part["share"]])
+        state = merge_shards([piece for part in parts for piece in part["share"]])
         return parts[0] | {"optimizer": parts[0]["optimizer"] | {"state": state}}
     return parts[0]
 

@@ -159,7 +159,7 @@ class OptimizerStateHandler(StateDictHandler):
             shards.restored_version = broadcast_object(shards.restored_version)  # rank 0's commit counts for all
         broadcast_optimizer_state(self.value, root_rank=0)
         if shards is not None and shards.restored_version is not None:
-            shards.deal()
+            shards.partition()
         self._abandon_step()
         self._load_scales(broadcast_object(self._scales()))
 

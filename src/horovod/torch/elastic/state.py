@@ -11,12 +11,7 @@ from horovod._core import rank
 from horovod._errors import ArgumentError
 from horovod.common.elastic import ObjectState, PerRank, State
 from horovod.torch.elastic import _exports, _handlers
-from horovod.torch.elastic._handlers import (
-    ModelStateHandler,
-    OptimizerStateHandler,
-    SamplerStateHandler,
-    StateHandler,
-)
+from horovod.torch.elastic._handlers import ModelStateHandler, OptimizerStateHandler, SamplerStateHandler, StateHandler
 from horovod.torch.elastic._snapshots import DetachedCopies, snapshot
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.functions import broadcast_object
@@ -85,9 +80,9 @@ class TorchState(ObjectState):
         handled = {name: _exports.committed_value(each, is_first_rank) for name, each in self._handlers.items()}
         return super()._exported_commit(is_first_rank) | handled
 
-    def _joined(self, parts: list[dict[str, Any]]) -> dict[str, Any]:
+    def _merged(self, parts: list[dict[str, Any]]) -> dict[str, Any]:
         handlers = self._handlers.items()
-        return parts[0] | {name: _exports.joined_value(each, [part[name] for part in parts]) for name, each in handlers}
+        return parts[0] | {name: _exports.merged_value(each, [part[name] for part in parts]) for name, each in handlers}
 
     def _import(self, values: Mapping[str, Any], is_own_only: bool = False) -> None:
         for name, handler in self._handlers.items():

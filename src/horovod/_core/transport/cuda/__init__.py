@@ -1,7 +1,6 @@
 """CUDA tensors: the NCCL transport, the fallback through the CPU, and the rules of stream order."""
 
 from horovod._core.transport.cuda.backend import CudaBackend
-from horovod._core.transport.cuda.nccl import private_store
 from horovod._core.transport.cuda.streams import (
     HostCopy,
     SideStreams,

@@ -13,15 +13,14 @@ import torch.distributed as dist
 from torch import cuda
 
 from horovod._control import name_ranks
-from horovod._core.transport.base import Transport
+from horovod._core.transport.base import CPU, Transport
 from horovod._core.transport.cuda import driver, nccl, nccl_settings
 from horovod._core.transport.cuda.launch_order import LaunchTurn
 from horovod._core.transport.cuda.staged import Staged
-from horovod._core.transport.devices import DeviceBackend, DeviceContext, Launch
+from horovod._core.transport.devices import DeviceBackend, DeviceContext, KernelLaunch
 from horovod._errors import ArgumentError
 
 _log = logging.getLogger(__name__)
-_CPU = torch.device("cpu")
 _POLL_SECONDS = 1e-4
 _has_announced_staging = False
 
@@ -51,12 +50,12 @@ class CudaBackend(DeviceBackend):
     def __init__(self, context: DeviceContext) -> None:
         super().__init__(context)
         keep_waiting = context.rendezvous.keep_waiting if context.rendezvous else lambda: None
-        self._turn = LaunchTurn(context.cpu.rank, context.share, keep_waiting)
+        self._turn = LaunchTurn(context.cpu.rank, context.allgather_object, keep_waiting)
         self._transport_device: torch.device | None = None  # NCCL's device, or the CPU
         self._nccl: nccl.Nccl | None = None
-        self._launches: collections.deque[Launch] = collections.deque()  # those not yet seen to finish
+        self._launches: collections.deque[KernelLaunch] = collections.deque()  # those not yet seen to finish
         self._launch_count = 0
-        self._open: Launch | None = None
+        self._open: KernelLaunch | None = None
         self._last_finished: Any = None  # the event recorded after the latest operation
 
     @classmethod
@@ -81,12 +80,12 @@ class CudaBackend(DeviceBackend):
         return inner if device == self._transport_device else Staged(inner, self._transport_device)
 
     def _begin_operation(self, device: torch.device, what: str, orders_launches: bool) -> None:
-        if orders_launches and self._transport_device != _CPU:
+        if orders_launches and self._transport_device != CPU:
             self._turn.acquire()
         if self._transport_device is None:
             self._connect(device)
         self._launch_count += 1
-        self._open = Launch(self._launch_count, what, device, None)
+        self._open = KernelLaunch(self._launch_count, what, device, None)
         if not cuda.is_current_stream_capturing():
             self._open.reached = cuda.current_stream(device).record_event()
             if self._cpu.size > 1:  # A job of one rank may have no watchdog to remove finished launches.
@@ -109,7 +108,7 @@ class CudaBackend(DeviceBackend):
         if reason := reason_to_stage(list(gpus), ranks, choice):
             if self._cpu.rank == 0 and not _has_announced_staging:
                 _log.warning("CUDA tensors go through the CPU, which is slower than NCCL, because %s.", reason)
-            _has_announced_staging, self._transport_device = True, _CPU
+            _has_announced_staging, self._transport_device = True, CPU
             return
         if self._rendezvous and len(set(gpus)) < len(gpus):
             nccl_settings.allow_shared_gpus(self._rendezvous.store.address, ranks[self._cpu.rank])
@@ -126,7 +125,7 @@ class CudaBackend(DeviceBackend):
             else "The first collective on CUDA tensors cannot be captured in a CUDA graph. Run a warm-up step first."
         )
 
-    def oldest_unfinished(self) -> tuple[Launch, bool] | None:
+    def oldest_unfinished(self) -> tuple[KernelLaunch, bool] | None:
         while self._launches:
             launch = self._launches[0]
             with cuda.device(launch.device):

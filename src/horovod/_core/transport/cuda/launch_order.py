@@ -17,16 +17,18 @@ _lock = threading.Lock()
 
 
 class LaunchTurn:
-    """One process set's claim on its members' launch locks. `share` gathers a value from every member."""
+    """One process set's claim on its members' launch locks. `allgather_object` gathers a value from every member."""
 
-    def __init__(self, rank: int, share: Callable[[Any], list[Any]], keep_waiting: Callable[[], None]) -> None:
-        self._rank, self._share, self._keep_waiting = rank, share, keep_waiting
+    def __init__(
+        self, rank: int, allgather_object: Callable[[Any], list[Any]], keep_waiting: Callable[[], None]
+    ) -> None:
+        self._rank, self._allgather_object, self._keep_waiting = rank, allgather_object, keep_waiting
         self._is_held = False
 
     def acquire(self) -> None:
         """Take the lock on all members, which must call this together. It takes one exchange if no lock is held."""
         self._is_held = _lock.acquire(blocking=False)
-        holders = self._share(self._is_held)
+        holders = self._allgather_object(self._is_held)
         if all(holders):
             return
         # Locks that are waited for are taken in rank order, so two sets never wait for each other.
@@ -37,7 +39,7 @@ class LaunchTurn:
             while rank == self._rank and not self._is_held:
                 self._keep_waiting()
                 self._is_held = _lock.acquire(timeout=TICK_SECONDS)
-            self._share(None)
+            self._allgather_object(None)
 
     def release(self) -> None:
         if self._is_held:

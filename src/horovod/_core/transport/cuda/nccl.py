@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
-import secrets
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from horovod import _torch_private
-from horovod._control.rpc import listen
 from horovod._core.transport.arithmetic import ReduceOp, divide
 from horovod._core.transport.base import Work, as_bytes
 from horovod._core.transport.cuda import nccl_settings
@@ -25,31 +22,14 @@ from horovod._core.transport.torch_group import (
     TorchGroup,
     connect_interruptibly,
     leak,
+    private_store,
     split_divisor,
 )
 from horovod._errors import HorovodInternalError
 
-_STORE_TIMEOUT = datetime.timedelta(seconds=60)
 _ABORT_SECONDS = 10
 # PyTorch puts NCCL's name for an error into its message. No reset can cure these.
 _PERMANENT_ERRORS = ("ncclInvalidUsage", "ncclInvalidArgument", "ncclUnhandledCudaError")
-
-
-def private_store(rendezvous: Rendezvous | None) -> dist.Store:
-    """A TCPStore on the first rank's own address. NCCL's threads poll their store, so it cannot be a Python one."""
-    if rendezvous is None or rendezvous.size == 1:
-        return dist.HashStore()
-    if rendezvous.index:
-        host, port, prefix = rendezvous.get("store")
-        return dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=_STORE_TIMEOUT))
-    host, prefix = rendezvous.store.address, secrets.token_hex(16)
-    listener = listen(host)
-    port = listener.getsockname()[1]
-    # PyTorch 2.4's libuv server cannot take a socket.
-    serving: Any = {"is_master": True, "master_listen_fd": listener.detach(), "use_libuv": False}
-    store = dist.TCPStore(host, port, timeout=_STORE_TIMEOUT, wait_for_workers=False, **serving)
-    rendezvous.set("store", [host, port, prefix])
-    return dist.PrefixStore(prefix, store)
 
 
 def translate(error: dist.DistError) -> RuntimeError:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from horovod._control.rpc import interface_addresses, is_loopback
 from horovod._errors import ArgumentError
+from horovod._settings import variables_set
 
 _FIRST_WITH_SHARED_GPUS = (2, 30)
 
@@ -68,11 +69,5 @@ def error_handling(is_elastic: bool) -> Iterator[None]:
     wanted = {name: value for name, value in wanted.items() if name not in os.environ}
     if is_elastic:  # torchrun and many images set another mode, which would end the process or keep a partial sum.
         wanted["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-    before = {name: os.environ[name] for name in wanted if name in os.environ}
-    os.environ.update(wanted)
-    try:
+    with variables_set(wanted):
         yield
-    finally:
-        for name in wanted:
-            del os.environ[name]
-        os.environ.update(before)

@@ -58,7 +58,9 @@ class ElasticOptions(NamedTuple):
             fill_slots(hosts, options.num_proc)  # This raises if the ranks can never fit.
         timeout = options.elastic_timeout
         if timeout is None:
-            timeout = read_variable("HOROVOD_ELASTIC_TIMEOUT", TIME_LIMIT) or _TIMEOUT_SECONDS
+            timeout = read_variable("HOROVOD_ELASTIC_TIMEOUT", TIME_LIMIT)
+        if timeout is None:
+            timeout = _TIMEOUT_SECONDS
         limit = None if options.reset_limit is None else whole_count(options.reset_limit, "reset_limit", least=0)
         least, cooldown = options.min_num_proc or options.num_proc, _cooldown(options.cooldown_range)
         connector = SshConnector.from_options(options, python)

@@ -11,11 +11,11 @@ from horovod.runner._driver.elastic.host_pool import HostPool, Slot
 from horovod.runner._driver.elastic.options import ElasticOptions
 from horovod.runner._driver.job import Job
 from horovod.runner._driver.rank_assignment import ReadyHost, start_requests
-from horovod.runner._driver.shutdown import GRACE_SECONDS, SAVE_SECONDS, TERMINATE_SECONDS
+from horovod.runner._driver.shutdown import ERROR_REPORT_SECONDS, SAVE_SECONDS, TERMINATE_SECONDS
 from horovod.runner._driver.worker_registry import WorkerRegistry
 
 
-class Scaler:
+class WorkerScaler:
     def __init__(
         self,
         job: Job,
@@ -69,7 +69,7 @@ class Scaler:
         self._start(list(batch), is_first)
         return list(batch)
 
-    def drop(self, worker: int, how: str, grace: float = GRACE_SECONDS) -> None:
+    def drop(self, worker: int, how: str, grace: float = ERROR_REPORT_SECONDS) -> None:
         """Remove a worker from the job, and make sure that its process ends."""
         self._coordinator.worker_exited(worker, how)
         self.stop_after_grace(worker, grace)

@@ -11,7 +11,7 @@ from horovod._control.health import Dismissed, Event, Fault, Formed, LeftEarly, 
 from horovod.runner._agent import AgentMessage, AgentReady, Interrupt, PreflightResult
 from horovod.runner._driver.elastic.host_pool import HostPool
 from horovod.runner._driver.elastic.options import ElasticOptions
-from horovod.runner._driver.elastic.scaler import Scaler
+from horovod.runner._driver.elastic.scaler import WorkerScaler
 from horovod.runner._driver.job import Job, JobResult
 from horovod.runner._driver.shutdown import describe_fault
 from horovod.runner._driver.supervisor import Supervisor
@@ -29,7 +29,7 @@ class ElasticSupervisor(Supervisor):
         super().__init__(job, console, coordinator)
         self._options = options
         self._pool = HostPool(job, options, self._credentials, self._registry, self._loop, self._log, self._review)
-        self._scaler = Scaler(job, options, self._pool, self._registry, self._loop, coordinator)
+        self._scaler = WorkerScaler(job, options, self._pool, self._registry, self._loop, coordinator)
         self._has_formed = False
         self._is_finishing = False  # a member has reached the end of its program
         self._losses: dict[int, Fault] = {}  # The failures since the last generation formed, oldest first.
