@@ -46,6 +46,20 @@ def test_a_pair_sums_and_swaps_lengths_around_the_size_of_its_slots():
         assert torch.equal(received, torch.cat([row[me] for row in parts]))
 
 
+@on_ranks(SHM2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("op", ["Sum", "Average", "Max"])
+def test_a_pair_reduces_megabytes_to_the_bits_of_one_process(op, dtype):
+    generator = torch.Generator().manual_seed(0)
+    for nbytes, more in [(2**21, 1), (2**22, -1), (2**22, 0), (2**22, 1), (5 * 2**20, 33)]:
+        parts = torch.randn(2, nbytes // dtype.itemsize + more, generator=generator).to(dtype)
+        expected = parts.amax(0) if op == "Max" else parts.double().sum(0).div(1 if op == "Sum" else 2).to(dtype)
+        own = parts[hvd.rank()].clone()
+        assert torch.equal(hvd.allreduce(own, op=getattr(hvd, op)), expected)
+        assert torch.equal(own, parts[hvd.rank()])
+        assert torch.equal(hvd.allreduce_(own, op=getattr(hvd, op)), expected)
+
+
 @on_ranks(GLOO2)
 def test_two_ranks_that_both_fill_their_sockets_go_on():
     rounds = communicator().control

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import mmap
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_char, memmove
 
 import torch
@@ -24,6 +24,8 @@ _LENGTH = struct.Struct("I")
 _CACHE_LINE = 64
 _PAIR_SLOT_BYTES = 2**19
 _CACHE_VIEWS_UP_TO = 2**21
+_SWAP_SUMS_FROM = 2**22
+_CHEAP_SUMS = ((ReduceOp.Sum, 1, torch.float32), (ReduceOp.Sum, 1, torch.float64))  # the op, the divisor and the dtype
 _CROSS_MEMORY_FROM = 2**19  # With fewer bytes for each rank, the system calls cost more than the copy that they save.
 _CROSS_MEMORY_CHUNK = 2**20
 _Slot = c_char * _PAIR_SLOT_BYTES
@@ -45,20 +47,15 @@ def _round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-def _views(address: int, length: int, dtype: torch.dtype, count: int = 1, stride: int = 0) -> list[torch.Tensor]:
-    """Return tensors over `count` runs of `length` bytes, `stride` bytes apart. They do not own that memory.
-
-    Such a tensor is quicker to make than a slice.
-    """
+@functools.lru_cache(maxsize=256)
+def _cached_views(address: int, length: int, dtype: torch.dtype, count: int = 1, stride: int = 0) -> list[torch.Tensor]:
+    """Return tensors over `count` runs of `length` bytes, `stride` bytes apart. They do not own that memory."""
     elements = length // dtype.itemsize
     with torch.inference_mode(False):
         return [
             torch.frombuffer(_Slot.from_address(address + at * stride), dtype=dtype, count=elements)
             for at in range(count)
         ]
-
-
-_cached_views = functools.lru_cache(maxsize=256)(_views)
 
 
 def segment_bytes(size: int) -> int:
@@ -120,7 +117,12 @@ class SharedMemory(ControlChannel, Transport):
 
     def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
         if source.nbytes > _sum_everywhere_bytes(self.size):
-            (self._allreduce_by_halves if self.size == 2 else self._allreduce_by_slices)(source, target, op, divisor)
+            if self.size != 2:
+                self._allreduce_by_slices(source, target, op, divisor)
+            elif source.nbytes >= _SWAP_SUMS_FROM and (op, divisor, source.dtype) in _CHEAP_SUMS:
+                self._sum_by_swapping(source, target)
+            else:
+                self._allreduce_by_halves(source, target, op, divisor)
             return
         side, length = self._fence.side, source.nbytes
         if length:
@@ -142,22 +144,46 @@ class SharedMemory(ControlChannel, Transport):
         cross, me, dtype, total = self._fence.cross, self.rank, source.dtype, source.nbytes
         lent, borrowed = self._addresses[me][-1], self._addresses[1 - me][-1]
         reading, writing = source.data_ptr(), target.data_ptr()
-        # The addresses of the caller's tensors recur, so their views are cached too. A large tensor's are not, because
-        # many cached views would scatter small blocks over the heap and raise its peak.
-        views = _cached_views if total <= _CACHE_VIEWS_UP_TO else _views
-        for first in range(0, total, 2 * self._slot):
-            chunk = min(2 * self._slot, total - first)
-            lower = min(chunk, _round_up(chunk, 2 * _CACHE_LINE) // 2)  # the larger half, which still fits in a slot
-            here, away, length = (first + lower, first, chunk - lower) if me else (first, first + lower, lower)
-            memmove(lent, reading + away, chunk - length)
+        chunks = -(-total // (2 * self._slot))
+        half = _round_up(-(-total // (2 * chunks)), _CACHE_LINE)
+        owns = self._own_halves(source, half)
+        results = owns if writing == reading else self._own_halves(target, half)
+        for chunk in range(chunks):
+            here, away = (2 * chunk + me) * half, (2 * chunk + 1 - me) * half
+            length, lent_length = min(half, total - here), max(0, min(half, total - away))
+            memmove(lent, reading + away, lent_length)
             cross()
-            if length:
-                own, other = views(reading + here, length, dtype)[0], _cached_views(borrowed, length, dtype)[0]
-                result = own if writing == reading else views(writing + here, length, dtype)[0]
-                combine((other, own) if me else (own, other), result, op, divisor)
+            if length > 0:
+                own, other = owns[chunk], _cached_views(borrowed, length, dtype)[0]
+                combine((other, own) if me else (own, other), results[chunk], op, divisor)
                 memmove(borrowed, writing + here, length)
             cross()
-            memmove(writing + away, lent, chunk - length)
+            memmove(writing + away, lent, lent_length)
+
+    def _own_halves(self, flat: torch.Tensor, half: int) -> Sequence[torch.Tensor]:
+        """Return this rank's half of each chunk.
+
+        The addresses of the caller's tensors recur, so their views are cached too. A large tensor's are not, because
+        many cached views would scatter small blocks over the heap and raise its peak. They are all made in one call,
+        which is several times as fast as making each one after a copy has emptied the cache.
+        """
+        address, total = flat.data_ptr(), flat.nbytes
+        if total > _CACHE_VIEWS_UP_TO:
+            return self._pieces(flat, half)[self.rank :: 2]
+        starts = range(self.rank * half, total, 2 * half)
+        return [_cached_views(address + start, min(half, total - start), flat.dtype)[0] for start in starts]
+
+    def _sum_by_swapping(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        """Add between two ranks, which swap whole chunks and both add them.
+
+        That is twice the additions of _allreduce_by_halves() and half the copies, so it pays only for a cheap addition.
+        """
+        owns = self._pieces(source, self._slot)
+        results = owns if target.data_ptr() == source.data_ptr() else self._pieces(target, self._slot)
+        for done, slot in self._swap_chunks(source.data_ptr(), source.nbytes, source.nbytes):
+            own, result = owns[done // self._slot], results[done // self._slot]
+            (other,) = _cached_views(slot, own.nbytes, own.dtype)
+            combine((other, own) if self.rank else (own, other), result, ReduceOp.Sum)
 
     def _allreduce_by_slices(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float) -> None:
         """Reduce between more ranks. Each rank reduces its slice of a chunk into the slot for results.
@@ -219,7 +245,8 @@ class SharedMemory(ControlChannel, Transport):
         writing = [target.data_ptr() + start for start in offsets(incoming)]
         memmove(writing[me], reading[me], outgoing[me])
         if self.size == 2 and min(outgoing[1 - me], incoming[1 - me]) > self._slot:
-            self._swap(reading[1 - me], outgoing[1 - me], writing[1 - me], incoming[1 - me])
+            for done, slot in self._swap_chunks(reading[1 - me], outgoing[1 - me], incoming[1 - me]):
+                memmove(writing[1 - me] + done, slot, max(0, min(self._slot, incoming[1 - me] - done)))
             return
         for done in range(0, max(map(max, counts)) * item, lane):
             slots = self._addresses[self._send_lanes(reading, outgoing, done)]
@@ -227,14 +254,17 @@ class SharedMemory(ControlChannel, Transport):
                 if done < incoming[peer]:
                     memmove(writing[peer] + done, slots[peer] + me * lane, min(lane, incoming[peer] - done))
 
-    def _swap(self, reading: int, outgoing: int, writing: int, incoming: int) -> None:
-        """Trade bytes between two ranks. As in _allreduce_by_halves(), a rank writes where it has just read."""
+    def _swap_chunks(self, reading: int, outgoing: int, incoming: int) -> Iterator[tuple[int, int]]:
+        """Trade bytes between two ranks, and yield the offset and the address of each chunk that the peer sends.
+
+        As in _allreduce_by_halves(), a rank writes where it has just read.
+        """
         cross, slot = self._fence.cross, self._slot
         own, other = self._addresses[self.rank][-1], self._addresses[1 - self.rank][-1]
         for done in range(0, max(outgoing, incoming), slot):
             memmove(own, reading + done, max(0, min(slot, outgoing - done)))
             cross()
-            memmove(writing + done, other, max(0, min(slot, incoming - done)))
+            yield done, other
             own, other = other, own
         cross()  # The next collective may write to the slot that the peer is still reading.
 
@@ -289,5 +319,5 @@ class SharedMemory(ControlChannel, Transport):
     @staticmethod
     def _pieces(flat: torch.Tensor, length: int) -> Sequence[torch.Tensor]:
         if flat.nbytes > length:
-            return flat.split(length // flat.itemsize)
+            return flat.data.split(length // flat.itemsize)  # As with memmove, autograd does not see these writes.
         return (flat,) if flat.nbytes else ()
