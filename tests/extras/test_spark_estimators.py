@@ -211,6 +211,7 @@ def linear_estimators():
     yield for_keras.KerasEstimator(model=model, optimizer=keras.optimizers.SGD(0.05, momentum=0.8), loss=["mse", "mse"])
 
 
+@pytest.mark.slow
 @inside
 def test_weights_several_columns_a_validation_column_and_resuming(spark):
     df = weighted_rows(spark)
