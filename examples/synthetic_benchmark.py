@@ -107,12 +107,17 @@ def main() -> None:
         if device == "cuda":
             torch.cuda.synchronize()
 
+    if hvd.rank() == 0:
+        print(f"warming up with {args.num_warmup_batches} batches, which can take minutes on the CPU", flush=True)
     train(args.num_warmup_batches)
     rates = []
-    for _ in range(args.num_iters):
+    for iteration in range(1, args.num_iters + 1):
         start = time.perf_counter()
         train(args.num_batches_per_iter)
-        rates.append(args.batch_size * args.num_batches_per_iter / (time.perf_counter() - start))
+        seconds = time.perf_counter() - start
+        rates.append(args.batch_size * args.num_batches_per_iter / seconds)
+        if hvd.rank() == 0:
+            print(f"iteration {iteration} of {args.num_iters} took {seconds:.1f} s", flush=True)
     totals = hvd.allreduce(torch.tensor(rates), name="rates", op=hvd.Sum).tolist()
     if hvd.rank() == 0:
         print(f"{args.model}, {hvd.size()} ranks on {device}, loss {losses[0]:.3f} -> {losses[-1]:.3f}")

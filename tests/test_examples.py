@@ -66,6 +66,7 @@ def test_synthetic_benchmark_trains_and_prints_a_rate(flags):
     (rate,) = re.findall(r"([\d.]+) images per second", output)
     assert float(last) < float(first)
     assert float(rate) > 0
+    assert re.findall(r"iteration (\d) of 2 took", output) == ["1", "2"]
 
 
 @pytest.mark.parametrize("transport", ON_GPU)
