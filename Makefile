@@ -9,6 +9,8 @@ ARGS ?=
 # It runs Roundel from src/, so nothing is installed and no network is needed:
 #   make test-gpu GPU_PYTHON=python3
 GPU_PYTHON ?=
+# For test-simgpu: one run for each number. With 3 each rank has its own GPU, and with 1 all ranks share it.
+SIMULATED_GPUS ?= 3 1
 
 BIN := $(abspath $(VENV))/bin
 # Named after the requirement, so that asking for another PyTorch installs it.
@@ -20,7 +22,7 @@ endif
 # Or every rank would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-extras install-extras lint bench
+.PHONY: demo test test-simgpu test-gpu test-extras install-extras lint bench
 
 demo: $(STAMP)
 	"$(BIN)/horovodrun" -np 2 python examples/digits.py
@@ -28,13 +30,19 @@ demo: $(STAMP)
 test: $(STAMP)
 	"$(BIN)/python" -m pytest $(ARGS)
 
+test-simgpu: $(STAMP)
+	for count in $(SIMULATED_GPUS); do \
+	    "$(BIN)/python" tests/simgpu/run.py --gpus $$count python -m pytest -m gpu $(ARGS) || exit; \
+	done
+
 # The driver is checked first, so that a machine without a GPU fails before anything is installed.
 test-gpu: RUN = PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" "$(or $(GPU_PYTHON),$(BIN)/python)"
 test-gpu:
 	@nvidia-smi -L 2>/dev/null | grep GPU || { echo "test-gpu needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
 	$(if $(GPU_PYTHON),,$(MAKE) "$(STAMP)")
 	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"PyTorch {torch.__version__} cannot use the GPU.")'
-	$(RUN) -m pytest -m gpu -rfEs tests/pytorch tests/test_examples.py $(ARGS)
+	$(RUN) -m pytest -m gpu $(ARGS)
+	$(RUN) -m horovod.runner -np 2 "$(or $(GPU_PYTHON),$(BIN)/python)" benchmarks/gpu_launch.py
 	$(RUN) benchmarks/gpu_overhead.py
 	$(RUN) -m horovod.runner -np 2 "$(or $(GPU_PYTHON),$(BIN)/python)" benchmarks/gpu_overhead.py --backend nccl
 	$(RUN) -m horovod.runner -np 2 "$(or $(GPU_PYTHON),$(BIN)/python)" benchmarks/gpu_overhead.py --backend gloo

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import simgpu
 import warm_python
 from ranks import HOROVODRUN, load
 
@@ -20,6 +21,8 @@ EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 TWO_HOSTS = "127.0.0.1:1,127.0.0.2:1"
 mnist = load(EXAMPLES / "mnist.py")
 SMALL_RESNET = ["--model", "resnet18", "--width", 4, "--image-size", 32, "--batch-size", 8]
+SMALL_RESNET50 = ["--width", 2, "--image-size", 32, "--batch-size", 8]
+FEW_BATCHES = ["--num-warmup-batches", 1, "--num-batches-per-iter", 2]
 # Under "auto", ranks that share a GPU are staged through the CPU.
 ON_GPU = [pytest.param(transport, marks=pytest.mark.gpu) for transport in ("nccl", "auto")]
 
@@ -72,7 +75,9 @@ def test_synthetic_benchmark_trains_and_prints_a_rate(flags):
 @pytest.mark.parametrize("transport", ON_GPU)
 @pytest.mark.parametrize("flags", [[], ["--fp16-allreduce"]], ids=["float32", "float16"])
 def test_synthetic_benchmark_trains_on_the_gpu(transport, flags):
-    output = run_example("synthetic_benchmark.py", "--amp", "--num-iters", 2, *flags, ROUNDEL_TRANSPORT=transport)
+    sizes = [*SMALL_RESNET50, *FEW_BATCHES] if simgpu.is_active() else []
+    arguments = ["--amp", "--num-iters", 2, *sizes, *flags]
+    output = run_example("synthetic_benchmark.py", *arguments, ROUNDEL_TRANSPORT=transport)
     ((first, last),) = re.findall(r"resnet50, 2 ranks on cuda, loss ([\d.]+) -> ([\d.]+)", output)
     assert float(last) < float(first)
     assert ("through the CPU" in output) == (transport == "auto" and torch.cuda.device_count() == 1)

@@ -32,3 +32,17 @@ def test_a_function_waits_for_an_import_that_succeeds(tmp_path, monkeypatch):
     after_import("awaited", lambda: calls.append("at once"))
     assert calls == [7, "at once"]
     del sys.modules["awaited"]
+
+
+def test_a_function_waits_for_a_module_that_is_half_imported(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "slow.py").write_text(
+        "from horovod._import_hooks import after_import\n"
+        "seen = []\n"
+        "after_import('slow', lambda: seen.append(value))\n"
+        "value = 7"
+    )
+    after_import("slow", lambda: None)
+    assert importlib.import_module("slow").seen == [7]
+    del sys.modules["slow"]

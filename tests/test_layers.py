@@ -17,7 +17,9 @@ MODULES = {name_of(path): path for path in ROOT.rglob("*.py")}
 PRIVATE_PACKAGES = [
     name
     for name, path in MODULES.items()
-    if path.name == "__init__.py" and "._" in name and name not in ("horovod._keras", "horovod._keras.backends")
+    if path.name == "__init__.py"
+    and "._" in name
+    and name not in ("horovod._keras", "horovod._keras.backends", "horovod._patches")
 ]
 
 
@@ -47,3 +49,17 @@ def test_a_private_package_is_used_through_its_init():
 def test_modules_form_no_cycle():
     graph = {user: {target for _, target in imports_of(user)} for user in MODULES}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_only_one_file_writes_the_state_of_a_gradient():
+    fields = {"status", "work", "reduced", "versions", "local_scale", "reduced_at"}
+    folders = ROOT / "torch" / "_gradients", ROOT / "torch" / "_optimizer"
+    writers = {
+        path.name
+        for folder in folders
+        for path in folder.glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and node.attr in fields
+        if ast.unparse(node.value) in ("state", "record", "state.record")
+    }
+    assert writers == {"state.py"}

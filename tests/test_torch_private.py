@@ -1,6 +1,7 @@
 """What Roundel assumes about each private PyTorch name."""
 
 import datetime
+import pickle
 import re
 import sys
 import weakref
@@ -56,8 +57,6 @@ def test_the_flat_collectives_of_a_back_end():
 def test_the_cuda_build_has_the_names_for_streams_and_nccl():
     assert private.abort_of(dist.ProcessGroupNCCL) and private.flat_reducescatter(dist.ProcessGroupNCCL)
     assert private.flat_allgather(dist.ProcessGroupNCCL) and callable(torch._C._cuda_getCurrentRawStream)
-    if torch.cuda.is_available():
-        assert private.current_stream_handle(0) == torch.cuda.current_stream(0).cuda_stream
 
 
 def test_a_view_counts_as_a_use():
@@ -97,17 +96,6 @@ def test_the_function_in_which_backward_waits():
     weight.register_hook(lambda _: callers.append(sys._getframe(1).f_code.co_name))
     weight.sum().backward()
     assert callers == [private.BACKWARD_FUNCTION]
-
-
-def test_an_optimizer_keeps_its_hooks_under_known_names():
-    optimizer, hook = torch.optim.SGD([torch.ones(1, requires_grad=True)]), lambda *_: None
-    kinds = [
-        f"register_{call}_{when}_hook" for call in ("step", "state_dict", "load_state_dict") for when in ("pre", "post")
-    ]
-    for kind in kinds:
-        getattr(optimizer, kind)(hook)
-    tables = [value for name, value in vars(optimizer).items() if name.endswith(private.HOOKS_SUFFIX)]
-    assert sum(map(len, tables)) == len(kinds)
 
 
 def test_compiled_autograd_is_recognized():
@@ -175,20 +163,6 @@ def test_a_pass_that_raises_drops_its_callbacks():
     assert held.traceback and queued[0]() is None
 
 
-def test_the_scaler_probes_before_it_looks_for_overflow():
-    weight = torch.ones(1, requires_grad=True)
-
-    def overflow(_):
-        weight.grad.fill_(torch.inf)
-        return False
-
-    optimizer = type("Probed", (torch.optim.SGD,), {private.SCALER_PROBE: property(overflow)})([weight], 1.0)
-    scaler = torch.amp.GradScaler("cpu")
-    scaler.scale(weight.sum()).backward()
-    scaler.step(optimizer)
-    assert weight.item() == 1 and weight.grad.isinf()
-
-
 def test_an_optimizer_marks_its_hooked_step():
     assert getattr(type(torch.optim.SGD([torch.ones(1)], 1.0)).step, private.STEP_IS_HOOKED)
 
@@ -206,6 +180,7 @@ def test_uncoalesced_values_are_the_tensors_own():
 
 def test_map_leaves_keeps_the_containers():
     assert private.map_leaves(str, (1, {"a": [2]})) == ("1", {"a": ["2"]})
+    assert private.map_leaves(max, {"a": [1, 4]}, {"a": [2, 3]}) == {"a": [2, 4]}
 
 
 def test_check_and_multiply():
@@ -298,7 +273,7 @@ class Recording(private.BackendAliases):
         return Done()
 
     def send(self, *_):
-        calls.append(private.is_in_blocking_send_or_recv(depth=2))
+        calls.append(private.is_in_blocking_send_or_recv())
         return Done()
 
     recv = recv_anysource = send
@@ -381,3 +356,146 @@ def test_a_work_lives_for_as_long_as_cpp_holds_it(group):
     assert len(works) == 1
     torch.ops._c10d_functional.wait_tensor(result)
     assert not works
+
+
+@needs_the_back_end
+def test_a_creator_learns_the_names_of_all_back_ends(monkeypatch):
+    def create(*arguments):
+        requests.append(private.group_request())
+        return RecordingGroup(*arguments)
+
+    requests = []
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    dist.Backend.register_backend("asking", create, devices=["cuda"])
+    dist.init_process_group("cpu:gloo,cuda:asking", store=dist.HashStore(), rank=0, world_size=1)
+    dist.destroy_process_group()
+    ((names, plain_group, split_from),) = requests
+    assert names == {"cpu": "gloo", "cuda": "asking"} and split_from is None
+    assert list(private.backends_of(plain_group)) == ["cpu"]
+
+
+@needs_the_back_end
+def test_a_plain_group_is_put_together_from_back_ends(group):
+    plain = dist.ProcessGroup(dist.HashStore(), 0, 1)
+    backend = private.gloo_group(dist.HashStore(), 0, 1, "127.0.0.1", datetime.timedelta(seconds=5))
+    private.add_backend(plain, "cpu", backend)
+    private.copy_names(group, plain)
+    assert private.backends_of(plain) == {"cpu": backend} and plain.name() == "gloo"
+    assert (plain.group_name, plain.group_desc) == (group.group_name, group.group_desc)
+    assert private.process_groups() == [group]
+    assert all(hasattr(plain, name) for name in (private.FLAT_ALLGATHER, private.FLAT_REDUCESCATTER))
+
+
+@needs_the_back_end
+def test_coalescing_reaches_a_group(group):
+    private.start_coalescing(group, torch.device("cpu"))
+    assert private.end_coalescing(group, torch.device("cpu")).wait()
+    assert calls == ["start_coalescing", "end_coalescing"]
+
+
+@needs_the_back_end
+def test_the_color_of_a_split_depends_on_its_ranks():
+    assert private.split_color_of((0, 1)) == private.split_color_of([0, 1]) != private.split_color_of([0, 2])
+
+
+def test_the_function_that_unpickles_a_storage():
+    loader, _ = torch.ones(1).untyped_storage().__reduce__()
+    assert (loader.__module__, loader.__name__) == private.STORAGE_LOADER
+    assert loader.__name__.encode() in pickle.dumps(torch.ones(1))
+
+
+@pytest.mark.gpu
+def test_the_private_names_for_a_gpu():
+    torch.ones(1, device="cuda:0")
+    assert private.has_cuda_context(0) and not private.is_stream_capturing()
+    (event := private.CudaEvent()).record(torch.cuda.current_stream())
+    torch.cuda.synchronize()
+    assert event.query()
+    assert private.current_stream_data(0)[0] == torch.cuda.current_stream(0).stream_id
+    assert private.current_stream_handle(0) == torch.cuda.current_stream(0).cuda_stream
+    private.set_timeout_in(options := dist.ProcessGroupNCCL.Options(), datetime.timedelta(seconds=7))
+    assert dist.ProcessGroupNCCL(dist.HashStore(), 0, 1, options).options._timeout.total_seconds() == 7
+
+
+@pytest.mark.skipif(not IS_SUPPORTED, reason="only the back end needs it")
+def test_never_trace_keeps_the_compiler_out_of_a_method_and_its_callees():
+    def callee(tensor):
+        return tensor + torch.compiler.is_compiling()
+
+    class Traced:
+        def method(self, tensor):
+            return callee(tensor)
+
+    class Untraced:
+        def method(self, tensor):
+            return callee(tensor)
+
+    @torch.compiler.disable(recursive=False)  # It stands for C++ code, whose frames the compiler does not see.
+    def call(method, tensor):
+        return method(tensor)
+
+    private.never_trace(Untraced)
+    run = torch.compile(lambda method, tensor: call(method, tensor), backend="eager")
+    assert [run(kind().method, torch.zeros(())).item() for kind in (Traced, Untraced)] == [1, 0]
+
+
+def test_gradient_hooks_can_be_listed_and_replaced():
+    weight, seen = torch.ones(1, requires_grad=True), []
+    weight.register_hook(lambda _: None)
+    weight.register_post_accumulate_grad_hook(lambda _: None)
+    for hooks, is_after in private.gradient_hooks_of(weight):
+        (key,) = hooks
+        hooks[key] = lambda tensor, is_after=is_after: seen.append((is_after, tensor is weight))
+    weight.sum().backward()
+    assert seen == [(False, False), (True, True)]
+
+
+def test_each_clipping_function_shows_its_gradients(monkeypatch):
+    module = torch.nn.utils.clip_grad
+    monkeypatch.setattr(module, "_group_tensors_by_device_and_dtype", module._group_tensors_by_device_and_dtype)
+    weight, seen = torch.ones(1, requires_grad=True), []
+    private.before_clipping(lambda gradients: seen.append(gradients[0].item()))
+    for clip in torch.nn.utils.clip_grad_norm_, torch.nn.utils.clip_grad_value_:
+        weight.grad = torch.tensor([4.0])
+        seen.clear()
+        clip([weight], 1.0)
+        assert seen[-1] == 4 and weight.grad < 2
+
+
+def test_leaves_and_aliases():
+    tensor = torch.ones(2)
+    assert private.leaves_of(([1, {"key": 2}], None)) == [1, 2, None]
+    assert private.is_alias_of(tensor, tensor.data[1:]) and not private.is_alias_of(tensor, tensor.clone())
+
+
+def test_a_checkpoint_call_is_seen_before_it_runs(monkeypatch, tmp_path):
+    from torch.distributed.checkpoint import async_save, logger, save
+
+    def refuse(name, options):
+        raise LookupError(name, options["checkpoint_id"])
+
+    monkeypatch.setattr(logger, "_get_msg_dict", logger._get_msg_dict)  # This puts it back afterwards.
+    private.before_checkpoint_calls(refuse)
+    for function in (save, async_save):
+        with pytest.raises(LookupError) as refusal:
+            function({"weight": torch.ones(1)}, checkpoint_id=tmp_path)
+        assert refusal.value.args == (function.__name__, tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.filterwarnings("ignore:The epoch parameter")
+def test_a_scheduler_that_was_given_an_epoch_is_recognized():
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 1.0)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    optimizer.step()
+    scheduler.step()
+    assert private.is_stepped_once_per_epoch(scheduler)
+    scheduler.step(5)
+    assert not private.is_stepped_once_per_epoch(scheduler)
+
+
+def test_buffers_outside_the_state_dict_are_found_at_any_depth():
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(1))
+    model.register_buffer("empty", None, persistent=False)
+    model[0].register_buffer("cache", torch.ones(1), persistent=False)
+    assert private.buffers_outside_state_dict(model) == {"empty": None, "0.cache": model[0].cache}

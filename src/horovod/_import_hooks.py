@@ -12,8 +12,8 @@ _waiting: dict[str, list[Callable[[], object]]] = {}
 
 
 def after_import(name: str, callback: Callable[[], object]) -> None:
-    """Call `callback` as soon as this top-level module has been imported, which may be now or never."""
-    if sys.modules.get(name) is not None:
+    """Call `callback` as soon as this module has been imported, which may be now or never."""
+    if sys.modules.get(name) is not None and name not in _waiting:  # One that is still awaited is only half imported.
         callback()
         return
     _waiting.setdefault(name, []).append(callback)

@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from horovod import _variables
 from horovod._errors import ArgumentError
 from horovod._settings import LOG_LEVEL, SWITCH, Parser, read_variable
 
@@ -26,7 +27,7 @@ class _Handler(logging.Handler):
     def __init__(self, write_line: Callable[[str], None], environment: Mapping[str, str]) -> None:
         super().__init__()
         self._write_line = write_line
-        hides_time = _read("HOROVOD_LOG_HIDE_TIME", SWITCH, environment)
+        hides_time = _read(_variables.LOG_HIDE_TIME, SWITCH, environment)
         if hides_time is None:
             hides_time = log_level(environment) > logging.DEBUG
         self.setFormatter(logging.Formatter("%(message)s" if hides_time else "[%(asctime)s] %(message)s"))
@@ -40,7 +41,7 @@ class _Handler(logging.Handler):
 
 def log_level(environment: Mapping[str, str]) -> int:
     """Return HOROVOD_LOG_LEVEL as a level of `logging`. The default is WARNING."""
-    name = _read("HOROVOD_LOG_LEVEL", LOG_LEVEL, environment) or "WARNING"
+    name = _read(_variables.LOG_LEVEL, LOG_LEVEL, environment) or "WARNING"
     return TRACE if name == "TRACE" else int(getattr(logging, name))
 
 
@@ -49,7 +50,7 @@ def configure() -> None:
     global _configured_level
     logger = logging.getLogger("horovod")
     has_user_handler = _has_user_handler(logger)
-    for handler in [each for each in logger.handlers if isinstance(each, _Handler)]:
+    for handler in [handler for handler in logger.handlers if isinstance(handler, _Handler)]:
         logger.removeHandler(handler)
     if not has_user_handler:
         logger.addHandler(_Handler(_stderr_writer("Roundel: "), os.environ))

@@ -1,10 +1,28 @@
 """What a worker of horovodrun does before its script starts. `roundel.pth`, in site-packages, imports this module.
 
-A Hugging Face script does not import horovod, so nothing else could make it shard. See [Note: Accelerate].
+A Hugging Face or Lightning script does not import horovod, so nothing else could make it shard. See [Note: Accelerate]
+and [Note: Lightning's own strategies].
 """
 
+import functools
 import importlib
 
 from horovod._import_hooks import after_import
+from horovod._variables import ACCELERATE, LIGHTNING
 
-after_import("accelerate", lambda: importlib.import_module("horovod.torch"))
+_LIBRARIES = {
+    ACCELERATE: ["accelerate"],
+    LIGHTNING: ["lightning.fabric", "lightning.pytorch", "lightning_fabric", "pytorch_lightning"],
+}
+
+
+def _import_unless_off(switch: str) -> None:
+    from horovod._settings import SWITCH, read_variable  # Most workers never get here, and start faster without it.
+
+    if read_variable(switch, SWITCH) is not False:
+        importlib.import_module("horovod.torch")
+
+
+for _switch, _names in _LIBRARIES.items():
+    for _name in _names:
+        after_import(_name, functools.partial(_import_unless_off, _switch))

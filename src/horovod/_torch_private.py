@@ -8,7 +8,7 @@ import operator
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,25 +21,32 @@ is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 use_count_of: Callable[[torch.Tensor], int] = operator.methodcaller("_use_count")
 uncoalesced_values: Callable[[torch.Tensor], torch.Tensor] = operator.methodcaller("_values")
-map_leaves: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
+map_leaves: Callable[..., Any] = _pytree.tree_map  # (function, *trees), where all trees have one structure
+leaves_of: Callable[[Any], list[Any]] = _pytree.tree_leaves
+is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 # GradScaler's kernel: (tensors, flag, factor). It sets the flag if a value was not finite, and multiplies in place.
 check_and_multiply: Callable[..., None] = torch._amp_foreach_non_finite_check_and_unscale_
 # True in backward(). False in torch.autograd.grad() and in backward(inputs=...).
 is_accumulating_everywhere: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 # A context in which a tensor subclass, such as a lazy parameter, behaves as a plain tensor.
 without_subclass_overrides: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+# What torch.cuda.Event and torch.cuda.is_current_stream_capturing() wrap. They save a tenth of a launch's host time.
+CudaEvent: Any = getattr(torch._C, "_CudaEventBase", None)
+is_stream_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
+# Identifies a GPU's current stream in a small part of the time that torch.cuda.current_stream() takes.
+current_stream_handle: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+# The numbers from which torch.cuda.current_stream() builds its result.
+current_stream_data: Any = getattr(torch._C, "_cuda_getCurrentStream", None)
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
 # The method with which a BatchNorm's forward() checks its input.
 BATCH_NORM_CHECK = "_check_input_dim"
-# GradScaler.step reads this attribute of an optimizer before it looks at a gradient.
-SCALER_PROBE = "_step_supports_amp_scaling"
 # An optimizer class whose `step` lacks this mark gets its step hooks attached a second time.
 STEP_IS_HOOKED = "hooked"
 # The innermost Python function of a thread that waits in backward() while autograd's own threads work.
 BACKWARD_FUNCTION = "_engine_run_backward"
-# An optimizer keeps its hooks in attributes whose names end like this.
-HOOKS_SUFFIX = "_hooks"
+# The module and the name of the function that a pickle calls to load a tensor's memory, which torch.save() has written.
+STORAGE_LOADER = "torch.storage", "_load_from_bytes"
 
 
 def norms_of(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Sequence[torch.Tensor]:
@@ -56,9 +63,9 @@ def matcher_of(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-def current_stream_handle(device_index: int) -> int:
-    """Identifies the current CUDA stream in a small part of the time that torch.cuda.current_stream() takes."""
-    return torch._C._cuda_getCurrentRawStream(device_index)
+def has_cuda_context(device_index: int) -> bool:
+    """Whether this process has used that GPU."""
+    return torch._C._cuda_hasPrimaryContext(device_index)  # type: ignore[attr-defined]
 
 
 def flat_allgather(group: Any) -> tuple[Callable[..., Any], Any]:
@@ -71,6 +78,11 @@ def flat_reducescatter(group: Any) -> Callable[..., Any]:
     return group._reduce_scatter_base
 
 
+def set_timeout_in(options: Any, timeout: datetime.timedelta) -> None:
+    """Set the timeout in the options of a back end's constructor."""
+    options._timeout = timeout
+
+
 def abort_of(group: Any) -> Callable[[], None]:
     """ProcessGroupNCCL's abort(), which was called _shutdown() before PyTorch 2.6."""
     return getattr(group, "abort", None) or group._shutdown
@@ -78,6 +90,20 @@ def abort_of(group: Any) -> Callable[[], None]:
 
 def is_in_compiled_autograd() -> bool:
     return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False)
+
+
+def never_trace(*classes: type) -> None:
+    """Keep torch.compile out of these classes' methods, and out of all that they call, at no cost for each call.
+
+    It would otherwise trace a method that C++ calls while a compiled function is running, as DDP's does.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):  # Before PyTorch 2.7 there is no back end that needs it.
+        return
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for method in (member for kind in classes for member in vars(kind).values()):
+        if hasattr(method, "__code__"):
+            frames.set_code_exec_strategy(method.__code__, strategy)
 
 
 def checkpoint_state_initializer() -> Callable[[torch.optim.Optimizer], None] | None:
@@ -88,6 +114,21 @@ def checkpoint_state_initializer() -> Callable[[torch.optim.Optimizer], None] | 
     return None
 
 
+def before_checkpoint_calls(callback: Callable[[str, dict[str, Any]], None]) -> None:
+    """Give `callback` the name and the keywords of each call of torch.distributed.checkpoint, before that call runs.
+
+    Every such call asks one function for its log entry, so this also covers a `save` that was imported earlier.
+    """
+    logger: Any = sys.modules["torch.distributed.checkpoint.logger"]
+    original = logger._get_msg_dict
+
+    def log_entry(name: str, /, *args: Any, **kwargs: Any) -> Any:
+        callback(name, kwargs)
+        return original(name, *args, **kwargs)
+
+    logger._get_msg_dict = log_entry
+
+
 def run_post_hook_first(optimizer: torch.optim.Optimizer, handle: Any) -> None:
     """Move a hook from register_step_post_hook() ahead of the optimizer's others."""
     optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
@@ -96,6 +137,40 @@ def run_post_hook_first(optimizer: torch.optim.Optimizer, handle: Any) -> None:
 def forget_hooks(tensor: torch.Tensor) -> None:
     """After swap_tensors(), a tensor still lists its old hooks. They never run, and neither do any added to them."""
     tensor._post_accumulate_grad_hooks = tensor._backward_hooks = None  # type: ignore[assignment]
+
+
+def is_stepped_once_per_epoch(scheduler: Any) -> bool:
+    """Whether a scheduler has reached its `last_epoch` by that many calls of step() with no argument."""
+    return bool(getattr(scheduler, "_step_count", None) == scheduler.last_epoch + 1)
+
+
+def buffers_outside_state_dict(model: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The buffers that were registered with persistent=False, by their full names."""
+    return {
+        f"{prefix}.{name}".removeprefix("."): module._buffers[name]
+        for prefix, module in model.named_modules()
+        for name in sorted(getattr(module, "_non_persistent_buffers_set", ()))
+        if name in module._buffers
+    }
+
+
+def gradient_hooks_of(tensor: Any) -> list[tuple[dict[int, Any], bool]]:
+    """Return the tensor's own dicts of hooks, each with whether its hooks run after autograd has added to `.grad`."""
+    both = (tensor._backward_hooks, False), (tensor._post_accumulate_grad_hooks, True)
+    return [pair for pair in both if pair[0]]
+
+
+def before_clipping(hook: Callable[[Sequence[torch.Tensor]], None]) -> None:
+    """Give `hook` the tensors that each clipping function in torch.nn.utils gets, however it was imported."""
+    module: Any = torch.nn.utils.clip_grad
+    group = module._group_tensors_by_device_and_dtype
+
+    def hook_and_group(lists: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            hook(lists[0])
+        return group(lists, *args, **kwargs)
+
+    module._group_tensors_by_device_and_dtype = hook_and_group
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -120,7 +195,7 @@ def grouped_for_foreach(*lists: Sequence[torch.Tensor]) -> list[tuple[list[torch
     """
     groups: dict[object, list[tuple[torch.Tensor, ...]]] = {}
     for row in zip(*lists, strict=True):
-        groups.setdefault(tuple((each.device, each.dtype, each.layout) for each in row), []).append(row)
+        groups.setdefault(tuple((tensor.device, tensor.dtype, tensor.layout) for tensor in row), []).append(row)
     return [tuple(map(list, zip(*rows, strict=True))) for rows in groups.values()]
 
 
@@ -142,16 +217,18 @@ def foreach_multiply(targets: Sequence[torch.Tensor], factor: float) -> None:
 def foreach_clone(tensors: Sequence[torch.Tensor], dtypes: Sequence[torch.dtype] | None = None) -> list[torch.Tensor]:
     """Return copies of tensors that do not require gradients, converted to `dtypes` if those are given."""
     copies = [
-        each.to(dtype, copy=True) if each.is_sparse else torch.empty_like(each, dtype=dtype)
-        for each, dtype in zip(tensors, dtypes or [each.dtype for each in tensors], strict=True)
+        tensor.to(dtype, copy=True) if tensor.is_sparse else torch.empty_like(tensor, dtype=dtype)
+        for tensor, dtype in zip(tensors, dtypes or [tensor.dtype for tensor in tensors], strict=True)
     ]
-    foreach_copy([each for each in copies if not each.is_sparse], [each for each in tensors if not each.is_sparse])
+    foreach_copy(
+        [copy for copy in copies if not copy.is_sparse], [tensor for tensor in tensors if not tensor.is_sparse]
+    )
     return copies
 
 
 def foreach_non_finite(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Return a boolean scalar for each device and dtype, which is true if a dense tensor there has an inf or a NaN."""
-    groups = grouped_for_foreach([each for each in tensors if each.numel()])
+    groups = grouped_for_foreach([tensor for tensor in tensors if tensor.numel()])
     return [~torch.stack(torch._foreach_norm(group, torch.inf)).isfinite().all() for (group,) in groups]
 
 
@@ -159,6 +236,60 @@ def foreach_non_finite(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 _c10d: Any = torch._C._distributed_c10d
 PREMUL_SUM = int(_c10d.ReduceOp.RedOpType.PREMUL_SUM)
+FLAT_ALLGATHER, FLAT_REDUCESCATTER = "_allgather_base", "_reduce_scatter_base"  # two methods of a ProcessGroup
+
+
+class GroupRequest(NamedTuple):
+    """What PyTorch knows about the group that it is making, and does not tell a back end's creator in every release."""
+
+    backend_names: dict[str, str]  # by type of device
+    plain_group: Any  # the ProcessGroup that it would use, with the script's `device_id` and the back ends made so far
+    split_from: Any  # the back end whose communicator all ranks are about to split, or None
+
+
+def group_request() -> GroupRequest:
+    """Call this from a back end's creator."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    names = next(frame for frame in frames if frame.f_code.co_name == "_new_process_group_helper").f_locals
+    return GroupRequest(dict(names["backend_config"].get_device_backend_map()), names["pg"], names["split_from"])
+
+
+def split_color_of(ranks: Sequence[int]) -> int:
+    """The number by which NCCL tells a group's members from the other ranks of a split."""
+    return dist.distributed_c10d._process_group_color(list(ranks))
+
+
+def process_groups() -> list[Any]:
+    """Every group of torch.distributed that this process is in."""
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def backends_of(group: Any) -> dict[str, Any]:
+    """A plain ProcessGroup's back ends, by type of device."""
+    return {device.type: group._get_backend(device) for device in group._device_types}
+
+
+def add_backend(group: Any, device_type: str, backend: Any) -> None:
+    """Give a group one of PyTorch's own back ends. That of a GPU becomes the group's default, as PyTorch has it."""
+    kind = dist.Backend.backend_type_map.get(backend.name(), dist.ProcessGroup.BackendType.CUSTOM)
+    is_default = device_type != "cpu" or not group._device_types
+    group._register_backend(torch.device(device_type), kind, backend)
+    if is_default:
+        group._set_default_backend(kind)
+
+
+def copy_names(source: Any, target: Any) -> None:
+    """Give a group the name and the description of another."""
+    target._set_group_name(source.group_name)
+    target._set_group_desc(source.group_desc)
+
+
+def start_coalescing(group: Any, device: torch.device) -> None:
+    group._start_coalescing(device)
+
+
+def end_coalescing(group: Any, device: torch.device) -> Any:
+    return group._end_coalescing(device)
 
 
 def factor_of(op: Any) -> float:
@@ -171,13 +302,16 @@ def unwrap_collective_result(tensor: Any) -> Any:
     return tensor.trigger_wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
 
 
-def is_in_blocking_send_or_recv(depth: int) -> bool:
-    """Whether dist.send() or dist.recv() made the call that is `depth` frames up. They pass no option that says so."""
-    frame = sys._getframe(depth).f_back
+def is_in_blocking_send_or_recv() -> bool:
+    """Whether dist.send() or dist.recv() has called the group's method that is running. They pass no such option."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name in ("send", "recv", "_send_or_receive"):
+        frame = frame.f_back
+    caller = frame and frame.f_back  # They call the group through isend() and irecv().
     return (
-        frame is not None
-        and frame.f_code.co_name in ("send", "recv")
-        and frame.f_code.co_filename == dist.distributed_c10d.__file__
+        caller is not None
+        and caller.f_code.co_name in ("send", "recv")
+        and caller.f_code.co_filename == dist.distributed_c10d.__file__
     )
 
 
@@ -222,9 +356,11 @@ class _GroupThatIsItsOwnBackend(dist.ProcessGroup):
     """Stands in for the Backend that keeps a group's name, and that PyTorch asks for optional features."""
 
     _name = ""
+    _own_devices: Sequence[str] = ()
 
     def _set_group_name(self, name: str) -> None:
         self._name = name
+        dist.ProcessGroup._set_group_name(self, name)  # type: ignore[arg-type]
 
     def getGroupName(self) -> str:
         return self._name
@@ -232,7 +368,7 @@ class _GroupThatIsItsOwnBackend(dist.ProcessGroup):
     group_name: Any = property(getGroupName)
 
     def _get_backend(self, device: torch.device) -> Any:
-        return self
+        return self if device.type in self._own_devices else dist.ProcessGroup._get_backend(self, device)
 
 
 PythonProcessGroup: Any = dist.ProcessGroup if HAS_PYTHON_BACKENDS else _GroupThatIsItsOwnBackend
@@ -245,7 +381,7 @@ def _python_backend(methods: type) -> Any:
 
 
 def add_python_backend(group: Any, methods: type, devices: Sequence[str]) -> Any:
-    """Give a PythonProcessGroup one back end with these methods for all devices, and return it.
+    """Give a PythonProcessGroup one back end with these methods for these devices, and return it.
 
     Where PyTorch has no Python back ends, this only lists the devices, and returns None.
     """
@@ -255,5 +391,5 @@ def add_python_backend(group: Any, methods: type, devices: Sequence[str]) -> Any
         group._register_backend(torch.device(device), kind, backend)
     group._set_default_backend(kind)
     if backend is None:
-        vars(group).update(_NO_ABILITIES)
+        vars(group).update(_NO_ABILITIES, _own_devices=devices)
     return backend

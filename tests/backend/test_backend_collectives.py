@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import time
 import warnings
 from unittest import mock
 
@@ -129,18 +130,17 @@ def test_a_call_sees_the_result_of_one_that_ends_while_it_is_being_built():
         dist.all_reduce(tensor := torch.ones(2))
         if rank:
             hvd.barrier()
-        earlier, from_plan = dist.all_reduce(tensor, async_op=True), Allreduce.from_plan
+        earlier, build = dist.all_reduce(tensor, async_op=True), Allreduce.__init__
 
         def build_slowly(*arguments):
-            operation = from_plan(*arguments)
+            build(*arguments)
             if not rank:
                 hvd.barrier()
             earlier.wait()
-            return operation
 
         if rank:
             earlier.wait()
-        with mock.patch.object(Allreduce, "from_plan", build_slowly):
+        with mock.patch.object(Allreduce, "__init__", build_slowly):
             dist.all_reduce(tensor)
         assert tensor.tolist() == [size**3] * 2
 
@@ -337,3 +337,31 @@ def test_timeouts_name_the_operation_and_the_late_rank():
             with pytest.raises(StallError, match=r"(?s)Timed out after 0\.2 s in unnamed allreduce.*rank +host +doing"):
                 dist.all_reduce(torch.ones(1), group=group)
         dist.barrier()
+
+
+@on_ranks(SHM2)
+def test_the_callbacks_of_two_groups_are_matched_with_their_own():
+    def reduce_twice(group, value, delay):
+        def over_all_ranks(_):
+            time.sleep(delay)
+            dist.all_reduce(tensor)
+            return tensor
+
+        tensor = torch.full((4,), value)
+        return dist.all_reduce(tensor, group=group, async_op=True).get_future().then(over_all_ranks)
+
+    with default_group() as (rank, _):
+        first, second = dist.new_group([0, 1]), dist.new_group([0, 1])
+        time.sleep(0.1 * rank)
+        futures = reduce_twice(first, 1.0, 0.4 * (1 - rank)), reduce_twice(second, 100.0, 0.4 * rank)
+        assert [future.wait()[0].item() for future in futures] == [4, 400]
+
+
+@on_ranks(SHM2, GLOO2)
+def test_all_to_all_single_allocates_no_copy_of_its_tensors():
+    with default_group() as (rank, _):
+        source, target = torch.full((2**18,), float(rank)), torch.empty(2**18)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+            dist.all_to_all_single(target, source)
+        assert target.view(2, -1).mean(1).tolist() == [0, 1]
+        assert max(event.cpu_memory_usage for event in profile.events()) < source.nbytes // 4

@@ -229,3 +229,18 @@ def test_an_elastic_job_gets_a_new_default_group_at_each_reset(tmp_path):
         flags=["--min-np", "1", "--host-discovery-script", discover, "--blacklist-cooldown-range", "1", "1"],
     )
     assert code == 0 and output.count("sizes [2, 1, 2]") == 2, output
+
+
+def test_many_groups_leave_most_of_a_small_shared_memory_free(tmp_path):
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("needs root, to mount a small /dev/shm")
+    body = """
+        import shutil
+        torch.distributed.init_process_group("roundel")
+        for group in [torch.distributed.new_group([0, 1]) for _ in range(24)]:
+            torch.distributed.all_reduce(ones := torch.ones(2**18), group=group)
+            assert ones.eq(2).all()
+        assert shutil.disk_usage("/dev/shm").free > 40 * 2**20
+    """
+    prefix = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64m small /dev/shm && exec "$@"', "sh"]
+    assert run_script(tmp_path, body, prefix=prefix) == (0, "")

@@ -167,3 +167,10 @@ def test_a_horovod_script_gets_a_default_group_for_samplers_and_checkpoints():
         dcp.load(loaded := {f"own{each}": torch.tensor(-1) for each in range(size)}, checkpoint_id=folder)
         assert [each.item() for each in loaded.values()] == list(range(size))
         hvd.barrier()
+
+
+@on_ranks(SHM2)
+def test_a_compiled_ddp_model():
+    with default_group():
+        assert_trains_like_one_process(lambda model: torch.compile(DistributedDataParallel(model), backend="aot_eager"))
+    torch.compiler.reset()

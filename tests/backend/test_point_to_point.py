@@ -152,3 +152,31 @@ def test_gather_scatter_and_reduce():
         hvd.gather(torch.ones(1), rank)
     with pytest.raises(MismatchError, match="shape after the first dimension"):
         hvd.gather(torch.ones(1, rank + 1), 0)
+
+
+@on_ranks(SHM2, GLOO3)
+def test_a_named_receive_does_not_overtake_an_earlier_one_from_any_rank():
+    if hvd.rank() == 0:
+        targets = [torch.zeros(1) for _ in range(4)]
+        handles = [hvd.recv_async(each, source, 5) for each, source in zip(targets, [None, 1, None, 1], strict=True)]
+    hvd.barrier()
+    if hvd.rank() == 0:
+        assert [hvd.synchronize(handle) for handle in reversed(handles)] == [1] * 4
+        assert torch.cat(targets).tolist() == [0, 1, 2, 3]
+    elif hvd.rank() == 1:
+        for number in range(4):
+            hvd.send(torch.full((1,), float(number)), 0, 5)
+
+
+@on_ranks(SHM2)
+def test_posting_a_receive_from_any_rank_does_not_search_the_others():
+    count, handles = 300, []
+    if hvd.rank() == 0:
+        with mock.patch.object(Pair, "is_requested", autospec=True, side_effect=Pair.is_requested) as search:
+            handles = [hvd.recv_async(torch.zeros(1), tag=tag) for tag in range(count)]
+        assert search.call_count <= 2 * count
+    hvd.barrier()
+    if hvd.rank() == 1:
+        handles = [hvd.send_async(torch.ones(1), 0, tag) for tag in reversed(range(count))]
+    for handle in handles:
+        hvd.synchronize(handle)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from horovod._control.health.mistakes import GRADIENTS, UNREDUCED, WEIGHTS, MistakeFinder, Sample
+from horovod._control.health.mistakes import GRADIENTS, SETTINGS, UNREDUCED, MistakeFinder, Sample
 
 
 def warnings_for(topic, steps, size, is_finished=False):
@@ -15,19 +15,15 @@ def warnings_for(topic, steps, size, is_finished=False):
     return finder.finish() if is_finished else [notice.text for notice in notices]
 
 
-@pytest.mark.parametrize(
-    ("digests", "text"),
-    [([7, 8, 7], "'w' on rank 1 is not what ranks 0, 2 hold"), ([7, 7, 8, 8], "'w' is not the same on ranks 0-3")],
-)
-def test_a_rank_is_blamed_only_against_a_majority_and_only_once(digests, text):
-    (warning,) = warnings_for(WEIGHTS, [[1] * len(digests), digests, digests], len(digests))
-    assert warning.startswith("After step 2, the replicas differ") and text in warning
+def test_settings_that_differ_are_reported_once():
+    (warning,) = warnings_for(SETTINGS, [[1, 1, 1], [7, 8, 7], [7, 8, 7]], 3)
+    assert warning.startswith("After step 2, the optimizer's settings differ") and "8 on rank 1" in warning
 
 
 def test_ranks_are_compared_while_another_has_joined():
-    assert not warnings_for(WEIGHTS, [[1, 2]], size=3)
-    assert warnings_for(WEIGHTS, [[1, 2]], size=3, is_finished=True)
-    assert warnings_for(WEIGHTS, [[1, 2], [3, 3], [4, 4], [5, 5]], size=3)
+    assert not warnings_for(SETTINGS, [[1, 2]], size=3)
+    assert warnings_for(SETTINGS, [[1, 2]], size=3, is_finished=True)
+    assert warnings_for(SETTINGS, [[1, 2], [3, 3], [4, 4], [5, 5]], size=3)
 
 
 @pytest.mark.parametrize(

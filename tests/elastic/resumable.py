@@ -32,8 +32,13 @@ def main(
     commit_every=1,
     ballast=0,
     loaders=0,
+    keeps_loaders=False,
+    disk_seconds=0.0,
 ):
     hvd.init()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    flush = os.fsync
+    os.fsync = lambda descriptor: (time.sleep(disk_seconds * (os.fstat(descriptor).st_size > 2**13)), flush(descriptor))
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, width), nn.Dropout(0.3), nn.Linear(width, 1))
     model.register_buffer("ballast", torch.zeros(ballast))
@@ -44,7 +49,9 @@ def main(
     counter = hvd.DistributedOptimizer(torch.optim.SGD([model.tally], 1.0), model.named_parameters(), op=hvd.Sum)
     schedule = torch.optim.lr_scheduler.MultiStepLR(adam, [5, 15], 0.5)
     sampler = hvd.elastic.ElasticSampler(range(SAMPLES))
-    loader = torch.utils.data.DataLoader(Augmented(), BATCH, sampler=sampler, num_workers=loaders)
+    loader = torch.utils.data.DataLoader(
+        Augmented(), BATCH, sampler=sampler, num_workers=loaders, persistent_workers=keeps_loaders
+    )
     torch.manual_seed(hvd.rank())
     random.seed(hvd.rank())
     np.random.seed(hvd.rank())
@@ -68,6 +75,8 @@ def main(
                 state.step += 1
                 if state.step % commit_every == 0:
                     state.commit()
+                    with open("commits", "a") as commits:
+                        commits.write(f"{hvd.rank()} {os.getpid()} {state.step}\n")
                 if state.step == stop_at and who in (None, hvd.rank()):
                     os.kill(os.getpid(), signal.Signals[how])
                     time.sleep(0 if commit_every == 1 else 30)

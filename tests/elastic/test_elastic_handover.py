@@ -21,11 +21,11 @@ def list_hosts(*numbers):
 """
 
 
-def run_job(folder, body, ranks=2, is_replacing=False):
+def run_job(folder, body, ranks=2, is_replacing=False, expected_code=0):
     flags = elastic_flags(folder, HOSTS[:ranks], least=1)
     flags += [] if is_replacing else ["--blacklist-cooldown-range", "600", "600"]
     code, output = run_script(folder, f"{PRELUDE}\n{inspect.cleandoc(body)}", ranks, flags)
-    assert code == 0, output
+    assert code == expected_code, output
     return output
 
 
@@ -42,9 +42,9 @@ def test_a_loss_before_the_first_sync(tmp_path, victim):
         die()
     hvd.elastic.run(lambda state: print("training from epoch", state.epoch))(state)
     """
-    output = run_job(tmp_path, body)
-    assert f"training from epoch {7 if victim else 0}" in output
-    assert ("Load the checkpoint on every rank" in output) == (victim == 0)
+    output = run_job(tmp_path, body, expected_code=0 if victim else 1)
+    assert "training from epoch 0" not in output and ("training from epoch 7" in output) == (victim == 1)
+    assert ("Rank 0 was lost before it had shared its state" in output) == (victim == 0)
     assert ("going back to the last commit" in output) == (victim == 1)
 
 

@@ -127,6 +127,9 @@ def test_a_commit_inside_an_accumulation_keeps_the_last_whole_step():
     trainer.backward(0)
     with pytest.warns(UserWarning, match="saved nothing"):
         trainer.state.commit()
+    trainer.state.optimizer.synchronize()
+    with pytest.warns(UserWarning, match="saved nothing"):
+        trainer.state.commit()
 
 
 @on_ranks(SHM2)

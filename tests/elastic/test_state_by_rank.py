@@ -3,6 +3,7 @@
 import copy
 import logging
 import random
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -26,7 +27,7 @@ class Reader:
 
 
 def warnings_of_a_sync(state):
-    with mock.patch.object(logging.getLogger("horovod.common.elastic"), "warning") as warn:
+    with mock.patch.object(logging.getLogger("horovod._elastic.committer"), "warning") as warn:
         hvd.elastic.run(lambda _: None)(state)
     return [call.args[0] % call.args[1:] for call in warn.call_args_list]
 
@@ -110,6 +111,7 @@ def test_state_dict_and_load_state_dict():
         return hvd.elastic.TorchState(model, optimizer, readers=[Reader(0), Reader(0)], epoch=0)
 
     state = build()
+    state.sync()
     state.model(torch.ones(2)).sum().backward()
     state.optimizer.step()
     state.epoch = state.readers[1].position = 3
@@ -120,4 +122,16 @@ def test_state_dict_and_load_state_dict():
     torch.testing.assert_close(other.optimizer.state_dict()["state"], state.optimizer.state_dict()["state"])
     with pytest.raises(ValueError, match="the saved one has"):
         hvd.elastic.TorchState(epoch=0).load_state_dict(saved)
-    assert hvd.elastic.TorchState(state_dict={"a": 1}).state_dict == {"a": 1}
+    with pytest.raises(ValueError, match="'state_dict' is a method"):
+        hvd.elastic.TorchState(state_dict={"a": 1})
+
+
+@on_ranks(SHM2)
+def test_a_dropped_state_is_freed_at_once_and_a_copy_is_its_own():
+    state = hvd.elastic.TorchState(nn.Linear(2, 2), epoch=1)
+    copied, reference = copy.deepcopy(state), weakref.ref(state)
+    del state
+    assert reference() is None
+    copied.epoch = 2
+    copied.restore()
+    assert copied.epoch == 1

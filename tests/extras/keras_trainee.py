@@ -67,7 +67,7 @@ def train(state):
             hvd.callbacks.BroadcastGlobalVariablesCallback(0),
             hvd.elastic.UpdateEpochStateCallback(state),
             hvd.elastic.UpdateBatchStateCallback(state),
-            hvd.elastic.CommitStateCallback(state, batches_per_commit=3),
+            hvd.elastic.CommitStateCallback(state, batches_per_commit=2),
         ]
         model.fit(x, y, size, EPOCHS, initial_epoch=state.epoch, shuffle=False, verbose=0, callbacks=callbacks)
 

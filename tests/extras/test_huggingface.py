@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer and accelerate shard under horovodrun, or say that they do not."""
+"""Hugging Face's Trainer and accelerate shard under horovodrun, or refuse to train."""
 
 import json
 import os
@@ -90,66 +90,87 @@ def test_scripts_that_set_up_their_job(tmp_path):
     assert "Roundel:" not in output
 
 
-def test_ranks_that_work_apart_are_told_unless_they_chose_to(tmp_path):
+def test_ranks_may_train_apart_only_if_they_chose_to(tmp_path):
     script = """
         import accelerate
+        import pytest
 
-        def alone(why):
-            assert accelerate.PartialState().num_processes == 1
-            accelerate.PartialState._reset_state()
-            print(why, file=sys.stderr, flush=True)
+        def train_alone():
+            accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+            accelerator = accelerate.Accelerator()
+            assert accelerator.num_processes == 1
+            accelerator.prepare(torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.1))
 
         os.environ["ROUNDEL_ACCELERATE"] = "0"
-        alone("by choice")
+        train_alone()
         del os.environ["ROUNDEL_ACCELERATE"]
         hvd.init()
         if not os.fork():
-            alone("in a child")
+            train_alone()
             os._exit(0)
-        os.wait()
+        assert os.wait()[1] == 0
         hvd.shutdown()
         del os.environ["ROUNDEL_COORDINATOR"]  # This leaves the variables of torchrun.
-        alone("under torchrun")
-        alone("again")
+        with pytest.raises(ValueError, match="single process in a job of 2 ranks.*init_process_group"):
+            train_alone()
     """
     code, output = run_script(tmp_path, script, **OFFLINE_CPU)
-    assert code == 0, output
-    lines = re.findall(r"\[1\]<stderr>:(?:Roundel: )?([^,\n]+)", output)
-    assert lines == ["by choice", "rank 1 started this process", "in a child", ALONE, "under torchrun", "again"]
+    assert code == 0 and "rank 1 started this process" in output, output
 
 
-def test_a_script_with_a_distributed_optimizer_is_left_to_divide_the_work(tmp_path):
+def test_accelerate_and_a_distributed_optimizer_never_both_divide_the_work(tmp_path):
     script = """
         import accelerate
+        import pytest
+
+        def sgd():
+            return torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.1)
 
         hvd.init()
-        hvd.DistributedOptimizer(torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.1))
-        for _ in range(2):
-            assert accelerate.PartialState().num_processes == 1
-            accelerate.PartialState._reset_state()
+        accelerate.Accelerator()
+        with pytest.raises(ValueError, match="before the first Accelerator"):
+            hvd.DistributedOptimizer(sgd())
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+        optimizer = hvd.DistributedOptimizer(sgd())
+        for cpu in (False, True):
+            accelerator = accelerate.Accelerator(cpu=cpu)
+            loader, _ = accelerator.prepare(torch.utils.data.DataLoader(range(hvd.rank(), 16, 2), 4), optimizer)
+            assert sorted(hvd.allgather(torch.cat(list(loader))).tolist()) == list(range(16))
+            with pytest.raises(ValueError, match="wrap this optimizer too"):
+                accelerator.prepare(sgd())
+            accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     """
     code, output = run_script(tmp_path, script, **OFFLINE_CPU)
-    assert code == 0 and ALONE in output, output
+    assert code == 0 and "Roundel:" not in output, output
 
 
 def test_a_state_that_was_made_before_roundel_was_imported():
-    script = "import accelerate; accelerate.Accelerator(); import horovod.torch"
+    script = f"""if True:
+        import accelerate, pytest, torch
+        accelerator = accelerate.Accelerator()
+        import horovod.torch
+        with pytest.raises(ValueError, match="{ALONE}") as refusal:
+            accelerator.prepare(torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.1))
+        print(refusal.value)
+    """
     assert ALONE in run(sys.executable, "-c", script, RANK="0", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
 
 
 def test_a_loader_that_is_sharded_twice_and_a_timeout(tmp_path):
     script = """
         import datetime
+        import pytest
         from accelerate import Accelerator, InitProcessGroupKwargs
         from torch.utils.data import DataLoader, DistributedSampler
 
         accelerator = Accelerator(kwargs_handlers=[InitProcessGroupKwargs(timeout=datetime.timedelta(seconds=1))])
-        accelerator.prepare(DataLoader(range(8), sampler=DistributedSampler(range(8))))
+        with pytest.raises(ValueError, match="DistributedSampler has sharded it already"):
+            accelerator.prepare(DataLoader(range(8), sampler=DistributedSampler(range(8))))
         time.sleep(300) if accelerator.process_index else accelerator.wait_for_everyone()
     """
     code, output = run_script(tmp_path, script, timeout=120, **OFFLINE_CPU)
     assert code == 1, output
-    assert "DistributedSampler has sharded it already" in output
     assert "StallError" in output
 
 
@@ -169,3 +190,8 @@ def test_the_example_with_a_local_model(tmp_path):
     ((before, after),) = re.findall(r"perplexity on 2 ranks: ([\d.]+) before, ([\d.]+) after", output)
     assert float(after) < float(before) / 2
     assert (tmp_path / "output" / "model.safetensors").is_file()
+
+
+def test_switched_off_a_worker_imports_no_framework_module_of_ours():
+    script = "import horovod._startup, accelerate, sys; print('horovod.torch' in sys.modules)"
+    assert run(sys.executable, "-c", script, ROUNDEL_ACCELERATE="0").split()[-1] == "False"

@@ -9,6 +9,7 @@ import pytest
 from keras_jobs import EVERY_KERAS, IS_RANK, JAX, KERAS2, TENSORFLOW, TORCH, keras_environment  # noqa: F401
 from numpy.testing import assert_allclose, assert_array_equal
 
+from horovod.common.exceptions import HostsUpdatedInterrupt
 from ranks import on_ranks
 
 if IS_RANK:
@@ -184,6 +185,100 @@ def test_collectives_and_the_elastic_state(tmp_path):
     assert state.epoch == 0 and model.optimizer.iterations.numpy() == 0
 
 
+@on_ranks(TORCH, KERAS2)
+def test_the_settings_of_an_optimizer_include_its_schedule_and_loss_scale():
+    optimizers = keras.optimizers.legacy if os.environ["TF_USE_LEGACY_KERAS"] == "1" else keras.optimizers
+    inner = optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.1, 50), momentum=0.9, clipnorm=2.0)
+    model = make_model()
+    model.compile(hvd.DistributedOptimizer(keras.mixed_precision.LossScaleOptimizer(inner, initial_scale=8)), "mse")
+    state = hvd.elastic.KerasState(model)
+    texts = state._contents.settings_groups()[0].texts
+    expected = {"class": "'SGD with loss scaling'", "learning_rate": "'CosineDecay'", "learning_rate.decay_steps": "50"}
+    assert texts.items() >= (expected | {"momentum": "0.9", "clipnorm": "2", "initial_scale": "8"}).items()
+
+
+@on_ranks(TORCH, KERAS2)
+def test_a_state_refuses_a_model_that_a_process_set_trains():
+    model, second = make_model(hvd.rank()), hvd.add_process_set([1])
+    optimizer = keras.optimizers.SGD(0.1)
+    model.compile(hvd.DistributedOptimizer(optimizer, process_set=second) if hvd.rank() else optimizer, "mse")
+    with pytest.raises(ValueError, match=r"process set of ranks \[1\]"):
+        hvd.elastic.run(lambda state: None)(hvd.elastic.KerasState(model))
+    assert_same_weights(model, make_model(hvd.rank()))
+    hvd.remove_process_set(second)
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        ("arrays", [0, 1, 2, 3, 4, 0, 1, 2, 3, 4]),
+        ("shortened", [0, 1, 2, 0, 1, 2]),  # The script plans 5 - state.batch steps, and all of those are taken.
+        ("used generator", [0, 1, 2, 3, 4, 0, 1, 2, 3, 4]),
+        ("one fit for each epoch", [0, 1, 2, 3, 4, 0, 1, 2, 3, 4]),
+    ],
+)
+@on_ranks(TORCH, JAX)
+def test_fit_goes_on_after_a_restore(data, expected):
+    model, drawn, stops = make_model(), [], [(0, 3), (1, 0)] if data == "one fit for each epoch" else [(0, 3)]
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+    state = hvd.elastic.KerasState(model, epoch=0, batch=0, trained=[])
+    generator = (drawn.append(number) or (X[:1], Y[:1]) for number in range(100))
+
+    def stop(batch, logs):
+        if (state.epoch, batch) in stops:
+            stops.remove((state.epoch, batch))
+            raise InterruptedError
+
+    @hvd.elastic.run
+    def train(state):
+        notes = {"on_train_batch_begin": stop, "on_train_batch_end": lambda batch, logs: state.trained.append(batch)}
+        kinds = hvd.elastic.UpdateEpochStateCallback, hvd.elastic.UpdateBatchStateCallback
+        callbacks = [keras.callbacks.LambdaCallback(**notes), *(kind(state) for kind in kinds)]
+        options = {"callbacks": [*callbacks, hvd.elastic.CommitStateCallback(state)], "verbose": 0, "shuffle": False}
+        if data == "arrays":
+            model.fit(X[:5], Y[:5], 1, epochs=2, initial_epoch=state.epoch, **options)
+        elif data == "shortened":
+            model.fit(X[:5], Y[:5], 1, steps_per_epoch=5 - state.batch, **options)
+        elif data == "used generator":
+            model.fit(generator, steps_per_epoch=5, epochs=2, initial_epoch=state.epoch, **options)
+        else:
+            while state.epoch < 2:
+                model.fit(X[:5], Y[:5], 1, **options)
+
+    for _ in range(len(stops)):
+        with pytest.raises(InterruptedError):
+            train(state)
+        state.restore()
+    train(state)
+    assert state.trained == expected and model.optimizer.iterations.numpy() == len(expected)
+    assert len(drawn) <= 12  # Keras may read a batch ahead, but the three that were trained on are not read again.
+
+
+@on_ranks(TORCH, JAX)
+def test_a_change_of_hosts_within_an_epoch_keeps_the_weights_and_the_batch():
+    """On JAX, a fit() that an error ends would leave the moving average in the weights."""
+
+    def trained(stops):
+        model = make_model()
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1, use_ema=True)), "mse")
+        state = hvd.elastic.KerasState(model, epoch=0)
+
+        def stop(batch, logs):
+            if batch in stops:
+                stops.remove(batch)
+                state._contents.prepare_reset()  # as check_host_updates() does
+                raise HostsUpdatedInterrupt
+
+        callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=stop)]
+        train = hvd.elastic.run(lambda state: fit_share(model, batch_size=2, callbacks=callbacks))
+        if stops:
+            with pytest.raises(HostsUpdatedInterrupt):
+                train(state)
+        return train(state), model.get_weights()
+
+    np.testing.assert_equal(trained([2]), trained([]))
+
+
 @on_ranks(TENSORFLOW, KERAS2)
 def test_synchronized_batch_norm_in_a_saved_model(tmp_path):
     from horovod.tensorflow import SyncBatchNormalization
@@ -240,7 +335,7 @@ def test_bad_input():
         hvd.PartialDistributedOptimizer(keras.optimizers.SGD(), local_layers=keras.layers.Dense(1))
     model = make_model()
     model.compile(keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.1, 10)), "mse")
-    with pytest.warns(RuntimeWarning, match="drift apart"):
+    with pytest.raises(ValueError, match="drift apart"):
         fit_share(model, callbacks=[broadcast()])
     with pytest.raises(ValueError, match="schedule of its own"):
         fit_share(model, callbacks=[hvd.callbacks.LearningRateWarmupCallback(0.1)])

@@ -26,7 +26,10 @@ TAPE = """
             step(tf.constant(float(row)))
 
     train("sound", 0, [hvd.rank()] * 100)
-    train("apart", 1, [hvd.rank()] * 10)
+    try:
+        train("apart", 1, [hvd.rank()] * 10)
+    except Exception as error:
+        print("RAISED", " ".join(str(error).split()))
     train("same_rows", 0, range(20))
     train("poisoned", 0, [0, "nan" if hvd.rank() else 1] * 5)
 """
@@ -46,24 +49,24 @@ FIT = """
 """
 
 
-def test_a_tape_gets_each_warning_once(tmp_path):
+def test_a_tape_gets_an_error_or_one_warning_for_each_mistake(tmp_path):
     code, output = run_script(tmp_path, TAPE, **TENSORFLOW.variables)
     assert code == 0, output
-    apart, same_rows, poisoned = re.findall("After step .*", output)
+    apart, _ = re.findall("RAISED .*", output)
+    same_rows, poisoned = re.findall("After step .*", output)
     assert "'apart:0' is not the same on ranks 0, 1" in apart and "broadcast_variables" in apart
-    assert "After step 130, every rank computes the same gradients" in same_rows
+    assert "After step 128, every rank computes the same gradients" in same_rows
     assert "'poisoned:0'" in poisoned and "--detect-nan" in poisoned
 
 
 @pytest.mark.slow
 def test_detect_nan_names_the_variable(tmp_path):
     code, output = run_script(tmp_path, TAPE, flags=["--detect-nan"], **TENSORFLOW.variables)
-    assert code and "in step 132, the gradient of 'poisoned:0' is NaN or infinite on rank 1." in output
+    assert code and "in step 130, the gradient of 'poisoned:0' is NaN or infinite on rank 1." in output
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("job", [TORCH, JAX], ids=str)
-def test_fit_warns_only_without_the_broadcast(tmp_path, job):
+def test_fit_fails_only_without_the_broadcast(tmp_path, job):
     code, output = run_script(tmp_path, FIT, **job.variables)
-    (warning,) = re.findall("After step .*", output)
-    assert code == 0 and "apart/kernel' is not the same" in warning
+    assert code and "apart/kernel' is not the same" in output and "sound/" not in output

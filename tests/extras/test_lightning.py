@@ -5,6 +5,7 @@ import pickle
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -19,7 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import horovod.torch as hvd
 import warm_python
 from horovod.lightning import HorovodStrategy
-from ranks import HOROVODRUN, SHM2, on_ranks
+from ranks import GLOO2, HOROVODRUN, SHM2, on_ranks
 
 ROWS = 40  # five batches, so that accumulation leaves a group over
 
@@ -59,7 +60,7 @@ def trainer_for(strategy, package=pl, **options):
 
 
 def assert_as_one_process(kind=Model, package=pl, tolerance=1e-6, options=dict):
-    trainer_for("auto", package, **options()).fit(alone := kind(), loader(8))
+    trainer_for("single_device", package, **options()).fit(alone := kind(), loader(8))
     trainer = trainer_for(HorovodStrategy(), package, **options())
     trainer.fit(model := kind(seed=hvd.rank()), loader(4))
     assert regression.weights(model) == pytest.approx(regression.weights(alone), abs=tolerance)
@@ -102,6 +103,17 @@ def test_accumulating_passes_stay_local():
     agreed = []
     trainer_for("horovod", max_epochs=1, accumulate_grad_batches=3).fit(Watched(), loader(4))
     assert agreed == [False, False, True, False, True]
+
+
+@on_ranks(GLOO2)
+def test_quantized_gradients_train_close_to_one_process():
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1}
+    trainer_for("single_device", **options).fit(alone := Model(), loader(8))
+    compression = hvd.Compression.int8()
+    trainer_for(HorovodStrategy(compression=compression), **options).fit(model := Model(), loader(4))
+    assert regression.weights(model) == pytest.approx(regression.weights(alone), abs=1e-3)
+    assert any(remainder.any() for remainder in compression.state_dict()["remainders"].values())
+    assert_replicas_agree(model)
 
 
 def float16():
@@ -180,15 +192,32 @@ def test_lbfgs():
 
 @on_ranks(SHM2)
 def test_batch_norm():
+    class NormThenTanh(torch.nn.BatchNorm1d):
+        def forward(self, rows):
+            return super().forward(rows).tanh()
+
     class Normed(Model):
         def __init__(self, seed=0):
             super().__init__(seed)
             self.net.insert(1, torch.nn.BatchNorm1d(5))
+            self.net.insert(3, NormThenTanh(5))
 
     _, model, _ = assert_as_one_process(Normed, tolerance=1e-5, options=lambda: {"sync_batchnorm": True})
-    assert type(model.net[1]) is torch.nn.BatchNorm1d
+    assert type(model.net[1]) is torch.nn.BatchNorm1d and "forward" not in vars(model.net[3])
     trainer_for("horovod").fit(model := Normed(), loader(4))
     assert_replicas_agree(model)
+
+
+@on_ranks(SHM2)
+def test_rows_are_not_sharded_twice():
+    data = TensorDataset(*regression.rows(ROWS))
+    own_rows = DataLoader(data, 4, sampler=hvd.UnpaddedSampler(data))
+    with pytest.raises(ValueError, match="UnpaddedSampler has sharded it already"):
+        trainer_for("horovod").fit(Model(), own_rows)
+    trainer_for("horovod", max_epochs=1, use_distributed_sampler=False).fit(model := Model(), own_rows)
+    assert model.seen == ROWS // 2
+    with pytest.raises(ValueError, match=r"strategy=HorovodStrategy\(\)"):  # That Trainer has wrapped an optimizer.
+        trainer_for("auto")
 
 
 @on_ranks(SHM2)
@@ -238,7 +267,7 @@ def test_checkpoint_and_resume(tmp_path):
     trainer_for("horovod", max_epochs=1, enable_checkpointing=True, callbacks=[saver]).fit(Model(), loader(4))
     assert len(list(tmp_path.iterdir())) == 1
     trainer_for("horovod", max_epochs=3).fit(resumed := Model(seed=5), loader(4), ckpt_path=saver.best_model_path)
-    trainer_for("auto", max_epochs=3).fit(alone := Model(), loader(8))
+    trainer_for("single_device", max_epochs=3).fit(alone := Model(), loader(8))
     assert regression.weights(resumed) == pytest.approx(regression.weights(alone), abs=1e-6)
 
 
@@ -251,6 +280,13 @@ def test_one_rank_stops_all_early():
     trainer = trainer_for("horovod", max_epochs=9, callbacks=[pl.callbacks.EarlyStopping("score", patience=2)])
     trainer.fit(Stalling(), loader(4))
     assert trainer.current_epoch == 3
+
+
+def test_lightnings_own_strategies_train_as_one_job(tmp_path):
+    """The ranks start in full, since only the installed roundel.pth brings Roundel into them."""
+    command = [*HOROVODRUN, "-np", "2", sys.executable, Path(__file__).with_name("lightning_trainee.py")]
+    done = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert done.returncode == 0 and done.stdout.count("ALL CHECKED") == 2, done.stdout
 
 
 def test_the_older_name_alone_in_a_plain_process():

@@ -16,6 +16,7 @@ import pytest
 from sealed import EXAMPLES, inside, job_processes, sealed, shared_memory  # noqa: F401
 
 import horovod.spark
+from horovod._control.rpc import Link
 from horovod.spark.task import get_available_devices
 from waiting import wait_until
 
@@ -59,6 +60,18 @@ def test_arguments_variables_files_and_output_arrive_and_the_secret_is_on_no_com
     results = horovod.spark.run(report, (1,), {"second": 2}, num_proc=2, env={"COLOUR": "teal"}, stdout=output)
     assert results == [(7, "teal", "0", False), (7, "teal", "1", False)]
     assert "hello from 1" in output.getvalue()
+
+
+@inside
+def test_arguments_and_variables_never_cross_the_jobs_own_links(_):
+    def lengths(storage_options):
+        return len(storage_options["key"]), len(os.environ["TOKEN"])
+
+    for run in (horovod.spark.run, horovod.spark.run_elastic):
+        with mock.patch.object(Link, "send_frame", autospec=True, side_effect=Link.send_frame) as send_frame:
+            assert run(lengths, [{"key": "hunter2"}], num_proc=1, env={"TOKEN": "swordfish"}) == [(7, 9)]
+        sent = b"".join(call.args[1] for call in send_frame.call_args_list)
+        assert b"HOROVOD_RANK" in sent and b"hunter2" not in sent and b"swordfish" not in sent
 
 
 @inside

@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import sys
+from decimal import Decimal
 from pathlib import Path
 from unittest import mock
 
@@ -297,6 +298,98 @@ def test_bad_input_is_named_before_any_rank_starts(spark):
     by_hand = TorchModel(model=model, feature_columns=["x"], label_columns=["y"])
     with pytest.raises(Exception, match="Column 'x' has a null"):
         by_hand.transform(spark.createDataFrame([([1.0, 2.0],), ([1.0, None],)], ["x"])).collect()
+
+
+def line_estimator(store, dtype="float32"):
+    """An Estimator that leaves its model at y = x, and so reports the mean square of x - y as its loss."""
+    import torch
+
+    from horovod.spark.torch import TorchEstimator
+
+    model = torch.nn.Linear(1, 1, bias=False, dtype=getattr(torch, dtype))
+    torch.nn.init.ones_(model.weight)
+    estimator = TorchEstimator(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.0), loss=torch.nn.MSELoss())
+    return estimator.setParams(store=store, backend=one_process(), feature_cols=["x"], label_cols=["y"], verbose=0)
+
+
+@inside
+def test_large_integers_are_exact_or_refused(spark):
+    import keras
+
+    from horovod.spark.keras import KerasEstimator
+
+    store, large = (
+        new_store("ids"),
+        spark.createDataFrame([(Decimal(2**24 + 1), 2**24)] * 2, "x decimal(20, 0), y long"),
+    )
+    exact = line_estimator(store, "float64").setShuffle(False).fit(large)
+    assert exact.getHistory()[0]["train"]["loss"] == 1 and exact.transform(large).first().y__output == 2**24 + 1
+    with pytest.raises(Exception, match="Column 'x' has the integer 16777217"):
+        exact.copy().setModel(line_estimator(store).getModel()).transform(large).collect()
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    for_keras = KerasEstimator(model=model, optimizer="sgd", loss="mse", store=store, backend=one_process())
+    for estimator in (line_estimator(store), for_keras):
+        for features, labels in (("x", "y"), ("y", "x")):
+            with pytest.raises(ValueError, match="Column 'x' has the integer 16777217"):
+                estimator.setParams(feature_cols=[features], label_cols=[labels], shuffle=False).fit(large)
+
+
+@inside
+def test_the_folder_of_a_real_streaming_query(spark):
+    store = new_store("stream")
+    spark.createDataFrame([(1.0, 2.0)] * 4, ["x", "y"]).write.parquet(source := str(Path("source").absolute()))
+    folder = store.get_localized_path(store.get_train_data_path())
+    stream = spark.readStream.schema("x double, y double").parquet(source).writeStream.trigger(availableNow=True)
+    stream.start(folder, "parquet", checkpointLocation=f"{source} progress").awaitTermination()
+    spark.createDataFrame([(0.0, 9.0)], ["x", "y"]).coalesce(1).write.parquet("uncommitted")
+    shutil.copy(next(Path("uncommitted").glob("*.parquet")), folder)
+    assert spark.read.parquet(folder).count() == 4
+    assert line_estimator(store).fit_on_parquet().getHistory()[0]["train"]["loss"] == 1
+
+
+@inside
+def test_keras_dicts_are_matched_by_name(spark):
+    import keras
+
+    from horovod.spark.keras import KerasEstimator, KerasModel
+
+    def scaling(name=None):
+        return keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros", name=name)
+
+    class Subclassed(keras.Model):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.for_price, self.for_age = scaling(), scaling()
+
+        def call(self, inputs):
+            return {"price": self.for_price(inputs[0][:, None]), "age": self.for_age(inputs[1][:, None])}
+
+    df = spark.createDataFrame([(1.0, 2.0, 10.0, -10.0, 1.0)] * 2, ["size", "rings", "price", "age", "weight"])
+    estimator = KerasEstimator(store=new_store("dicts"), backend=one_process(), optimizer=keras.optimizers.SGD(0.1))
+    estimator.setParams(feature_cols=["size", "rings"], label_cols=["price", "age"], sample_weight_col="weight")
+    estimator.setParams(loss=["mse", "mae"], loss_weights=[1.0, 3.0], metrics=["mae", "mse"], shuffle=False, verbose=0)
+    inputs = {name: keras.Input((1,), name=name) for name in ("size", "rings")}
+    outputs = {"price": scaling("price")(inputs["size"]), "age": scaling("age")(inputs["rings"])}
+    (subclassed := Subclassed())((np.ones(1), np.ones(1)))
+    for model in (subclassed, keras.Model(inputs, outputs)):
+        trained = estimator.setParams(model=model, custom_objects={"Subclassed": Subclassed}).fit(df)
+        # The one step takes the weights to 0.1 * 2 * 10 * size and to -0.1 * 3 * rings.
+        assert trained.transform(df).first()[-2:] == pytest.approx((2, -1.2))
+        assert trained.getHistory()["price_mae"] == [10] and trained.getHistory()["age_mse"] == [100]
+
+    columns = {"feature_columns": ["size", "rings"], "label_columns": ["price", "age"]}
+    assert KerasModel(model=trained.getModel(), **columns).transform(df).first()[-2:] == pytest.approx((2, -1.2))
+    # Where fit() noted no keys, it gave `size` to the input "rings", and trained the output "age" on `price`.
+    assert trained.setParams(_keys=None).transform(df).first()[-2:] == pytest.approx((-0.6, 4))
+
+    for words, model in (
+        ("label_cols .* matched by name", keras.Model(inputs, {"b": outputs["price"], "a": outputs["age"]})),
+        ("label_cols .* matched by position", keras.Model(inputs, [outputs["age"], outputs["price"]])),
+        ("feature_cols .* matched by position", keras.Model([inputs["rings"], inputs["size"]], outputs)),
+        ("label_cols cannot be matched with nested", keras.Model(inputs, {"both": list(outputs.values())})),
+    ):
+        with pytest.raises(ValueError, match=words):
+            estimator.setModel(model).fit(df)
 
 
 @pytest.mark.slow

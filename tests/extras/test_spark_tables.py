@@ -1,8 +1,12 @@
 """Reading Parquet for the Spark Estimators, and their stores. None of this needs Spark to run."""
 
+import decimal
 import itertools
+import json
+import pickle
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -111,6 +115,112 @@ def test_files_that_do_not_fit_are_named(tmp_path):
     (tmp_path / "notes.txt").write_text("not a table")
     with pytest.raises(ArgumentError, match=r"notes\.txt is not a Parquet file"):
         open_table(Store.create(tmp_path), str(tmp_path), ["x"], None)
+
+
+def write_value(path, value):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table({"x": [value]}), path)
+    return path
+
+
+def values_in(folder):
+    table = open_table(Store.create(folder), str(folder), ["x"], None)
+    return sorted(value for batch in Shard(table, 0, 1, 10).epoch(0) for value in batch["x"].tolist())
+
+
+def commit(folder, batch, *paths):
+    entries = [json.dumps({"path": path.as_uri(), "isDir": False, "action": "add"}) for path in paths]
+    (folder / "_spark_metadata").mkdir(exist_ok=True)
+    (folder / "_spark_metadata" / batch).write_text("\n".join(["v1", *entries]))
+
+
+def test_hidden_files_are_those_that_spark_hides(tmp_path):
+    for value, name in enumerate(["a", "_day=1/b", "_temporary/c", ".d", "e._COPYING_", "_temporary/_delta_log/f"]):
+        write_value(tmp_path / name, value)
+    assert values_in(tmp_path) == [0, 1]
+
+
+def test_only_the_files_that_a_streaming_query_committed_are_read(tmp_path):
+    folder = tmp_path / "all" / "a table"
+    expired, kept, later, _ = (write_value(folder / f"day={value % 2}" / str(value), value) for value in range(4))
+    commit(folder, "8", expired)
+    commit(folder, "9.compact", kept)
+    commit(folder, "10", later)
+    commit(folder, ".11.tmp", expired)
+    write_value(folder.parent / "beside", 4)
+    assert (values_in(folder), values_in(folder / "day=1"), values_in(folder.parent)) == ([1, 2], [1], [1, 2, 4])
+
+    commit(folder, "12")
+    with pytest.raises(ArgumentError, match="lacks batch 11"):
+        values_in(folder)
+    for words, path in (("which does not exist", folder / "lost"), ("in another folder", folder.parent / "beside")):
+        commit(folder, "11", path)
+        with pytest.raises(ArgumentError, match=f"_spark_metadata lists .*{words}"):
+            values_in(folder)
+    for text in ("", "v2", 'v1\n{"path": '):
+        (folder / "_spark_metadata" / "11").write_text(text)
+        with pytest.raises(ArgumentError, match="11 is damaged"):
+            values_in(folder)
+
+
+@pytest.mark.parametrize("log", ["_delta_log", ".hoodie"])
+@pytest.mark.parametrize("opened", [".", "table", "table/day=1"])
+def test_a_table_whose_log_only_spark_can_read_is_refused(tmp_path, log, opened):
+    write_value(tmp_path / "table/day=1/part", 1)
+    write_value(tmp_path / "table" / log / "checkpoint", 2)
+    with pytest.raises(ArgumentError, match=f"table/{log} says which rows.*fit"):
+        values_in(tmp_path / opened)
+
+
+def test_a_page_that_fails_its_checksum_is_found_before_training(tmp_path):
+    options = {"compression": "none", "use_dictionary": False, "write_page_checksum": True, "row_group_size": 500}
+    pq.write_table(pa.table({"x": np.arange(1000.0)}), path := tmp_path / "part", **options)
+    assert values_in(tmp_path) == list(range(1000))
+    path.write_bytes(path.read_bytes().replace(np.float64(700).tobytes(), np.float64(-1).tobytes()))
+    with pytest.raises(ArgumentError, match=r"Row group 1 of .*part cannot be read .*checksum"):
+        open_table(Store.create(tmp_path), str(tmp_path), ["x"], None).check(None)
+
+
+def test_a_long_footer_is_parsed_once_and_is_not_sent_to_the_ranks(tmp_path):
+    table = numbered_table(str(tmp_path), [1] * 40)
+    sent = pickle.dumps(table)
+    table = pickle.loads(sent)
+    with mock.patch.object(pq, "ParquetFile", wraps=pq.ParquetFile) as opened:
+        for epoch in range(2):
+            assert sorted(Shard(table, 0, 1, 40, seed=0).batch(epoch, 0)[ODD_NAME]) == list(range(40))
+    assert sum(call.kwargs["metadata"] is None for call in opened.call_args_list) == 2  # one for each file
+    assert len(pickle.dumps(table)) < 1.1 * len(sent) < (tmp_path / "0").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("dtype", "largest", "kind"),
+    [
+        ("float32", 2**24, pa.int32()),
+        ("float32", 2**24, pa.uint32()),
+        ("float32", -(2**24), pa.list_(pa.int64())),
+        ("float32", 2**24, pa.decimal128(38, 0)),
+        ("float64", 2**53, pa.int64()),
+        ("bfloat16", 2**8, pa.int16()),
+        ("int32", 2**31 - 1, pa.int64()),
+    ],
+)
+def test_integers_that_the_models_type_would_change_are_found_before_training(tmp_path, dtype, largest, kind):
+    def check(value):
+        values = [[0], [value]] if pa.types.is_list(kind) else [0, value]
+        pq.write_table(pa.table({"x": pa.array(values, kind)}), tmp_path / "part", row_group_size=1)
+        open_table(Store.create(tmp_path), str(tmp_path), ["x"], None).check(None, {"x": dtype})
+
+    check(largest)
+    beyond = largest + np.sign(largest).item()
+    with pytest.raises(ArgumentError, match=f"Column 'x' has the integer {beyond}, .* as {dtype}"):
+        check(beyond)
+
+
+def test_decimals_without_a_fraction_stay_exact():
+    assert to_array(pa.array([decimal.Decimal(2**60 + 1)]), "x").tolist() == [2**60 + 1]
+    assert to_array(pa.array([decimal.Decimal("1.5")]), "x").tolist() == [1.5]
+    with pytest.raises(ArgumentError, match="Column 'x' has an integer that int64 cannot hold"):
+        to_array(pa.array([decimal.Decimal(2**63)]), "x")
 
 
 def test_stores_give_urls_and_read_them(tmp_path):

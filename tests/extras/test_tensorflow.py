@@ -262,6 +262,67 @@ def test_local_layers_process_sets_and_join():
     assert int(tf.function(hvd.join)()) == 1
 
 
+@pytest.mark.parametrize("loop", ["eager", "traced", "fit"])
+@on_ranks(TENSORFLOW, KERAS2)
+def test_join_leaves_every_rank_with_the_final_variables_and_optimizer_state(loop):
+    from horovod._keras.variables import variables_of
+
+    rows = np.random.default_rng(0).normal(size=(4, 2)).astype("float32")
+
+    def trained(wrap, scales):
+        """Each row is a step, and its loss has that step's scale."""
+        tf.keras.utils.set_random_seed(0)
+        model = tf.keras.Sequential([tf.keras.Input([2]), tf.keras.layers.Dense(1)])
+        optimizer = wrap(tf.keras.optimizers.Adam(0.1))
+        x, scales = rows[: len(scales)], np.array(scales, "float32")
+
+        @maybe_traced(loop == "traced")
+        def step(row, scale):
+            with tf.GradientTape() as tape:
+                loss = scale * tf.reduce_mean((model(row[None]) - 1) ** 2)
+            gradients = tape.gradient(loss, model.trainable_variables)
+            optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
+
+        if loop == "fit":
+            model.compile(optimizer, "mse")
+            model.fit(x, np.ones((len(x), 1)), sample_weight=scales, batch_size=1, shuffle=False, verbose=0)
+        else:
+            for row, scale in zip(x, scales, strict=True):
+                step(tf.constant(row), tf.constant(scale))
+        return model, optimizer
+
+    model, optimizer = trained(hvd.DistributedOptimizer, [1] * (4 if hvd.rank() else 2))
+    assert int(hvd.join()) == 1
+    alone, its_optimizer = trained(lambda optimizer: optimizer, [1, 1, 0.5, 0.5])  # A joined rank adds zeros.
+    ours = [variable.numpy() for variable in [*model.variables, *variables_of(optimizer)]]
+    for value, expected in zip(ours, [*alone.variables, *variables_of(its_optimizer)], strict=True):
+        assert_allclose(value, expected.numpy(), atol=1e-6)
+    np.testing.assert_equal(*hvd.allgather_object(ours))
+
+
+@on_ranks(TENSORFLOW)
+def test_a_state_refuses_variables_that_a_tape_trains_in_a_process_set():
+    own_set = [hvd.add_process_set([rank]) for rank in range(2)]
+
+    def step(variable):
+        with tf.GradientTape() as tape:
+            loss = variable * 2
+        hvd.DistributedGradientTape(tape, process_set=own_set[hvd.rank()]).gradient(loss, [variable])
+
+    before, during, outside = (tf.Variable(1.0 * hvd.rank()) for _ in range(3))
+    if hvd.rank():
+        step(before)
+    with pytest.raises(ValueError, match=r"process set of ranks \[1\]"):
+        hvd.elastic.TensorFlowState([before]).sync()
+    assert float(before) == hvd.rank()
+    state = hvd.elastic.TensorFlowState([during])
+    hvd.elastic.run(lambda state: step(outside))(state)
+    with pytest.raises(ValueError, match="Leave them out of the state"):
+        hvd.elastic.run(lambda state: step(during))(state)
+    for process_set in own_set:
+        hvd.remove_process_set(process_set)
+
+
 @both_ways
 @on_ranks(TENSORFLOW, KERAS2)
 def test_batch_norm_over_uneven_batches(traced):

@@ -89,13 +89,17 @@ def test_ranks_with_different_numbers_of_passes():
         weight, optimizer = one_weight(level)
         for _ in range(fewer if hvd.rank() else 2):
             backward(2 * weight.sum(), optimizer)
-        nn.utils.clip_grad_value_(amp.master_params(optimizer), 2.5) if fewer or not hvd.rank() else None
-        optimizer.step()
+        if fewer:
+            optimizer.synchronize()
+        if fewer or not hvd.rank():
+            nn.utils.clip_grad_value_(amp.master_params(optimizer), 2.5)
+        with optimizer.skip_synchronize():
+            optimizer.step()
         assert weight.item() == (-2.5 if fewer else -2)
 
 
 @on_ranks(SHM2)
-def test_scales_that_differ_after_join_cost_one_step():
+def test_join_copies_the_loss_scale():
     weight, optimizer = one_weight("O2")
     if hvd.rank() == 0:
         backward(torch.inf * weight.sum(), optimizer)
@@ -105,7 +109,7 @@ def test_scales_that_differ_after_join_cost_one_step():
         optimizer.zero_grad()
         backward(weight.sum(), optimizer)
         optimizer.step()
-    assert (weight.item(), scales()) == (-1, [512])
+    assert (weight.item(), scales()) == (-2, [512])
 
 
 @on_ranks(SHM2)
@@ -306,6 +310,7 @@ def test_local_steps_do_not_grow_with_the_model():
             ),
             mock.patch.object(type(engine), "run", lambda _, tensors: tensors),
             mock.patch.object(optimizer._stepper.checks, "after_step"),  # the first step reads every weight
+            mock.patch.object(optimizer._stepper.checks, "_compare_first_weights"),
             count_dispatches() as counts,
         ):
             optimizer.synchronize() if synchronize else optimizer.step()

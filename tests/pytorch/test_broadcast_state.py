@@ -1,6 +1,9 @@
+import collections
+import copy
+
 import pytest
 import torch
-from reference import assert_matches_one_process, assert_replicas_identical, mlp
+from reference import assert_matches_one_process, assert_replicas_identical, batches, fit, mlp
 from torch import nn, optim
 
 import horovod.torch as hvd
@@ -68,3 +71,87 @@ def test_optimizers_that_differ_are_named():
     optimizer = optim.SGD([nn.Parameter(torch.ones(1)) for _ in range(1 + hvd.rank())], 0.1)
     with pytest.raises(MismatchError, match=r"\[1\] on rank 0 but \[2\] on rank 1"):
         hvd.broadcast_optimizer_state(optimizer, 0)
+
+
+@on_ranks(SHM2)
+def test_nested_state_keeps_its_types_through_a_broadcast_and_a_restore():
+    weight = nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
+    optimizer, pair = optim.SGD([weight], 0.1), collections.namedtuple("Pair", "values order")
+    numbers = {"factors": {"left": [pair(torch.tensor([1.001]), torch.tensor([257]))]}, "codes": torch.tensor([1025])}
+    if hvd.rank() == 0:
+        optimizer.state.update({weight: copy.deepcopy(numbers) | {"mode": "fast"}, "count": torch.tensor(1.001)})
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    state = hvd.elastic.TorchState(optimizer=optimizer)
+    optimizer.state.clear()
+    state.restore()
+    assert optimizer.state[weight].pop("mode") == "fast" and optimizer.state["count"] == torch.tensor(1.001)
+    assert optimizer.state[weight]["factors"]["left"][0].order == 257
+    torch.testing.assert_close(optimizer.state[weight], numbers, rtol=0, atol=0)
+
+
+class Shrinking(optim.Optimizer):
+    """Steps another optimizer, and shrinks the weights by its own count. Its state_dict() leaves the other out."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner, self.param_groups = inner, inner.param_groups
+
+    @torch.no_grad()
+    def step(self):
+        self.inner.step()
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight]["count"] = self.state[weight].get("count", 0) + 1
+            weight *= 1 - 0.01 * self.state[weight]["count"]
+
+
+class Bare(optim.Optimizer):
+    """A wrapper that never calls the constructor of its base class."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.defaults = inner, inner.param_groups, inner.defaults
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def step(self):
+        self.inner.step()
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, saved):
+        self.inner.load_state_dict(saved)
+
+
+@on_ranks(SHM2)
+@pytest.mark.parametrize("name", ["Shrinking", "Bare"])
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_a_wrapper_is_copied_with_the_optimizer_inside_it(name, steps_before):
+    def loop(wrap, batch):
+        model = mlp(4, 3, 1)
+        optimizer = globals()[name](optim.SGD(model.parameters(), 0.1, momentum=0.9))
+        is_alone = len(batch(0)) > 4
+        if is_alone or hvd.rank() == 0:
+            fit(model, optimizer, batches([7]), range(steps_before))
+        wrap(optimizer, model)
+        if not is_alone:
+            hvd.broadcast_parameters(model.state_dict(), 0)
+            hvd.broadcast_optimizer_state(optimizer, 0)
+            with pytest.raises(ValueError, match="wraps another optimizer"):
+                wrap(optimizer, model, shard_state="elementwise")
+        optimizer.param_groups[0]["lr"] = 0.05  # The two must still share their groups.
+        return fit(model, optimizer, batch, range(3))
+
+    assert_matches_one_process(loop)
+
+
+@on_ranks(SHM2)
+def test_the_scale_of_a_grad_scaler_is_copied_with_the_state():
+    model, scaler = mlp(4, 1), torch.amp.GradScaler("cpu", init_scale=4.0)
+    hvd.broadcast_parameters(model.state_dict(), 0)
+    optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters(), 0.1))
+    scaler.scale(model(torch.ones(4))).sum().backward()
+    scaler.step(optimizer)
+    scaler.update(8.0 * (1 + hvd.rank()))
+    hvd.broadcast_optimizer_state(optimizer, 1)
+    assert scaler.get_scale() == 16

@@ -50,14 +50,10 @@ def test_each_mistake_is_named_once_and_listed_in_the_report(tmp_path):
         train(*build(wrap=False), 200)
 
         model, optimizer = build()
-        train(model, optimizer, 10)
-        if rank == 2:
-            model[1].weight.data.view(torch.int32)[3, 3] ^= 1 << 22
-        train(model, optimizer, 100)
-
-        model, optimizer = build()
-        optimizer.param_groups[0]["lr"] = 0.5 if rank == 1 else 0.01
-        train(model, optimizer, 1)
+        for _ in range(2):
+            if rank == 2:
+                model[1].weight.data.view(torch.int32)[3, 3] ^= 1
+            train(model, optimizer, 1)
 
         model, optimizer = build()
         torch.manual_seed(0)
@@ -66,24 +62,23 @@ def test_each_mistake_is_named_once_and_listed_in_the_report(tmp_path):
         train(*build(), 100, poison=3 if rank else None)
     """
     code, warnings, output = run(tmp_path, body, ranks=3, flags=["--report"])
-    assert code == 0 and len(warnings) == 5, output
+    assert code == 0 and len(warnings) == 4, output
     for text in (
         "hvd.DistributedOptimizer(optimizer",
-        "'1.weight' on rank 2 is not what ranks 0, 1 hold",
-        "lr in param_groups[0] is 0.01 on ranks 0, 2 and 0.5 on rank 1",
+        "'1.weight' on rank 2 is not what ranks 0, 1 hold. Rank 0's values are copied",
         "DistributedSampler",
         "--detect-nan",
     ):
         assert sum(text in warning for warning in warnings) == 1, output
-    assert len(re.findall(r"  after step \d+: ", output)) == 5, output
+    assert len(re.findall(r"  after step \d+: ", output)) == 4, output
 
 
 @pytest.mark.parametrize("launcher", ["horovodrun", "torchrun"])
-def test_a_job_that_ends_after_its_first_step_is_warned(tmp_path, launcher):
+def test_a_job_without_a_broadcast_fails_in_its_first_step(tmp_path, launcher):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--no-python"]
     options = {"ranks": 0, "prefix": [*torchrun, "--nproc-per-node=2"]} if launcher == "torchrun" else {}
-    code, warnings, output = run(tmp_path, "train(*build(broadcast=False), 1)", **options)
-    assert code == 0 and len(warnings) == 1 and "After step 1, the replicas differ" in warnings[0], output
+    code, _, output = run(tmp_path, "train(*build(broadcast=False), 1)", **options)
+    assert code and "In step 1, the replicas differ" in output and "broadcast_parameters" in output, output
 
 
 def test_the_checks_can_be_turned_off(tmp_path):

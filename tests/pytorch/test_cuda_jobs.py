@@ -1,28 +1,11 @@
 """GPU jobs that fail, or whose output is checked. Each test starts a job of its own."""
 
-import inspect
 import re
-from pathlib import Path
 
 import pytest
-from devices import NCCL2, ON_GPU, STAGED2, TWO_RANKS
+from devices import NCCL2, STAGED2, THREE_RANKS, TWO_RANKS, run_on
 
 from ranks import marked, run_script
-
-PREAMBLE = f"""
-sys.path[:0] = {[str(folder) for folder in Path(__file__).parents[:2]]}
-from devices import keep_busy
-from reference import fit, own_device
-hvd.init()
-device = own_device()
-"""
-
-
-def run_on(job, folder, body, *flags, ranks=2):
-    script = PREAMBLE + inspect.cleandoc(body)
-    return run_script(
-        folder, script, ranks, flags, timeout=120, ROUNDEL_TRANSPORT=job.transport, TEST_DEVICE=job.device
-    )
 
 
 @pytest.mark.parametrize("job", marked(TWO_RANKS))
@@ -34,6 +17,7 @@ def test_only_a_staged_job_says_that_it_is_staged_and_only_once(tmp_path, job):
     code, output = run_on(job, tmp_path, body)
     assert code == 0, output
     assert output.count("through the CPU") == (job == STAGED2), output
+    assert ("ranks 0, 1 share a GPU" in output) == (job.transport == "auto"), output
 
 
 @pytest.mark.parametrize("job", marked(TWO_RANKS))
@@ -56,6 +40,7 @@ def test_init_again_after_shutdown(tmp_path, job):
 )
 def test_what_a_cuda_graph_cannot_capture_says_so(tmp_path, job, warm_up_steps, is_sparse):
     body = f"""
+        torch.manual_seed(0)
         model = torch.nn.Embedding(5, 4, sparse={is_sparse}, device=device)
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1))
         rows, side = torch.arange(3, device=device), torch.cuda.Stream()
@@ -70,20 +55,57 @@ def test_what_a_cuda_graph_cannot_capture_says_so(tmp_path, job, warm_up_steps, 
     assert "when stream is capturing" not in output, "CUDA refused an operation before Roundel did"
 
 
-@pytest.mark.parametrize("job", marked([NCCL2]))
-def test_gradients_that_ranks_begin_to_edit_differently_raise(tmp_path, job):
+@pytest.mark.gpu
+def test_connecting_does_not_trip_pytorchs_check_for_nan(tmp_path):
     body = """
-        weight = torch.nn.Parameter(torch.zeros(3, device=device))
-        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1.0))
-        for step in range(12):
-            optimizer.zero_grad()
-            weight.sum().backward()
-            weight.grad.mul_(2 + hvd.rank() * (step >= 6))
-            optimizer.step()
-            torch.cuda.synchronize()
+        # NCCL connects on another thread, whose current stream is the default one, as this thread's is.
+        freed = [torch.full((128,), torch.nan, device=device) for _ in range(20)]
+        tensor = torch.ones(1, device=device)
+        del freed
+        print("the sum is", hvd.allreduce_(tensor, op=hvd.Sum).item())
     """
-    code, output = run_on(job, tmp_path, body)
-    assert code != 0 and "MismatchError" in output, output
+    code, output = run_on(NCCL2, tmp_path, body, TORCH_NCCL_NAN_CHECK="1")
+    assert code == 0 and output.count("the sum is 2.0") == 2, output
+
+
+@pytest.mark.gpu(count=2)
+def test_another_ranks_tensors_land_on_this_ranks_gpu(tmp_path):
+    """The second run resumes from the checkpoint that the first one wrote, and each rank has the other's GPU then."""
+    body = """
+        import types
+
+        hvd.init()
+        torch.cuda.set_device(device := torch.device("cuda", hvd.rank() ^ int(os.environ["IS_SWAPPED"])))
+        mine = torch.full((2,), float(hvd.rank()), device=device)
+
+        def check(tensor, value):
+            assert tensor.device == device and tensor.tolist() == [value] * 2, tensor
+
+        for root in range(2):
+            received = hvd.broadcast_object({"on the GPU": [mine], "on the CPU": mine.cpu()}, root)
+            check(received["on the GPU"][0], root)
+            assert received["on the CPU"].is_cpu
+        for rank, tensor in enumerate(hvd.allgather_object(mine)):
+            check(tensor, rank)
+
+        @hvd.elastic.run
+        def train(state):
+            for tensor in (state.plain, state.nested["best"][0], state.own.tensor):
+                check(tensor, state.runs)
+                tensor += 1
+            state.runs += 1
+            state.commit()
+            print(f"run {state.runs}")
+
+        own = types.SimpleNamespace(tensor=mine.clone())
+        train(hvd.elastic.TorchState(plain=mine.clone(), nested={"best": [mine.clone()]}, own=own, runs=0))
+        used = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
+        assert used == [device.index], used
+    """
+    flags = "--checkpoint-dir", "saved", "--checkpoint-every", "0"
+    for run in range(2):
+        code, output = run_script(tmp_path, body, flags=flags, IS_SWAPPED=str(run))
+        assert code == 0 and output.count(f"run {run + 1}") == 2, output
 
 
 @pytest.mark.parametrize("job", marked(TWO_RANKS))
@@ -91,7 +113,7 @@ def test_a_rank_that_is_killed_while_kernels_wait_for_it_is_named(tmp_path, job)
     body = """
         tensor = torch.ones(2**22, device=device)
         hvd.allreduce_(tensor).sum().item()
-        keep_busy(device, 5000 * hvd.rank())
+        keep_busy(5000 * hvd.rank())
         hvd.allreduce_(tensor)
         if hvd.rank() == 1:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -102,20 +124,23 @@ def test_a_rank_that_is_killed_while_kernels_wait_for_it_is_named(tmp_path, job)
     assert code != 0 and re.search(r"[Rr]ank 1\b", output) and "went on alone\n" not in output, output
 
 
-@pytest.mark.parametrize("job", marked(ON_GPU))
+@pytest.mark.parametrize("job", marked(TWO_RANKS))
 def test_a_gpu_that_never_finishes_is_named(tmp_path, job):
     body = """
         tensor = torch.ones(2**20, device=device)
         hvd.allreduce_(tensor).sum().item()
-        keep_busy(device, 90_000 * hvd.rank())
-        hvd.allreduce_(tensor).sum().item()
+        keep_busy(90_000 * hvd.rank())
+        hvd.allreduce_(tensor, name="second").sum().item()
     """
-    code, output = run_on(job, tmp_path, body, "--stall-check-shutdown-time-seconds", "8")
+    code, output = run_on(job, tmp_path, body, "--stall-check-shutdown-time-seconds", "3")
     assert code != 0, output
     assert any("GPU" in line and re.search(r"[Rr]ank 1\b", line) for line in output.splitlines()), output
+    if job == NCCL2:
+        assert re.search(r"rank 0 has waited \d+ s for rank 1 in the GPU's part of allreduce 'second'", output), output
+        assert re.search(r"rank 1 .* its own GPU's kernels, queued before allreduce 'second'", output), output
 
 
-@pytest.mark.parametrize("job", marked(TWO_RANKS))
+@pytest.mark.parametrize("job", marked(THREE_RANKS))
 def test_an_elastic_job_trains_each_sample_once_after_a_kill(tmp_path, job):
     body = """
         model = torch.nn.Linear(1, 1, bias=False).to(device)
@@ -129,7 +154,7 @@ def test_an_elastic_job_trains_each_sample_once_after_a_kill(tmp_path, job):
             for number, rows in enumerate(torch.utils.data.DataLoader(range(120), 2, sampler=sampler)):
                 rows, dies = rows.float()[:, None].to(device), is_killed and number == 6
                 optimizer.zero_grad()
-                keep_busy(device, 2000 * dies)  # so that the other ranks' kernels are waiting when it dies
+                keep_busy(2000 * dies)  # so that the other ranks' kernels are waiting when it dies
                 model(rows).sum().backward()
                 optimizer.step()
                 if dies:
@@ -141,5 +166,29 @@ def test_an_elastic_job_trains_each_sample_once_after_a_kill(tmp_path, job):
         print(f"{hvd.size()} ranks, weight {model.weight.item():.0f}")
     """
     hosts = "127.0.0.1:1,127.0.0.2:1,127.0.0.3:1"
-    code, output = run_on(job, tmp_path, body, "--min-np", "2", "-H", hosts, ranks=3)
+    code, output = run_on(job, tmp_path, body, "--min-np", "2", "-H", hosts)
     assert code == 0 and output.count(f"2 ranks, weight {-sum(range(120))}") == 2, output
+
+
+@pytest.mark.gpu(simulated=True)
+def test_a_commit_keeps_nothing_from_kernels_that_were_aborted(tmp_path):
+    body = """
+        attempts = []
+
+        @hvd.elastic.run
+        def train(state):
+            attempts.append(state.weight)
+            tensor = hvd.allreduce(torch.ones(1, device=device))
+            if len(attempts) == 1:
+                state.weight = "half a sum"
+                if hvd.rank() == 1:
+                    keep_busy(4000)
+                    simgpu.fail_communicator(simgpu.nccl_launches()[-1].communicator)
+                hvd.allreduce_(tensor)
+            state.commit()
+
+        train(hvd.elastic.TorchState(weight="whole"))
+        print("attempts:", attempts)
+    """
+    code, output = run_on(NCCL2, tmp_path, body, "--min-np", "2", "-H", "localhost:2")
+    assert code == 0 and output.count("attempts: ['whole', 'whole']") == 2 and "NCCL" in output, output

@@ -3,18 +3,21 @@
 import contextlib
 import copy
 import itertools
+import os
 from unittest import mock
 
 import pytest
 import test_any_loop
 import torch
-from devices import NCCL1, NCCL2, ON_GPU, THREE_RANKS, TWO_RANKS, keep_busy
+from devices import NCCL1, NCCL2, THREE_RANKS, TWO_RANKS, host_waits_raise, keep_busy
+from dispatch_counter import count_dispatches
 from reference import assert_matches_one_process, assert_replicas_identical, batches, fit, mlp, own_device
 from torch import nn, optim
 
 import horovod.torch as hvd
+import simgpu
 from horovod.torch import amp
-from ranks import GLOO2, on_ranks
+from ranks import on_ranks
 
 
 def step(model, optimizer, rows, clip=False):
@@ -25,28 +28,17 @@ def step(model, optimizer, rows, clip=False):
     optimizer.step()
 
 
-@contextlib.contextmanager
-def host_waits_raise(device):
-    set_mode = torch.cuda.set_sync_debug_mode if device.type == "cuda" else lambda _: None
-    set_mode("error")
-    try:
-        yield
-    finally:
-        set_mode("default")
-
-
 @on_ranks(*TWO_RANKS, NCCL1)
 def test_training_on_a_busy_side_stream():
     device = own_device()
-    streams = getattr(torch, device.type)
 
     def loop(wrap, batch):
-        with streams.stream(streams.Stream()):
+        with torch.cuda.stream(torch.cuda.Stream()):
             model = mlp(4, 300, 300, 1).to(device)
             optimizer = wrap(optim.Adam(model.parameters(), 0.01, eps=1e-3), model)
             for number in range(8):
                 rows = batch(number)
-                keep_busy(device, 10 * (1 + hvd.rank()))
+                keep_busy(10 * (1 + hvd.rank()))
                 step(model, optimizer, rows, clip=number % 2)
                 if number == 3 and hasattr(optimizer, "synchronize"):
                     hvd.broadcast_optimizer_state(optimizer, hvd.size() - 1)
@@ -59,25 +51,24 @@ def test_training_on_a_busy_side_stream():
 def test_a_model_whose_halves_run_on_two_streams():
     """Autograd accumulates each gradient on the stream of its forward pass, and one of the two is late."""
     device = own_device()
-    streams = getattr(torch, device.type)
 
     def loop(wrap, batch):
         halves = nn.ModuleList([mlp(4, 3, 1), mlp(4, 3, 1)]).to(device)  # so small that a bucket spans both
         optimizer = wrap(optim.SGD(halves.parameters(), 0.1), halves)
-        main, sides = streams.current_stream(), [streams.Stream(), streams.Stream()]
+        main, sides = torch.cuda.current_stream(), [torch.cuda.Stream(), torch.cuda.Stream()]
         for number in range(6):
             optimizer.zero_grad()
             rows, outputs = batch(number), []
             for half, side in zip(halves, sides, strict=True):
                 side.wait_stream(main)
-                with streams.stream(side):
+                with torch.cuda.stream(side):
                     outputs.append(half(rows))
-            outputs[number % 2].register_hook(lambda _: keep_busy(device))
+            outputs[number % 2].register_hook(lambda _: keep_busy())
             for side in sides:
                 main.wait_stream(side)
             (outputs[0] * outputs[1]).mean().backward()
             optimizer.step()
-            streams.synchronize()
+            torch.cuda.synchronize()
         return halves
 
     assert_matches_one_process(loop)
@@ -90,7 +81,7 @@ def test_gradients_that_are_dropped_in_flight_do_not_overwrite_new_tensors():
     optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters(), 0.01), wait_in_backward=False)
     rows = batches([hvd.rank()])(0)
     for _ in range(4):
-        keep_busy(device, 100 * hvd.rank())  # so that rank 0's reduction ends long after it has dropped the gradients
+        keep_busy(100 * hvd.rank())  # so that rank 0's reduction ends long after it has dropped the gradients
         model(rows).sum().backward()
         model.zero_grad()
         reusers = [torch.full_like(each, 7) for each in model.parameters() for _ in range(2)]
@@ -98,7 +89,7 @@ def test_gradients_that_are_dropped_in_flight_do_not_overwrite_new_tensors():
         assert all((each == 7).all() for each in reusers)
 
 
-@on_ranks(*ON_GPU)
+@on_ranks(*TWO_RANKS)
 def test_a_model_that_is_partly_on_the_cpu():
     def loop(wrap, batch):
         model = nn.ModuleList([mlp(4, 30, 30), mlp(30, 30, 1).to(own_device())])
@@ -109,7 +100,7 @@ def test_a_model_that_is_partly_on_the_cpu():
     assert_matches_one_process(loop)
 
 
-@on_ranks(GLOO2, NCCL1, NCCL2)
+@on_ranks(NCCL1, NCCL2)
 @pytest.mark.parametrize("clip", [False, True], ids=["plain", "clipped"])
 def test_a_steady_step_does_not_wait_for_the_gpu(clip):
     device = own_device()
@@ -118,23 +109,35 @@ def test_a_steady_step_does_not_wait_for_the_gpu(clip):
         model = mlp(4, 300, 300, 1).to(device)
         optimizer = wrap(optim.SGD(model.parameters(), 0.01, momentum=0.9), model)
         for number, rows in enumerate([batch(number) for number in range(10)]):
-            with host_waits_raise(device) if number >= 3 else contextlib.nullcontext():
+            with host_waits_raise() if number >= 3 else contextlib.nullcontext():
                 step(model, optimizer, rows, clip)
         return model
 
     assert_matches_one_process(loop)
 
 
-@on_ranks(*TWO_RANKS)
-def test_gradients_that_ranks_edit_differently_from_the_start_are_averaged():
-    weight = nn.Parameter(torch.zeros(3, device=own_device()))
-    optimizer = hvd.DistributedOptimizer(optim.SGD([weight], 1.0))
-    for _ in range(6):
-        optimizer.zero_grad()
-        weight.sum().backward()
-        weight.grad.mul_(1 + 2 * hvd.rank())
-        optimizer.step()
-    assert weight.tolist() == [-12] * 3
+@on_ranks(NCCL2)
+@pytest.mark.parametrize("compression", ["none", "fp16"])
+@pytest.mark.parametrize("is_clipped", [False, True])
+def test_a_steady_step_reads_nothing_and_adds_no_kernel_for_each_tensor(compression, is_clipped):
+    def count_kernels(layers, is_distributed):
+        model, rows = mlp(*[4] * layers).to(own_device()), torch.randn(4, 4).to(own_device())
+        optimizer = optim.SGD(model.parameters(), 0.1, foreach=True)
+        if is_distributed:
+            hvd.DistributedOptimizer(optimizer, compression=getattr(hvd.Compression, compression))
+        for _ in range(6):
+            with count_dispatches() as counted:
+                step(model, optimizer, rows, is_clipped)
+            torch.cuda.synchronize()
+        assert "_local_scalar_dense" not in counted.reads
+        return len(counted.operations)
+
+    with mock.patch.dict(os.environ, HOROVOD_FUSION_THRESHOLD=str(2**20), ROUNDEL_OVERLAP="never"):  # one bucket
+        hvd.shutdown()
+        hvd.init()
+        few, many = (count_kernels(layers, True) - count_kernels(layers, False) for layers in (4, 16))
+        hvd.shutdown()
+    assert few == many <= 32
 
 
 @on_ranks(NCCL1, NCCL2)
@@ -161,7 +164,8 @@ def test_a_whole_step_in_a_cuda_graph():
     assert_matches_one_process(loop)
 
 
-@on_ranks(*ON_GPU)
+@pytest.mark.gpu(needs_real="Triton's kernels")
+@on_ranks(*TWO_RANKS)
 def test_compiled_with_reduce_overhead():
     def loop(wrap, batch):
         torch.compiler.reset()
@@ -239,7 +243,7 @@ def test_every_way_of_reducing_trains_and_keeps_the_replicas_identical():
         optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters(), 0.01), model.named_parameters(), **options)
         rows, before = batches([hvd.rank()])(0), model(all_rows).square().mean().item()
         for _ in range(6):
-            keep_busy(device, 10 * hvd.rank())
+            keep_busy(10 * hvd.rank())
             step(model, optimizer, rows)
         assert model(all_rows).square().mean() < before, options
         assert_replicas_identical(model.state_dict())
@@ -248,5 +252,9 @@ def test_every_way_of_reducing_trains_and_keeps_the_replicas_identical():
 @on_ranks(*TWO_RANKS)
 def test_generated_loops():
     net = test_any_loop.Net
-    with mock.patch.object(test_any_loop, "Net", lambda plan: net(plan).to(own_device())):
+    count = os.environ.get("GENERATED_LOOPS", "4" if simgpu.is_active() else "12")  # Simulated kernels are slow.
+    with (
+        mock.patch.object(test_any_loop, "Net", lambda plan: net(plan).to(own_device())),
+        mock.patch.dict(os.environ, GENERATED_LOOPS=count),
+    ):
         test_any_loop.test_generated_loops.__wrapped__()

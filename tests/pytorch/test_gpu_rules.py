@@ -1,92 +1,14 @@
-"""What a training step must do on a GPU, as far as CPU tensors can show it."""
+"""Habits of scripts for GPUs that need no GPU to test, such as hooks on another thread and channels-last models."""
 
 import threading
-from unittest import mock
 
 import pytest
 import torch
-from dispatch_counter import count_dispatches
 from reference import assert_matches_one_process, assert_replicas_identical, fit, mlp, one_weight
 from torch import nn, optim
 
 import horovod.torch as hvd
-from horovod.common.exceptions import MismatchError
-from horovod.torch._gradients import checksums
-from ranks import GLOO2, SHM2, SHM3, on_ranks
-
-
-def as_if_on_a_gpu():
-    hvd.shutdown()
-    hvd.init()  # so that no earlier test's edits count
-    return mock.patch.object(checksums, "is_slow_to_read", lambda _: True)
-
-
-def edited_step(weight, optimizer, factor):
-    optimizer.zero_grad()
-    weight.sum().backward()
-    weight.grad.mul_(factor)
-    optimizer.step()
-
-
-@on_ranks(SHM3)
-def test_gradients_that_are_edited_alike_stop_being_read_after_three_steps():
-    with as_if_on_a_gpu(), mock.patch.object(checksums, "checksum", wraps=checksums.checksum) as reads:
-        weight, optimizer = one_weight()
-        for _ in range(8 + hvd.rank()):
-            edited_step(weight, optimizer, 0.5)
-        hvd.join()
-    assert reads.call_count == 3 and (hvd.rank() or weight.item() == -4)
-
-
-@on_ranks(SHM2)
-@pytest.mark.parametrize("compression", ["none", "fp16"])
-@pytest.mark.parametrize("is_clipped", [False, True])
-def test_a_steady_step_reads_nothing_and_adds_no_operation_for_each_tensor(compression, is_clipped):
-    def counts(layers, is_distributed):
-        model, rows = mlp(*[4] * layers), torch.randn(4, 4)
-        optimizer = optim.SGD(model.parameters(), 0.1, foreach=True)
-        if is_distributed:
-            hvd.DistributedOptimizer(optimizer, compression=getattr(hvd.Compression, compression))
-        for _ in range(6):
-            with count_dispatches() as counted:
-                optimizer.zero_grad()
-                model(rows).sum().backward()
-                if is_clipped:
-                    nn.utils.clip_grad_norm_(model.parameters(), 0.01, foreach=True)
-                optimizer.step()
-        assert "_local_scalar_dense" not in counted.reads
-        return len(counted.operations)
-
-    with as_if_on_a_gpu():
-        few, many = (counts(layers, True) - counts(layers, False) for layers in (5, 50))
-    assert few == many <= 16
-
-
-@on_ranks(SHM2)
-def test_edits_that_differ_from_the_start_are_averaged_on_a_gpu_too():
-    with as_if_on_a_gpu():
-        weight, optimizer = one_weight()
-        for step in range(8):
-            edited_step(weight, optimizer, 1 + 2 * hvd.rank() if step in (0, 7) else 1)
-    assert weight.item() == -10
-
-
-@on_ranks(SHM2)
-@pytest.mark.parametrize("is_synchronized", [False, True])
-def test_edits_that_begin_to_differ_raise_unless_they_are_synchronized(is_synchronized):
-    with as_if_on_a_gpu():
-        weight, optimizer = one_weight()
-        for _ in range(4):
-            edited_step(weight, optimizer, 1)
-        if is_synchronized:
-            weight.sum().backward()
-            weight.grad.fill_(1 + 2 * hvd.rank())
-            optimizer.synchronize()
-            assert weight.grad.item() == 2
-            return
-        edited_step(weight, optimizer, 1 + hvd.rank())
-        with pytest.raises(MismatchError, match=r"gradient of 'weight' in different ways.*synchronize\(\)"):
-            edited_step(weight, optimizer, 1)
+from ranks import GLOO2, SHM2, on_ranks
 
 
 @on_ranks(SHM2)

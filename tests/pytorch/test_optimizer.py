@@ -195,24 +195,6 @@ def test_a_rank_may_free_its_model_before_it_joins():
         assert weights == [-hvd.size() - 2 * (hvd.rank() == 0)] * 40
 
 
-@on_ranks(SHM2, GLOO2)
-@pytest.mark.parametrize("is_synchronized", [False, True])
-def test_clipping_after_fewer_passes_than_another_rank(is_synchronized):
-    weight = nn.Parameter(torch.zeros(1))
-    optimizer = hvd.DistributedOptimizer(optim.SGD([weight], 1.0))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2 - hvd.rank()):
-            (2 * weight.sum()).backward()
-        if is_synchronized:
-            optimizer.synchronize()
-        nn.utils.clip_grad_value_([weight], 2.5)
-        with optimizer.skip_synchronize():
-            optimizer.step()
-    assert weight.item() == -2.5
-    assert any("a further backward pass" in str(each.message) for each in caught) == (hvd.rank() > is_synchronized)
-
-
 @on_ranks(SHM3, GLOO2)
 def test_a_pass_that_raises_is_forgotten():
     def loop(wrap, batch):
@@ -266,7 +248,7 @@ def test_a_line_search_sees_the_loss_of_all_ranks():
 
 
 @on_ranks(SHM2)
-def test_the_old_recipe_reduces_once_and_the_wrong_ones_warn():
+def test_the_old_recipe_reduces_once_and_warns_without_skip_synchronize():
     weight, optimizer = one_weight(op=hvd.Sum, backward_passes_per_step=2)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -281,11 +263,6 @@ def test_the_old_recipe_reduces_once_and_the_wrong_ones_warn():
     with pytest.warns(UserWarning, match="without optimizer.skip_synchronize"):
         optimizer.step()
     assert weight.item() == -6
-    optimizer.zero_grad()
-    weight.sum().backward()
-    weight.grad.clamp_(max=0.5)
-    with pytest.warns(UserWarning, match="'weight' was edited before it was reduced"):
-        optimizer.step()
 
 
 @on_ranks(SHM2)
@@ -364,13 +341,15 @@ def test_models_that_differ_are_named():
 @on_ranks(SHM2)
 def test_two_different_steps_are_never_averaged():
     weight, optimizer = one_weight()
+    for _ in range(5):  # In the sixth step the checks exchange nothing.
+        optimizer.step()
     weight.sum().backward()
     optimizer.synchronize()
     if hvd.rank() == 0:
         with optimizer.skip_synchronize():
             optimizer.step()
     weight.sum().backward()
-    with pytest.raises(MismatchError, match="steps taken is 1 on rank 0 but 0 on rank 1"):
+    with pytest.raises(MismatchError, match="steps taken is 6 on rank 0 but 5 on rank 1"):
         optimizer.step()
 
 

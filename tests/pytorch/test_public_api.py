@@ -107,7 +107,9 @@ SURFACE = {
     "horovod.torch.mpi_ops": MPI_OPS,
     "horovod.torch.functions": FUNCTIONS,
     "horovod.torch.optimizer": OPTIMIZER,
-    "horovod.torch.compression": {"BF16Compressor Compression Compressor FP16Compressor NoneCompressor PowerSGD": None},
+    "horovod.torch.compression": {
+        "BF16Compressor Compression Compressor FP16Compressor Int4 Int8 NoneCompressor PowerSGD": None
+    },
     "horovod.common.exceptions": {
         "ArgumentError HorovodInternalError MismatchError TensorTypeError": None,
         "DeadlockError HostsUpdatedInterrupt StallError": None,
@@ -202,6 +204,7 @@ def test_a_wrapped_optimizer_can_be_recognised():
     assert isinstance(optimizer, hvd.optimizer._DistributedOptimizer)
     assert "horovod" in str(type(optimizer)) and type(optimizer).__name__ == "SGD"
 
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     hvd.broadcast_optimizer_state(optimizer, root_rank=0)
     assert [parameter.grad.tolist() for parameter in model.parameters()] == [[[0, 0]], [0]]
 

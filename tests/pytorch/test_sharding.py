@@ -11,6 +11,7 @@ from reference import batches, fit, mlp
 from torch import nn, optim
 
 import horovod.torch as hvd
+from horovod.common.exceptions import MismatchError
 from horovod.torch import amp
 from horovod.torch._sharding import blocks
 from horovod.torch._sharding.assignment import ParameterInfo, assign
@@ -20,13 +21,13 @@ from ranks import GLOO2, HOSTS3, SHM2, SHM3, on_ranks
 KINDS = [name for name, each in vars(optim).items() if optim.Optimizer in getattr(each, "__mro__", ())[1:]]
 
 
-def assert_same_bits(train):
+def assert_same_bits(train, shard_state=True):
     """`train(wrap)` returns what to compare. `wrap` is DistributedOptimizer, with or without sharding."""
     results = []
-    for is_sharded in (False, True):
+    for choice in (False, shard_state):
 
-        def wrap(optimizer, model, is_sharded=is_sharded, **options):
-            return hvd.DistributedOptimizer(optimizer, model.named_parameters(), shard_state=is_sharded, **options)
+        def wrap(optimizer, model, choice=choice, **options):
+            return hvd.DistributedOptimizer(optimizer, model.named_parameters(), shard_state=choice, **options)
 
         torch.manual_seed(0)
         results.append(train(wrap))
@@ -268,48 +269,109 @@ def test_state_is_whole_or_refused():
             assert len(optimizer.state_dict()["state"]) == len(copy.deepcopy(optimizer).state_dict()["state"]) == 6
 
 
-class Lion(optim.Optimizer):
-    def __init__(self, parameters, scope):
+class SignDescent(optim.Optimizer):
+    """Its momentum is nested, and its count of steps belongs to no parameter."""
+
+    def __init__(self, parameters, uses_norm=False):
         super().__init__(parameters, {"lr": 0.1})
-        self.scope = scope
+        self.uses_norm = uses_norm
+
+    def entry_of(self, parameter):
+        return self.state[parameter]
 
     @torch.no_grad()
     def step(self, closure=None):
-        everything = [each for group in self.param_groups for each in group["params"]]
-        for parameter in everything:
-            state = self.state[parameter]
-            state["mean"] = state.get("mean", 0) * 0.9 + parameter.grad
-            peers = {"element": [], "tensor": [parameter], "all": everything}[self.scope]
-            parameter -= state["mean"].sign() * 0.1 / (1 + sum(each.grad.norm() for each in peers))
+        self.state["count"] = self.state.get("count", 0) + 1
+        for parameter in self.param_groups[0]["params"]:
+            entry = self.entry_of(parameter)
+            (mean,) = entry.setdefault("moments", {"first": [torch.zeros_like(parameter, dtype=torch.float64)]})[
+                "first"
+            ]
+            mean.mul_(0.9).add_(parameter.grad)
+            if self.uses_norm:
+                entry["norms"] = torch.stack([mean.norm(), parameter.norm()])
+            parameter -= mean.sign() * 0.1 / self.state["count"] / (1 + sum(entry.get("norms", [])))
 
 
 @on_ranks(SHM2)
-@pytest.mark.parametrize("scope", ["element", "tensor"])
-def test_an_unknown_optimizer_is_split_only_if_it_is_elementwise(scope):
+@pytest.mark.parametrize("nature", ["elementwise", "per_tensor"])
+def test_another_optimizer_is_sharded_as_its_user_states_and_keeps_all_its_state(nature):
     sizes = []
 
     def train(wrap):
         model = lopsided()
-        fit(model, optimizer := wrap(Lion(model.parameters(), scope), model), rows, range(3))
-        sizes.append(max(hvd.allgather_object(state_bytes(optimizer))))
-        return model.state_dict()
+        optimizer = wrap(SignDescent(model.parameters(), nature == "per_tensor"), model)
+        state = hvd.elastic.TorchState(model, optimizer)
+        fit(model, optimizer, rows, range(2))
+        state.commit()
+        fit(model, optimizer, rows, [9])
+        state.restore()
+        state.sync()
+        fit(model, optimizer, rows, [2])
+        held = [optimizer.state[each]["moments"]["first"][0] for each in model.parameters() if each in optimizer.state]
+        sizes.append(max(hvd.allgather_object(sum(each.numel() for each in held))))
+        saved = consolidated(optimizer)
+        assert saved["count"] == 3 and saved[2]["moments"]["first"][0].dtype == torch.float64
+        return model.state_dict(), saved
+
+    assert_same_bits(train, nature)
+    assert (sizes[1] < 0.53 * sizes[0]) == (nature == "elementwise")
+
+
+@on_ranks(SHM2)
+def test_state_that_contradicts_the_statement_is_refused_at_the_first_step():
+    class KeyedByShape(SignDescent):
+        def entry_of(self, parameter):
+            return self.state[str(parameter.shape)]
+
+    for kind, nature, words in (SignDescent, "elementwise", "per_tensor"), (KeyedByShape, "per_tensor", "other keys"):
+        model = lopsided()
+        optimizer = hvd.DistributedOptimizer(kind(model.parameters(), uses_norm=True), shard_state=nature)
+        with pytest.raises(MismatchError, match=words):
+            fit(model, optimizer, rows, [0])
+
+
+@on_ranks(SHM3)
+def test_parameters_in_the_same_memory_keep_both_updates():
+    def train(wrap):
+        model = mlp(4, 200, 200, 200, 200, 1)
+        model[4].weight = nn.Parameter(model[2].weight.detach())
+        model[6].bias = nn.Parameter(model[2].weight.detach()[-1])
+        return fit(model, wrap(optim.Adam(model.parameters(), 0.01), model), rows, range(3)).state_dict()
 
     assert_same_bits(train)
-    assert (sizes[1] < 0.53 * sizes[0]) == (scope == "element")
 
 
 @on_ranks(SHM2)
 def test_what_cannot_be_sharded_is_refused_and_left_as_it_was():
+    def variant(**members):
+        return type("Variant", (optim.Adam,), members)(parameters)
+
     parameters = list(mlp(4, 1).parameters())
     for optimizer, options, words in [
-        (optim.LBFGS(parameters), {}, "LBFGS calls its closure"),
-        (Lion(parameters, "all"), {}, "Lion updates one tensor with the help of the others"),
+        (optim.LBFGS(parameters), {"shard_state": "per_tensor"}, "LBFGS cannot be sharded, because it calls its"),
+        (SignDescent(parameters), {}, 'SignDescent is not one. Pass shard_state="elementwise"'),
+        (variant(), {}, "Variant is not one"),
+        (variant(eval=lambda _: None), {"shard_state": "elementwise"}, r"has an eval\(\) method"),
+        (variant(state_dict=lambda _: {}), {"shard_state": "elementwise"}, r"has a state_dict\(\) of its own"),
+        (optim.Adam(parameters), {"shard_state": "rows"}, "must be False, True"),
         (optim.Adam(parameters), {"op": hvd.Adasum}, "Adasum"),
         (optim.Adam(parameters), {"average_weights_every": 2}, "average_weights_every"),
     ]:
         with pytest.raises(ValueError, match=words):
-            hvd.DistributedOptimizer(optimizer, shard_state=True, **options)
+            hvd.DistributedOptimizer(optimizer, **{"shard_state": True} | options)
         assert not hasattr(optimizer, "synchronize") and not optimizer.state
+
+
+@on_ranks(SHM2)
+def test_a_pickle_whose_class_was_sharded_without_a_statement_opens_whole():
+    model = mlp(4, 1)
+    optimizer = hvd.DistributedOptimizer(SignDescent(model.parameters()))
+    fit(model, optimizer, rows, [0])
+    restore, (kind, state, names, options, *rest) = optimizer.__reduce_ex__(4)
+    opened = restore(kind, state, names, options | {"shard_state": True}, *rest)
+    assert opened.shard_state is False
+    torch.testing.assert_close(opened.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
 
 
 @given(

@@ -64,6 +64,7 @@ def test_bf16_keeps_what_fp16_would_overflow():
 
 @on_ranks(SHM3, HOSTS3)
 def test_powersgd_is_exact_for_a_low_rank_and_sends_the_rest_later():
+    torch.manual_seed(0)
     model = nn.Linear(50, 40, bias=False)
     optimizer = wrap(model, compression=hvd.Compression.powersgd(rank=4))
     thin = [noise(40, 1, seed=rank) @ noise(1, 50, seed=9 + rank) for rank in range(hvd.size())]
@@ -180,11 +181,12 @@ def test_local_sgd_matches_replicas_in_one_process():
 @on_ranks(SHM2)
 def test_local_sgd_leaves_a_joined_rank_out_of_the_average():
     model, alone = network(), network()
+    optimizer = wrap(model, average_weights_every=2)
     if hvd.rank() == 0:
-        train(model, wrap(model, average_weights_every=2), range(2))
+        train(model, optimizer, range(2))
         train(alone, torch.optim.SGD(alone.parameters(), 0.1), range(2))
     hvd.join()
-    torch.testing.assert_close(weights(model), weights(alone))
+    torch.testing.assert_close(weights(model), hvd.broadcast_object(weights(alone)))
 
 
 @on_ranks(SHM2)

@@ -2,6 +2,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import pickle
 from unittest import mock
 
 import pytest
@@ -208,3 +209,102 @@ def test_conversion_keeps_tensors_and_mode():
     for synced in model[0], model[1][0]:
         assert type(synced) is hvd.SyncBatchNorm and synced.weight is norm.weight and not synced.training
     assert type(model[2]) is nn.InstanceNorm1d
+
+
+class NormThenTanh(nn.BatchNorm1d):
+    def forward(self, rows):
+        return super().forward(rows).tanh()
+
+
+class CallsTheFunction(nn.BatchNorm1d):
+    def forward(self, rows, shift=1.0):
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        return nn.functional.batch_norm(rows + shift, *tensors, training=self.training).relu()
+
+
+class CallsTheKernel(nn.BatchNorm1d):
+    def forward(self, rows):
+        tensors = self.weight, self.bias, self.running_mean, self.running_var
+        return torch.batch_norm(rows, *tensors, self.training, 0.3, 1e-2, False)
+
+
+class Frozen(nn.BatchNorm1d):
+    def forward(self, rows):
+        return nn.functional.batch_norm(rows, self.running_mean, self.running_var, self.weight, self.bias)
+
+
+class PyTorchsThenTanh(nn.SyncBatchNorm):
+    def forward(self, rows):
+        return super().forward(rows).tanh()
+
+
+def hooked(features):
+    layer = nn.BatchNorm1d(features)
+    layer.register_forward_hook(doubled)
+    return layer
+
+
+def doubled(layer, inputs, output):
+    return 2 * output
+
+
+def assert_as_on_all_rows(synced, plain):
+    torch.manual_seed(0)
+    sizes = [2 + 3 * rank for rank in range(hvd.size())]
+    for training in True, True, False:
+        whole = torch.randn(sum(sizes), 3).requires_grad_()
+        part, slopes = whole.detach().split(sizes)[hvd.rank()].requires_grad_(), torch.randn_like(whole)
+        expected, got = plain.train(training)(whole), synced.train(training)(part)
+        expected.backward(slopes)
+        got.backward(slopes.split(sizes)[hvd.rank()])
+        assert_close((got, part.grad), (expected.split(sizes)[hvd.rank()], whole.grad.split(sizes)[hvd.rank()]))
+    assert_close(list(synced.state_dict().values()), list(plain.state_dict().values()))
+
+
+@on_ranks(SHM2)
+@with_both_kernels
+def test_a_converted_layer_keeps_its_forward_and_its_hooks():
+    for make in NormThenTanh, CallsTheFunction, CallsTheKernel, Frozen, hooked:
+        synced = amp.convert_syncbn_model(amp.convert_syncbn_model(make(3)))
+        for layer in copy.deepcopy(synced), pickle.loads(pickle.dumps(synced)), synced:
+            assert_as_on_all_rows(layer, make(3))
+    assert_as_on_all_rows(amp.convert_syncbn_model(PyTorchsThenTanh(3)), NormThenTanh(3))
+
+
+@on_ranks(SHM2)
+def test_converted_layers_can_be_compiled():
+    inner = nn.Sequential(nn.Identity(), NormThenTanh(3))
+    for synced in amp.convert_syncbn_model(NormThenTanh(3)), amp.convert_syncbn_model(inner), PyTorchsThenTanh(3):
+        assert_as_on_all_rows(torch.compile(synced, backend="eager"), NormThenTanh(3))
+
+
+@on_ranks(SHM2)
+def test_a_subclass_with_statistics_of_its_own_is_refused():
+    class ByHand(nn.BatchNorm1d):
+        def forward(self, rows):
+            return rows - rows.mean(0)
+
+    with pytest.raises(ValueError, match=r"ByHand is a batch norm whose forward\(\) never calls"):
+        amp.convert_syncbn_model(ByHand(3))(torch.ones(4, 3))
+
+
+@on_ranks(SHM2)
+def test_pytorchs_own_layer_needs_no_default_group():
+    assert not torch.distributed.is_initialized()
+    for momentum in 0.1, None:
+        assert_as_on_all_rows(nn.SyncBatchNorm(3, momentum=momentum), nn.BatchNorm1d(3, momentum=momentum))
+    assert_as_on_all_rows(PyTorchsThenTanh(3), NormThenTanh(3))
+
+
+@on_ranks(SHM3)
+def test_pytorchs_own_layer_is_told_its_process_set():
+    sets = [hvd.add_process_set(ranks) for ranks in ([0, 1], [2])]
+    own, rows = sets[hvd.rank() // 2], torch.full((4, 1), 2.0 * hvd.rank())
+    for layer in nn.SyncBatchNorm(1, momentum=1.0), PyTorchsThenTanh(1, momentum=1.0):
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(layer.parameters(), 0.1), process_set=own)
+        with pytest.raises(ValueError, match="convert_syncbn_model"):
+            layer(rows)
+        amp.convert_syncbn_model(layer, optimizer.process_set)(rows)
+        assert layer.running_mean.item() == [1, 1, 4][hvd.rank()]
+    for each in sets:
+        hvd.remove_process_set(each)

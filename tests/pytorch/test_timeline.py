@@ -21,6 +21,7 @@ from ranks import GLOO2, SHM2, on_ranks, run_script
 
 
 def train(steps):
+    torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1), model.named_parameters())
     for _ in range(steps):
@@ -93,7 +94,7 @@ def test_operations_show_in_the_profiler():
 STRAGGLER = """
     hvd.init()
     model = torch.nn.Linear(8, 8)
-    torch.manual_seed(0)
+    hvd.broadcast_parameters(model.state_dict(), 0)
     expected = model.bias.detach().clone()
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1), model.named_parameters())
     for step in range(40):
@@ -125,8 +126,8 @@ def test_a_killed_job_leaves_its_timeline_report_and_autotune_log(tmp_path):
     ("usage", "advice"),
     [
         (Usage(10, 10, 0.2, 0.2), "Speed up the model"),
-        (Usage(10, 10, 6, 1, path=LINK, could_use_powersgd=True), "powersgd"),
-        (Usage(10, 10, 6, 1, path=LINK, could_use_powersgd=False), "backward_passes_per_step"),
+        (Usage(10, 10, 6, 1, path=LINK, could_compress=True), "int8"),
+        (Usage(10, 10, 6, 1, path=LINK, could_compress=False), "backward_passes_per_step"),
         (Usage(10, 10, 6, 1, path=GLOO_ON_ONE_HOST), "/dev/shm"),
         (Usage(10, 10, 1, 4, calls=500), "grouped_allreduce"),
         (Usage(10, 10, 1, 4), "take turns"),

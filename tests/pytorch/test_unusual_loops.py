@@ -1,7 +1,11 @@
 """Loops in which parameters, optimizers or graphs change. Each gives the weights of one process, or is refused."""
 
+import collections
 import copy
 import gc
+import inspect
+import subprocess
+import sys
 import weakref
 from unittest import mock
 
@@ -14,7 +18,7 @@ from torch import nn, optim
 import horovod.torch as hvd
 from horovod.common.exceptions import MismatchError
 from horovod.torch._gradients.sync import GradientSync
-from ranks import GLOO2, SHM2, SHM3, on_ranks
+from ranks import GLOO2, HOROVODRUN, SHM2, SHM3, on_ranks
 
 JOBS = (SHM2, SHM3, GLOO2)
 
@@ -36,6 +40,7 @@ def gradient_after_one_pass(weight):
 @on_ranks(*JOBS)
 @pytest.mark.parametrize("kind", ["plain", "clipped", "summed"])
 def test_the_usual_step_never_takes_the_general_path(kind):
+    torch.manual_seed(0)
     model = mlp(4, 8, 8, 1)
     optimizer = hvd.DistributedOptimizer(
         optim.SGD(model.parameters(), 0.1), op=hvd.Sum if kind == "summed" else hvd.Average
@@ -381,3 +386,59 @@ def test_local_sgd_averages_a_weight_that_was_frozen_in_the_period():
     weight.requires_grad_(False)
     optimizer.average_weights()
     assert weight.item() == -0.5
+
+
+def test_ranks_that_start_cold_with_other_hash_seeds_take_the_usual_step(tmp_path):
+    (tmp_path / "job.py").write_text(
+        inspect.cleandoc("""
+        import torch, horovod.torch as hvd
+        from horovod.torch._gradients.sync import GradientSync
+        hvd.init()
+        weight = torch.nn.Parameter(torch.zeros(1))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1.0))
+        for step in range(3):
+            optimizer.zero_grad()
+            weight.sum().backward()
+            weight.grad.clamp_(max=0.5)
+            optimizer.step()
+            GradientSync.reduce_in_general = None
+        assert weight.item() == -1.5
+        """)
+    )
+    cold = ["sh", "-c", 'PYTHONHASHSEED=$((HOROVOD_RANK + 1)) exec "$0" job.py', sys.executable]
+    subprocess.run([*HOROVODRUN, "-np", "2", *cold], cwd=tmp_path, check=True, timeout=120)
+
+
+@on_ranks(SHM2, GLOO2)
+def test_the_python_calls_of_a_usual_step_do_not_grow_with_the_model():
+    def calls_in_a_step(tensors):
+        weights = nn.ParameterList(torch.ones(3) for _ in range(tensors))
+        optimizer = hvd.DistributedOptimizer(optim.SGD(weights.parameters(), 0.1), groups=2)
+        calls = []
+
+        def note(frame, event, _):
+            if event == "call" and "_gradients" in frame.f_code.co_filename:
+                calls.append(frame.f_code.co_name)
+
+        for step in range(7):  # The checks do nothing in step 7.
+            sys.setprofile(note if step == 6 else None)
+            optimizer.zero_grad()
+            torch.stack(list(weights)).sum().backward()
+            optimizer.step()
+        sys.setprofile(None)
+        return collections.Counter(calls)
+
+    more = calls_in_a_step(400) - calls_in_a_step(4)
+    assert more.total() < 100, more
+
+
+@on_ranks(SHM2, GLOO2)
+def test_a_gradient_that_the_script_has_kept_is_never_overwritten():
+    weights = nn.ParameterList(torch.ones(3) for _ in range(4))
+    optimizer, kept = hvd.DistributedOptimizer(optim.SGD(weights.parameters(), 0.1)), []
+    for step in range(5):
+        optimizer.zero_grad()
+        (torch.stack(list(weights)).sum() * step).backward()
+        kept.append(weights[1].grad if step % 2 else weights[1].grad.detach()[:2])
+        optimizer.step()
+    assert [gradient[0].item() for gradient in kept] == list(range(5))

@@ -1,5 +1,6 @@
 """The control plane that launchers and workers share. It imports no framework."""
 
+from horovod._control.background import start_thread
 from horovod._control.cores import usable_cores
 from horovod._control.event_loop import EventLoop, Timer
 from horovod._control.formatting import name_ranks, tabulate

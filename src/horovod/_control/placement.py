@@ -9,6 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from horovod import _variables
+
 SHARED_MEMORY_FOLDER = "/dev/shm"
 # A worker's number, which stays the same when its rank changes. It is set in elastic jobs only.
 ELASTIC_WORKER = "ROUNDEL_ELASTIC_WORKER"
@@ -67,17 +69,17 @@ class Credentials(NamedTuple):
 
     def to_environment(self) -> dict[str, str]:
         return {
-            "ROUNDEL_COORDINATOR": f"{self.host}:{self.port}",
-            "ROUNDEL_SECRET": self.secret,
-            "ROUNDEL_JOB": self.job,
+            _variables.COORDINATOR: f"{self.host}:{self.port}",
+            _variables.SECRET: self.secret,
+            _variables.JOB: self.job,
         }
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Credentials | None:
-        if "ROUNDEL_COORDINATOR" not in environment:
+        if _variables.COORDINATOR not in environment:
             return None
-        host, _, port = environment["ROUNDEL_COORDINATOR"].rpartition(":")
-        return cls(host, int(port), environment["ROUNDEL_SECRET"], environment["ROUNDEL_JOB"])
+        host, _, port = environment[_variables.COORDINATOR].rpartition(":")
+        return cls(host, int(port), environment[_variables.SECRET], environment[_variables.JOB])
 
 
 def new_secret() -> str:
@@ -95,4 +97,4 @@ def shared_memory_prefix(job: str) -> str:
 
 def own_worker_number() -> int:
     """The number by which Roundel's launcher knows this worker."""
-    return int(os.environ.get(ELASTIC_WORKER) or os.environ["HOROVOD_RANK"])
+    return int(os.environ.get(ELASTIC_WORKER) or os.environ[_variables.RANK])

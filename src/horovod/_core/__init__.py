@@ -1,13 +1,15 @@
 """Collectives between ranks, for any framework. Code outside this package uses only the names below, and `exports`.
 
 Each layer uses only those after it, through their `__init__`: runtime, bootstrap, diagnostics, ops, engine, transport.
+All but the last two may also use `progress`.
 """
 
 from horovod._core.bootstrap import HOROVODRUN, detect, own_host, parents_placement
-from horovod._core.diagnostics import Digests, SampleSeries, hash_tensor, user_line
-from horovod._core.engine import Engine, Key, Operation, Steps, differences, tracing, uncompiled
+from horovod._core.diagnostics import Digests, Replica, SampleSeries, call_site, hash_tensor, user_line, vote
+from horovod._core.engine import Engine, Key, Operation, differences, tracing, uncompiled
 from horovod._core.ops import (
     AVERAGE,
+    OBJECT_TAG,
     SUM,
     Agreement,
     Allgather,
@@ -28,10 +30,10 @@ from horovod._core.ops import (
     Reduction,
     Scatter,
     SparseAllreduce,
+    TensorOperation,
     backward_name,
     broadcast_all,
     choose_op,
-    commit_tracker,
     gradient_op,
     hash_repr,
     loose_form_of,
@@ -40,6 +42,7 @@ from horovod._core.ops import (
     sum_sparse,
     usable,
 )
+from horovod._core.progress import progress
 from horovod._core.runtime import (
     Group,
     PointToPoint,
@@ -56,6 +59,7 @@ from horovod._core.runtime import (
     index_in,
     is_initialized,
     lifecycle,
+    mixed_apis,
     objects,
     rank,
     registered,
@@ -67,16 +71,31 @@ from horovod._core.runtime import (
     unregistered_error,
 )
 from horovod._core.transport import (
+    ACCELERATOR,
+    COMPLETED,
     CPU,
     FUSE_BELOW,
+    NO_TIMEOUT,
+    CallLog,
     Communicator,
     HostCopy,
+    HostLevels,
+    LaunchRecorder,
+    LevelsByAlltoall,
+    OwnGpuUnpickler,
     PlainTensors,
     ReduceOp,
     StreamOrder,
+    Work,
     WriterStreams,
+    accelerator,
+    create_process_group,
+    even_shares,
     is_capturing,
     is_plain_memory,
+    nccl_settings,
     order_for,
+    own_gpu,
     refuse_capture,
+    unpickle_on_own_gpu,
 )

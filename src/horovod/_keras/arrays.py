@@ -37,6 +37,12 @@ def to_numpy(tensor: torch.Tensor) -> Any:
     return tensor.numpy()
 
 
+def to_portable(value: Any) -> Any:
+    """A PyTorch tensor where it has the dtype, since a checkpoint holds those without pickling."""
+    array = np.asarray(value)
+    return array if array.dtype.kind in "OSU" else to_torch(array)
+
+
 def as_array(value: Any) -> Any:
     """Like np.asarray(), but it also takes a PyTorch tensor that is on a GPU or requires a gradient."""
     return to_numpy(value.detach().cpu()) if isinstance(value, torch.Tensor) else np.asarray(value)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from horovod._core import allgather_object, basics, elastic, global_process_set
+from horovod._control.health import mistakes
+from horovod._core import allgather_object, basics, elastic, global_process_set, session
 from horovod._errors import ArgumentError
-from horovod._keras import optimizer_patches, variables
+from horovod._keras import fitting, optimizer_patches, variables
 from horovod._keras.arrays import as_array
 from horovod._keras.library import backend, keras
 
@@ -57,15 +57,17 @@ class BroadcastGlobalVariablesCallback(Callback):
         model = self.model
         if (
             basics.size() > 1
+            and session.current().settings.has_checks
             and type(model).train_step is keras.Model.train_step
             and not optimizer_patches.reducer_of(model.optimizer)
         ):
-            warnings.warn(
-                "The model's optimizer does not reduce gradients, so the ranks will drift apart after the broadcast. "
-                "Compile with hvd.DistributedOptimizer(optimizer), or load the model with hvd.load_model().",
-                RuntimeWarning,
-                stacklevel=1,
+            raise ArgumentError(
+                "The model's optimizer does not reduce gradients, so the ranks would drift apart after the broadcast. "
+                "Compile with hvd.DistributedOptimizer(optimizer), or load the model with hvd.load_model(). "
+                + mistakes.HOW_TO_TURN_OFF
             )
+        if fitting.is_continuing(model):  # The state has been synced, and each rank has its own statistics back.
+            self._sent = {id(weight): weight for weight in model.non_trainable_weights}
         own = model.built, optimizer_patches.is_built(model.optimizer)
         models, optimizers = zip(*allgather_object(own, "built", global_process_set), strict=True)
         if all(models):
@@ -83,7 +85,7 @@ class BroadcastGlobalVariablesCallback(Callback):
 
     def _broadcast_new(self) -> None:
         shared = variables.shared_variables(self.model, variables.optimizers_of(self.model), self._local)
-        new = {id(each): each for each in shared if id(each) not in self._sent}
+        new = {id(variable): variable for variable in shared if id(variable) not in self._sent}
         if new and not elastic.is_awaiting_sync():
             backend().settle()
             variables.broadcast(list(new.values()), self.root_rank, global_process_set)
@@ -136,7 +138,7 @@ class LearningRateScheduleCallback(Callback):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         optimizer = optimizer_patches.innermost(self.model.optimizer)
-        if callable(_schedule_of(optimizer)):
+        if callable(variables.rate_or_schedule_of(optimizer)):
             raise ArgumentError(
                 f"{type(self).__name__} sets the learning rate, and this optimizer has a schedule of its own. "
                 "Give the optimizer a number."
@@ -172,11 +174,6 @@ class LearningRateScheduleCallback(Callback):
         if self.momentum_correction and before and (ratio := self._rate() / before) != 1:
             for velocity in _velocities(optimizer):
                 velocity.assign(velocity * ratio)
-
-
-def _schedule_of(optimizer: Any) -> Any:
-    """Return the learning rate or schedule as it was given. Only Keras 2's legacy optimizers make it public."""
-    return optimizer._learning_rate if hasattr(optimizer, "_learning_rate") else optimizer.learning_rate
 
 
 def _velocities(optimizer: Any) -> list[Any]:

@@ -62,7 +62,10 @@ def differentiable(
             if name is None:
                 BACKEND.run(check_order, [serial], [(tf.int64, [])])
             pairs = zip(given, outputs, strict=True)
-            dense = [tf.zeros_like(output) if each is None else tf.convert_to_tensor(each) for each, output in pairs]
+            dense = [
+                tf.zeros_like(output) if gradient is None else tf.convert_to_tensor(gradient)
+                for gradient, output in pairs
+            ]
             return list(backward(dense, outputs))
 
         return outputs, gradient

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from horovod._core import Allgather, Allreduce, Engine, ProcessSet, ReduceOp, Reduction, Steps, elastic, engine_of
+from horovod._core import Allgather, Allreduce, Engine, ProcessSet, ReduceOp, Reduction, elastic, engine_of, progress
 from horovod._errors import MismatchError
 from horovod._keras import checks
-from horovod._keras.backends.base import Sampler
+from horovod._keras.backends.base import Sampler, Writer
+from horovod._keras.trained_variables import TrainedVariables
 
 
 class Source(NamedTuple):
@@ -38,7 +39,9 @@ class StepSpec(NamedTuple):
     skips_on_overflow: bool
     shared_labels: tuple[str, ...]  # of the variables that are not local
     sample_weights: Sampler  # It selects from those variables.
+    write_weight: Writer | None
     refuses_nan: bool  # If true, no two gradients share a part.
+    trained: TrainedVariables
 
 
 class _GradientAllreduce(Allreduce):
@@ -54,7 +57,7 @@ class _GradientAllreduce(Allreduce):
 
     def facts(self, spec: Any) -> dict[str, str]:  # type: ignore[override]
         forms = spec[2] if len(spec) > 2 else ()
-        named = {f"the variable {each.label}": form for each, form in zip(self._gradients, forms, strict=False)}
+        named = {f"the variable {gradient.label}": form for gradient, form in zip(self._gradients, forms, strict=False)}
         return {"the number of dense gradients": str(len(forms))} | named | super().facts(spec)
 
 
@@ -87,19 +90,21 @@ class Exchange:
             if step.refuses_nan:
                 # The parts of the allreduce come first.
                 sources = sorted(step.sources, key=lambda source: not source.form)
-                values = [each for each, part in zip(tensors, step.parts, strict=True) if part.kind != "indices"]
+                values = [tensor for tensor, part in zip(tensors, step.parts, strict=True) if part.kind != "indices"]
                 checks.refuse_nan(zip((source.label for source in sources), values, strict=True))
             if elastic.is_awaiting_sync() or not self.process_set.included() or self.process_set.size() == 1:
                 tensors = [tensor.clone() for tensor in tensors]
             else:
                 tensors, present = self._reduce(step, tensors, present, extras)
-            Steps.taken += 1
+            progress.note_step()
         return [*tensors, torch.tensor(present, device="cpu"), torch.tensor(is_step, device="cpu")]
 
     def _accumulate(self, step: StepSpec, tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[bool], bool]:
         key = tuple(source.key for source in step.sources)
         if key not in self.waiting:
-            zeros = [torch.zeros_like(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in tensors]
+            zeros = [
+                torch.zeros_like(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)) for tensor in tensors
+            ]
             self.waiting[key] = _Passes(zeros, [False] * len(step.sources))
         passes = self.waiting[key]
         passes.count += 1
@@ -125,7 +130,10 @@ class Exchange:
 
         own, read_weights = [tensors[at] for at in (*dense, *sparse)], functools.partial(step.sample_weights, extras)
         compares_weights = self.reduction.op != ReduceOp.Adasum
-        checks.take_samples(engine, self.process_set, step.shared_labels, own, read_weights, compares_weights)
+        checks.take_samples(
+            engine, self.process_set, step.shared_labels, own, read_weights, step.write_weight, compares_weights
+        )
+        step.trained.count_step(engine)
 
         # The metadata is reduced like a gradient. It tells each rank which gradients exist on any rank, and whether one
         # has overflowed.

@@ -12,11 +12,12 @@ import numpy as np
 from horovod._core import ProcessSet, ReduceOp, check_process_set, gradient_op, reduction_of
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
-from horovod._keras import checks
+from horovod._keras import checks, process_sets
 from horovod._keras.arrays import with_any_rows
 from horovod._keras.backends import Backend
 from horovod._keras.compression import Compression
 from horovod._keras.exchange import Exchange, GradientPart, Source, StepSpec
+from horovod._keras.trained_variables import TrainedVariables
 
 # An elastic state looks here for gradients that have been accumulated and not yet applied.
 accumulating: weakref.WeakSet[Reducer] = weakref.WeakSet()
@@ -70,7 +71,7 @@ class Reducer:
         return self.backend.is_sparse(gradient) and not self._densifies
 
     def reduce(
-        self, gradients: Sequence[Any], variables: Sequence[Any], skips_on_overflow: bool = False
+        self, gradients: Sequence[Any], variables: Sequence[Any], skips_on_overflow: bool = False, optimizer: Any = None
     ) -> tuple[list[Any], Any]:
         """Return the gradients to apply, and a tensor that says whether this pass is the last of its step."""
         if len(gradients) != len(variables):
@@ -97,12 +98,16 @@ class Reducer:
         bundles, unbundle = (shared, list) if is_adasum or refuses_nan else backend.bundle(shared)
         parts, inputs = [GradientPart("dense", False)] * len(bundles) + parts, bundles + inputs
 
-        extras, sample = backend.sampler([each for each in variables if not self.is_local(each)])
+        replicated = [variable for variable in variables if not self.is_local(variable)]
+        (extras, sample), write = backend.sampler(replicated), backend.writer(replicated)
+        trained = TrainedVariables.of(replicated, optimizer)
+        process_sets.note_step(trained, self.exchange.process_set)
         labels = tuple(source.label for source in sources if source.key not in self.local)
-        step = StepSpec(sources, parts, backend.is_tracing(inputs), skips_on_overflow, labels, sample, refuses_nan)
+        is_traced = backend.is_tracing(inputs)
+        step = StepSpec(sources, parts, is_traced, skips_on_overflow, labels, sample, write, refuses_nan, trained)
         forms = [
-            (each.dtype, each.shape if part.kind == "dense" else with_any_rows(each.shape))
-            for each, part in zip(inputs, parts, strict=True)
+            (tensor.dtype, tensor.shape if part.kind == "dense" else with_any_rows(tensor.shape))
+            for tensor, part in zip(inputs, parts, strict=True)
         ]
         forms += [("bool", (len(sources),)), ("bool", ())]
         *outputs, present, is_step = backend.run(functools.partial(self.exchange, step), [*inputs, *extras], forms)

@@ -100,7 +100,7 @@ def load_model(
 
     `custom_optimizers` lists optimizer classes that Keras does not know. The file says whether one is legacy.
     """
-    known = {each.__name__: each for each in custom_optimizers or ()} | dict(custom_objects or {})
+    known = {kind.__name__: kind for kind in custom_optimizers or ()} | dict(custom_objects or {})
     model = keras.models.load_model(filepath, custom_objects=known)
     if getattr(model, "optimizer", None) is not None:
         DistributedOptimizer(model.optimizer, compression=compression)

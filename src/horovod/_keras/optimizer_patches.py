@@ -13,6 +13,7 @@ from horovod._errors import ArgumentError
 from horovod._keras.backends import Backend
 from horovod._keras.gradients import Reducer
 from horovod._keras.library import keras
+from horovod._patches.keras import after_construction
 
 # This is kept outside the optimizers, because they save and track their attributes.
 _reducers: weakref.WeakKeyDictionary[Any, Reducer] = weakref.WeakKeyDictionary()
@@ -52,10 +53,10 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
 def distribute(optimizer: Any, reducer: Reducer) -> None:
     """Make an optimizer distributed in place, so that it keeps its state and every reference to it reduces."""
     _follow_loss_scaling(keras if is_keras_3(optimizer) else importlib.import_module("tf_keras"))
-    for each in (optimizer, innermost(optimizer)):
-        if each not in _reducers:
-            object.__setattr__(each, "__class__", _distributed_class(each.__class__, reducer.backend))
-        _reducers[each] = reducer
+    for candidate in (optimizer, innermost(optimizer)):
+        if candidate not in _reducers:
+            object.__setattr__(candidate, "__class__", _distributed_class(candidate.__class__, reducer.backend))
+        _reducers[candidate] = reducer
 
 
 @functools.cache
@@ -65,20 +66,14 @@ def _follow_loss_scaling(library: Any) -> None:
     Otherwise a rank that overflows would skip the inner optimizer, and with it the reduction.
     """
 
-    def follow(wrapper: Any) -> None:
-        initialize = wrapper.__init__
-
-        @functools.wraps(initialize)
-        def initialize_and_distribute(self: Any, *args: Any, **kwargs: Any) -> None:
-            initialize(self, *args, **kwargs)
-            if reducer := reducer_of(self.inner_optimizer):
-                distribute(self, reducer)
-
-        wrapper.__init__ = initialize_and_distribute
+    def distribute_if_inner_is(wrapper: Any) -> None:
+        reducer = reducer_of(wrapper.inner_optimizer)
+        if reducer:
+            distribute(wrapper, reducer)
 
     public = library.mixed_precision.LossScaleOptimizer
     for wrapper in [public] if is_keras_3(public) else public.__subclasses__():
-        follow(wrapper)
+        after_construction(wrapper, distribute_if_inner_is)
 
 
 @functools.cache
@@ -153,7 +148,7 @@ def _reduce(optimizer: Any, reducer: Reducer, gradients: Sequence[Any], variable
             "With local variables, global_clipnorm would scale the shared gradients differently on each rank. "
             "Use clipnorm or clipvalue, or give the local variables an optimizer of their own."
         )
-    return reducer.reduce(gradients, variables, skips_on_overflow=inner is not optimizer)
+    return reducer.reduce(gradients, variables, skips_on_overflow=inner is not optimizer, optimizer=optimizer)
 
 
 def _apply(optimizer: Any, gradients: list[Any], variables: list[Any], step: Callable[[Sequence[Any]], None]) -> None:

@@ -60,11 +60,13 @@ def _global_moments(inputs: Any, axes: Any, keep_dims: bool, mask: Any = None) -
     spread = tf.reduce_sum(tf.square(inputs - mean) * weights, axes, keepdims=True)
     # Each rank centres its own rows, and the results are combined in double precision. That keeps the variance accurate
     # when the mean is far from zero.
-    count, mean, spread = (tf.cast(each, tf.float64) for each in (count, mean, spread))
+    count, mean, spread = (tf.cast(value, tf.float64) for value in (count, mean, spread))
     count, total, squares = tf.unstack(_sum(tf.stack([count, count * mean, spread + count * mean * mean])), 3)
     mean = tf.math.divide_no_nan(total, count)
     variance = tf.maximum(tf.math.divide_no_nan(squares, count) - mean * mean, 0)
-    mean, variance = (tf.cast(each if keep_dims else tf.squeeze(each, axes), inputs.dtype) for each in (mean, variance))
+    mean, variance = (
+        tf.cast(value if keep_dims else tf.squeeze(value, axes), inputs.dtype) for value in (mean, variance)
+    )
     return mean, variance
 
 

@@ -39,10 +39,11 @@ def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:
     """Whether that framework's module is available, and PyTorch, which moves its tensors, sees a GPU."""
     if not extension_available(ext_base_name):
         return False
-    import torch
 
     # is_available() would start the driver, which a process forked later could then not use.
-    return torch.cuda.device_count() > 0
+    from horovod._core import accelerator
+
+    return accelerator.device_count() > 0
 
 
 def _basics() -> Any:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from horovod._counts import whole_count
+from horovod._elastic import PerRank
 from horovod._errors import ArgumentError
 from horovod._keras.callbacks import Callback as _Callback
 from horovod._keras.states import KerasState, run
-from horovod.common.elastic import PerRank
 
 __all__ = [
     "CommitStateCallback",
@@ -33,12 +33,12 @@ class CommitStateCallback(_Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._batches += 1
-        if self._batches >= self.batches_per_commit and self.state._is_between_steps():
+        if self._batches >= self.batches_per_commit and self.state._contents.is_between_steps():
             self._batches = 0
             self.state.commit()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if self.state._is_between_steps():
+        if self.state._contents.is_between_steps():
             self.state.commit()
 
 

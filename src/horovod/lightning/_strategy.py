@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
 import horovod.torch as hvd
+from horovod._core import ACCELERATOR, accelerator
 from horovod._errors import ArgumentError
+from horovod._patches.lightning_plugins import BatchNormSync, JobEnvironment
 from horovod.lightning import _packages
-from horovod.lightning._environment import JobEnvironment
+from horovod.torch._compressors import ErrorFeedback
 from horovod.torch._optimizer import parameters_of
 from horovod.torch.optimizer import _DistributedOptimizer
 
@@ -23,7 +26,6 @@ else:
     _Base = object  # The real base class is chosen at run time, in _packages.py.
 
 _OPS = {"mean": hvd.Average, "avg": hvd.Average, "sum": hvd.Sum, "min": hvd.Min, "max": hvd.Max, "product": hvd.Product}
-_BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
 
 
 class HorovodStrategy(_Base):
@@ -36,7 +38,7 @@ class HorovodStrategy(_Base):
     strategy_name = "horovod"
     is_distributed = True  # Without this, Lightning gives every rank all the data.
     parallel_devices: Any  # the Trainer fills it in
-    _shard_state = False
+    _shard_state: Any = False
     _origin: tuple[type, str] | None = None
 
     def __init__(
@@ -47,15 +49,15 @@ class HorovodStrategy(_Base):
         precision_plugin: Any = None,
         *,
         compression: Any = hvd.Compression.none,
-        shard_state: bool = False,
+        shard_state: bool | Literal["elementwise", "per_tensor"] = False,
     ) -> None:
-        from horovod.lightning._metrics import sync_over_job
+        from horovod._patches.torchmetrics import sync_over_job
 
         self.cluster_environment = JobEnvironment()
         self._accelerator, self.parallel_devices = accelerator, parallel_devices
         self._checkpoint_io, self._precision_plugin = checkpoint_io, precision_plugin
         self._compression, self._shard_state = compression, shard_state
-        self._batch_norms: list[tuple[torch.nn.Module, type]] = []
+        self._batch_norm_sync = BatchNormSync()
         for package in _packages.PACKAGES.values():
             package.utilities.rank_zero_only.rank = hvd.rank()
         sync_over_job()
@@ -83,8 +85,8 @@ class HorovodStrategy(_Base):
         """The device at this rank's local rank. Where a host has more ranks than devices, ranks share them."""
         devices = self.parallel_devices
         # devices=1 means one GPU for each rank.
-        if len(devices) == 1 and devices[0].type == "cuda" and not devices[0].index:
-            return torch.device("cuda", self.local_rank % torch.cuda.device_count())
+        if len(devices) == 1 and devices[0].type == ACCELERATOR and not devices[0].index:
+            return torch.device(ACCELERATOR, self.local_rank % accelerator.device_count())
         return devices[self.local_rank % len(devices)]
 
     @property
@@ -101,8 +103,14 @@ class HorovodStrategy(_Base):
         for number, optimizer in enumerate(optimizers):
             if not isinstance(optimizer, _DistributedOptimizer) and (parameters := parameters_of(optimizer)):
                 known = {parameter: name for name, parameter in self.lightning_module.named_parameters()}
-                names = [(known.get(each, f"optimizer {number}, {at}"), each) for at, each in enumerate(parameters)]
-                hvd.DistributedOptimizer(optimizer, names, self._compression, shard_state=self._shard_state)
+                names = [
+                    (known.get(parameter, f"optimizer {number}, {at}"), parameter)
+                    for at, parameter in enumerate(parameters)
+                ]
+                compression = self._compression
+                if number > 0 and isinstance(compression, ErrorFeedback):  # It keeps one optimizer's remainders.
+                    compression = copy.deepcopy(compression)
+                hvd.DistributedOptimizer(optimizer, names, compression, shard_state=self._shard_state)
         super(HorovodStrategy, type(self)).optimizers.fset(self, optimizers)
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
@@ -122,17 +130,13 @@ class HorovodStrategy(_Base):
             warnings.warn(
                 f"One process uses one of the {count} devices. Start it with `horovodrun -np {count}`.", stacklevel=2
             )
-        if self._layer_sync:  # in place, so that the model keeps its parameters and hooks
-            self._batch_norms = [(each, type(each)) for each in self.model.modules() if type(each) in _BATCH_NORMS]
-            for layer, _ in self._batch_norms:
-                layer.__class__ = hvd.SyncBatchNorm
+        if self._layer_sync:
+            self._batch_norm_sync.apply(self.model)
         super().setup(trainer)
         hvd.broadcast_parameters([*self.model.named_parameters(), *self.model.named_buffers()], root_rank=0)
 
     def teardown(self) -> None:
-        for layer, kind in self._batch_norms:
-            layer.__class__ = kind
-        self._batch_norms = []
+        self._batch_norm_sync.revert(self.model)
         super().teardown()
 
     def on_validation_start(self) -> None:

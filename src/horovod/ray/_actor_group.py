@@ -138,13 +138,13 @@ class ActorGroup:
                 f"Ray did not start {size} workers of {resources.bundle()}{where} in {settings.timeout_s:g} s; "
                 "make room for them, or raise timeout_s"
             ) from None
-        nodes = list(dict.fromkeys(each.node for each in locations))
+        nodes = list(dict.fromkeys(location.node for location in locations))
         order = sorted(range(size), key=lambda index: nodes.index(locations[index].node))
         self.actors, self._locations = [self.actors[at] for at in order], [locations[at] for at in order]
 
     def _set_environments(self, interfaces: str, resources: Resources, variables: Mapping[str, Any]) -> None:
         locations, address = self._locations, ray.util.get_node_ip_address()
-        is_here = all(each.address == address for each in locations)
+        is_here = all(location.address == address for location in locations)
         coordinator = Coordinator(new_secret(), LOOPBACK if is_here else every_address())
         self._coordinator = self._cleanup.enter_context(contextlib.closing(coordinator))
         coordinator.register_handler("log", self.log_receiver.admit)
@@ -200,7 +200,7 @@ class ActorGroup:
         sweep = ray.remote(num_cpus=0, max_retries=0)(lambda job_id: sweep_shared_memory(job_id))
         sweeps = [
             sweep.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(self._job_id)
-            for node in {each.node for each in self._locations}
+            for node in {location.node for location in self._locations}
         ]
         ray.wait(sweeps, num_returns=len(sweeps), timeout=_EXIT_SECONDS)
 
@@ -208,12 +208,14 @@ class ActorGroup:
 def _hosts_of(locations: list[ActorLocation], resources: Resources) -> list[ReadyHost]:
     """Describe the actors' nodes as the hosts of a job, with one slot for each actor."""
     hosts = []
-    for order, node in enumerate(dict.fromkeys(each.node for each in locations)):
-        here = [each for each in locations if each.node == node]
+    for order, node in enumerate(dict.fromkeys(location.node for location in locations)):
+        here = [location for location in locations if location.node == node]
         name = here[0].name
-        if any(each.name == name and each.node != node for each in locations):  # Workers tell hosts apart by name.
+        if any(
+            location.name == name and location.node != node for location in locations
+        ):  # Workers tell hosts apart by name.
             name = f"{name}~{node[:8]}"
-        info = HostInfo(name, order, len(here), False, visible_gpus(gpu for each in here for gpu in each.gpus))
+        info = HostInfo(name, order, len(here), False, visible_gpus(gpu for actor in here for gpu in actor.gpus))
         facts = AgentReady(node, int(resources.cpus) * len(here), here[0].free_port, "")
         hosts.append(ReadyHost(info, facts, here[0].address))
     return hosts

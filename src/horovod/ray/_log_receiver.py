@@ -8,10 +8,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from horovod import _variables
 from horovod._control import rpc
 
 Callbacks = Sequence[Callable[[Any], Any]] | None
-VARIABLES = {"ROUNDEL_RAY": "1"}  # This tells a worker that the driver has a LogReceiver.
+VARIABLES = {_variables.RAY: "1"}
 
 
 class LogReceiver:

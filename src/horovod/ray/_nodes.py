@@ -30,11 +30,11 @@ class Nodes:
     def connect(
         self, name: str, order: int, slots: int | None, is_remote: bool, job_id: str
     ) -> tuple[HostInfo, AgentStream]:
-        share = self._resources.times(min(self._slots[name], self._most or self._slots[name]))
+        node_resources = self._resources.times(min(self._slots[name], self._most or self._slots[name]))
         # Ray sets this variable for the actor's whole share of the node, and not for one worker.
         threads = {"OMP_NUM_THREADS": str(max(1, int(self._resources.cpus)))}
         info = HostInfo(name, order, slots, False, threads, [ray.util.get_node_ip_address()], has_secret=True)
-        return info, ActorStream(name, share, self._timeout, job_id, self._secret)
+        return info, ActorStream(name, node_resources, self._timeout, job_id, self._secret)
 
 
 class AgentActor(HostedAgent):
@@ -45,10 +45,10 @@ class AgentActor(HostedAgent):
 
 
 class ActorStream:
-    def __init__(self, node: str, share: Resources, timeout: float, job_id: str, secret: str) -> None:
-        self._share, self._timeout = share, timeout
-        self._group = ray.util.placement_group([{**share.bundle(), f"node:{node}": 0.001}])
-        self._actor = share.start_actor(AgentActor, self._group, 0, job_id, secret, max_concurrency=2)
+    def __init__(self, node: str, node_resources: Resources, timeout: float, job_id: str, secret: str) -> None:
+        self._node_resources, self._timeout = node_resources, timeout
+        self._group = ray.util.placement_group([{**node_resources.bundle(), f"node:{node}": 0.001}])
+        self._actor = node_resources.start_actor(AgentActor, self._group, 0, job_id, secret, max_concurrency=2)
         self._deadline: float | None = time.monotonic() + timeout  # This applies to the first answer only.
         self._is_interrupted = threading.Event()
 
@@ -60,7 +60,7 @@ class ActorStream:
         except TimeoutError:
             if timeout is not None:
                 raise
-            raise ConnectionError(describe_shortage(f"{self._share.bundle()} there", self._timeout)) from None
+            raise ConnectionError(describe_shortage(f"{self._node_resources.bundle()} there", self._timeout)) from None
         self._deadline = None
         if isinstance(answer, OSError):
             raise answer

@@ -9,6 +9,7 @@ from typing import Any
 
 import cloudpickle
 
+from horovod import _variables
 from horovod._control import Credentials, rpc
 
 __all__ = ["log"]
@@ -17,7 +18,7 @@ __all__ = ["log"]
 def log(info_dict: Any) -> None:
     """Have the driver call each callback with this value, and wait until it has."""
     credentials = Credentials.from_environment(os.environ)
-    if credentials is None or "ROUNDEL_RAY" not in os.environ:
+    if credentials is None or _variables.RAY not in os.environ:
         warnings.warn("ray_logger.log() does nothing outside the workers of a Ray executor.", stacklevel=2)
         return
     with contextlib.closing(

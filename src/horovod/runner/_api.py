@@ -35,6 +35,16 @@ def run(
     np: int | None = None,
     min_np: int | None = None,
     max_np: int | None = None,
+    *,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: float | None = None,
+    keep_checkpoints: int | None = None,
+    keep_best: str | None = None,
+    start_afresh: bool | None = None,
+    resume_from: str | os.PathLike[str] | None = None,
+    weights_from: str | os.PathLike[str] | None = None,
+    changed_settings: str | None = None,
+    grace_seconds: float | None = None,
 ) -> list[Any]:
     """Call `func(*args, **kwargs)` on every rank of a new job, and return the results in rank order.
 
@@ -42,6 +52,7 @@ def run(
     raises a RuntimeError with the rank and its traceback that is also, where possible, of the worker's error's type.
     With `min_num_proc` or `host_discovery_script` the job is elastic, and the results are its last generation's.
     """
+    from horovod.runner._cli import read_tunables
     from horovod.runner._function import run_function
 
     interfaces = network_interfaces or network_interface
@@ -68,4 +79,15 @@ def run(
         output_filename=output_filename,
         verbose=verbose,
         nics=[interfaces] if isinstance(interfaces, str) else interfaces,
+        **read_tunables(
+            checkpoint_dir=checkpoint_dir,
+            checkpoint_every=checkpoint_every,
+            keep_checkpoints=keep_checkpoints,
+            keep_best=keep_best,
+            start_afresh=start_afresh,
+            resume_from=resume_from,
+            weights_from=weights_from,
+            changed_settings=changed_settings,
+            grace_seconds=grace_seconds,
+        ),
     )

@@ -12,6 +12,7 @@ import os
 import sys
 from typing import Any
 
+from horovod import _variables
 from horovod._control import Credentials, own_worker_number, rpc
 
 HOOK = f"{__name__}.set_trace"  # the value of PYTHONBREAKPOINT
@@ -78,7 +79,7 @@ def set_trace(*, header: str | None = None) -> None:
                 terminal.release()
 
     # A process that was given another environment cannot reach the launcher, and uses its own streams.
-    is_worker = "ROUNDEL_COORDINATOR" in os.environ and "HOROVOD_RANK" in os.environ
+    is_worker = _variables.COORDINATOR in os.environ and _variables.RANK in os.environ
     debugger = Debugger(stdin=terminal, stdout=terminal, nosigint=True) if is_worker else pdb.Pdb()
     if header is not None:
         debugger.message(header)

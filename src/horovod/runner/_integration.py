@@ -1,7 +1,7 @@
 """All that Ray and Spark use of the runner. They provide the hosts, and the runner does the rest.
 
 - run_on_hosts() runs a FunctionJob, fixed or elastic, on hosts that connect to it. Spark's tasks do so with
-  join_as_host().
+  join_as_host(). They bring the job's Parcel, since the links to the leader are not encrypted.
 - run_elastic() runs a FunctionJob on hosts that come and go. On each host, a Ray actor holds a HostedAgent.
 - Ray's fixed jobs keep an actor for each rank between calls, so they need no agent. They get their ranks and variables
   from assign_ranks(), and report errors through describe_failure(), root_cause() and rebuild_error().
@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from typing import Any, TextIO
 
@@ -38,8 +39,10 @@ from horovod.runner._driver import (
 )
 from horovod.runner._driver.elastic import ElasticOptions, ElasticSupervisor, HostConnector
 from horovod.runner._function import (
+    CALL_FILE,
     Failure,
     FunctionJob,
+    Parcel,
     as_variables,
     describe_failure,
     open_console,
@@ -60,6 +63,7 @@ __all__ = [
     "HostedAgent",
     "Job",
     "LinkStream",
+    "Parcel",
     "ReadyHost",
     "Start",
     "as_interfaces",
@@ -120,13 +124,22 @@ def run_elastic(
 
 
 def join_as_host(
-    credentials: Credentials, introduction: rpc.Message, python: str | None, variables: dict[str, str], leader_name: str
+    credentials: Credentials,
+    introduction: rpc.Message,
+    python: str | None,
+    variables: dict[str, str],
+    parcel: Parcel,
+    leader_name: str,
 ) -> None:
     """Join a job of run_on_hosts(), and run this host's workers until it ends. The leader reports the outcome."""
-    link, _, early_requests = connect_to_leader(credentials.host, credentials.port, credentials.secret, introduction)
-    with contextlib.closing(link):
-        relay = Relay(_local_job(python, variables), credentials.job, credentials.secret, LinkStream(link), leader_name)
-        relay.run(early_requests)
+    with tempfile.TemporaryFile() as call_file:  # It has no name, so not even a kill leaves it behind.
+        call_file.write(parcel.pickled_call)
+        call_file.flush()
+        job = _local_job(python, variables)
+        job.variables.update(parcel.variables | {CALL_FILE: f"/proc/{os.getpid()}/fd/{call_file.fileno()}"})
+        link, _, requests = connect_to_leader(credentials.host, credentials.port, credentials.secret, introduction)
+        with contextlib.closing(link):
+            Relay(job, credentials.job, credentials.secret, LinkStream(link), leader_name).run(requests)
 
 
 class HostedAgent:

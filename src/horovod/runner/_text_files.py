@@ -10,9 +10,9 @@ from horovod._errors import ArgumentError
 _MOST_BYTES = 4 << 20
 # Among all code pages, a short file is too easily taken for an exotic one.
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
-# Invisible characters are dropped. That includes NUL, so Latin text in UTF-16 is read even without a BOM.
+# Editors and web pages put these into a file unseen.
 _LOOKALIKES = str.maketrans(
-    {"\xa0": " ", "\u202f": " ", "\u3000": " ", "\u200b": None, "\ufeff": None, "\x1a": None, "\0": None}
+    {"\xa0": " ", "\u202f": " ", "\u3000": " ", "\u200b": None, "\ufeff": None, "\x1a": None}
     | dict.fromkeys("\u2018\u2019", "'")
     | dict.fromkeys("\u201c\u201d", '"')
 )
@@ -38,7 +38,7 @@ def decode(data: bytes, source: str) -> str:
     match = from_bytes(
         data, cp_isolation=_ENCODINGS, steps=1, chunk_size=1, threshold=math.inf, preemptive_behaviour=False
     ).best()
-    if match is None:
+    if match is None or "\0" in str(match):
         raise ArgumentError(f"{source} is not text; save it as UTF-8")
     text = str(match).translate(_LOOKALIKES)
     return re.sub(r"\r+(\n)?", lambda returns: returns[1] or "\n" * len(returns[0]), text)

@@ -8,6 +8,7 @@ import errno
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 from horovod._errors import ArgumentError
@@ -41,6 +42,8 @@ def run_commandline() -> NoReturn:
         sys.exit(0)
     if options.status:
         _show_status()
+    if options.list_checkpoints:
+        _list_checkpoints(Path(options.list_checkpoints))
     try:
         with contextlib.closing(Console(timestamps=options.prefix_output_with_timestamp)) as console:
             try:
@@ -69,7 +72,7 @@ def parse_args() -> argparse.Namespace:
 
 def _run(options: argparse.Namespace, console: Console) -> JobResult:
     reserve_descriptors(0 if options.coordinator else options.num_proc)
-    job = describe_job(options)._replace(save_seconds=options.grace_seconds, is_interactive=True)
+    job = describe_job(options)._replace(is_interactive=True)
     console.configure_log(job.variables)
     if options.output_filename:
         console.copy_to(options.output_filename, job.size)
@@ -97,6 +100,16 @@ def _show_status() -> NoReturn:
     if not jobs:
         sys.exit("horovodrun: no job of yours is running on this host; ask on the host where it was launched")
     _print("\n\n".join(jobs))
+    sys.exit(0)
+
+
+def _list_checkpoints(folder: Path) -> NoReturn:
+    from horovod.runner._cli.checkpoint_list import describe_checkpoints
+
+    try:
+        _print(describe_checkpoints(folder))
+    except (OSError, ArgumentError) as error:
+        sys.exit(f"horovodrun: {error}")
     sys.exit(0)
 
 

@@ -75,7 +75,7 @@ def run_elastic(
     context = active_context(name := "horovod.spark.run_elastic")
     size = context.defaultParallelism if num_proc is None else num_proc
     least, most = (
-        next(each for each in given if each is not None)
+        next(count for count in given if count is not None)
         for given in ((min_np, min_num_proc, size), (max_np, max_num_proc, size))
     )
     elastic = {
@@ -145,11 +145,12 @@ def _run_in_tasks(
 ) -> list[Any]:
     is_local = context._jsc.sc().isLocal()
     address = LOOPBACK if is_local else context.getConf().get("spark.driver.host").strip("[]")
+    parcel = call.take_parcel()
     return run_on_hosts(
         call,
         address if is_local else every_address(),
         lambda coordinator, abort: contextlib.closing(
-            make_tasks(context, call.job, coordinator, address, executable, abort)
+            make_tasks(context, call.job, parcel, coordinator, address, executable, abort)
         ),
         stdout,
         stderr,

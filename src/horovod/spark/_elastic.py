@@ -8,9 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from horovod._control import Credentials
 from horovod.runner._integration import JOIN_TIMEOUT_SECONDS, AgentStream, HostInfo
-from horovod.spark._tasks import Tasks, gpus_of, run_rank
+from horovod.spark._tasks import Assignment, Tasks, gpus_of, run_rank
 
 _RETRY_SECONDS = 1.0
 
@@ -39,10 +38,10 @@ class ElasticTasks(Tasks):
     def _is_full(self) -> bool:
         return False
 
-    def _submit(self, credentials: Credentials) -> None:
+    def _submit(self, assignment: Assignment) -> None:
         while not self._is_over.is_set():
             try:
-                self._context.parallelize([0], 1).foreachPartition(functools.partial(_task, credentials, self._python))
+                self._context.parallelize([0], 1).foreachPartition(functools.partial(_task, assignment))
             except Exception as error:
                 # A lost task is replaced, unless the job was cancelled or its tasks cannot start.
                 if "cancelled" in str(error) or not self._callers or self._context._jsc is None:
@@ -51,8 +50,8 @@ class ElasticTasks(Tasks):
             self._is_over.wait(_RETRY_SECONDS)
 
 
-def _task(credentials: Credentials, python: str | None, _rows: Iterator[int]) -> None:
+def _task(assignment: Assignment, _rows: Iterator[int]) -> None:
     import pyspark
 
     gpus = gpus_of(pyspark.TaskContext.get())
-    run_rank(credentials, python, socket.gethostname(), 0, gpus, gpus)
+    run_rank(assignment, socket.gethostname(), 0, gpus, gpus)

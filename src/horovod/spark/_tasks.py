@@ -5,15 +5,23 @@ from __future__ import annotations
 import abc
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from horovod._control import Credentials, rpc
 from horovod._control.coordinator import Coordinator
 from horovod._control.rpc import local_end
-from horovod.runner._integration import AgentStream, HostInfo, Job, LinkStream, join_as_host, visible_gpus
+from horovod.runner._integration import AgentStream, HostInfo, Job, LinkStream, Parcel, join_as_host, visible_gpus
 from horovod.spark.task import OWN_GPUS
 
 _WIND_DOWN_SECONDS = 10
+
+
+class Assignment(NamedTuple):
+    """What each task gets through Spark's own channel, which Spark's settings can encrypt."""
+
+    credentials: Credentials
+    python: str | None
+    parcel: Any  # a broadcast variable
 
 
 class Tasks(abc.ABC):
@@ -23,6 +31,7 @@ class Tasks(abc.ABC):
         self,
         context: Any,
         job: Job,
+        parcel: Parcel,
         coordinator: Coordinator,
         address: str,
         python: str | None,
@@ -30,6 +39,7 @@ class Tasks(abc.ABC):
     ) -> None:
         self._context, self._job, self._coordinator = context, job, coordinator
         self._address, self._python, self._abort = address, python, abort
+        self._parcel = context.broadcast(parcel)
         self._tag = ""
         self._threads: list[threading.Thread] = []
         self._callers = 0  # the tasks that have connected
@@ -50,7 +60,8 @@ class Tasks(abc.ABC):
         def submit() -> None:
             self._context.addJobTag(self._tag)
             self._context.setJobDescription(self._job.title)
-            self._submit(Credentials(self._address, self._coordinator.port, self._coordinator.secret, job_id))
+            credentials = Credentials(self._address, self._coordinator.port, self._coordinator.secret, job_id)
+            self._submit(Assignment(credentials, self._python, self._parcel))
 
         self._coordinator.register_handler("join", admit)
         self._tag = f"roundel-{job_id}"
@@ -64,20 +75,23 @@ class Tasks(abc.ABC):
 
     def close(self) -> None:
         self._is_over.set()
-        for thread in self._threads if self._is_full() else ():
-            thread.join(_WIND_DOWN_SECONDS)
+        if self._is_full():
+            for thread in self._threads:
+                thread.join(_WIND_DOWN_SECONDS)
         # We repeat this, because a cancellation misses a job that is still being submitted.
         for _ in range(_WIND_DOWN_SECONDS):
             if running := next(filter(threading.Thread.is_alive, self._threads), None):
                 self._context.cancelJobsWithTag(self._tag)
                 running.join(1)
+        if self._context._jsc is not None:  # A context that has stopped has removed its broadcasts.
+            self._parcel.destroy()
 
     @abc.abstractmethod
     def _spark_jobs(self) -> int:
         """Return how many Spark jobs run side by side."""
 
     @abc.abstractmethod
-    def _submit(self, credentials: Credentials) -> None:
+    def _submit(self, assignment: Assignment) -> None:
         """Run one of those jobs, on a thread of its own."""
 
     @abc.abstractmethod
@@ -89,9 +103,8 @@ def gpus_of(task: Any) -> list[str]:
     return list(task.resources()["gpu"].addresses) if "gpu" in task.resources() else []
 
 
-def run_rank(
-    credentials: Credentials, python: str | None, name: str, order: int, own_gpus: list[str], visible: Iterable[str]
-) -> None:
+def run_rank(assignment: Assignment, name: str, order: int, own_gpus: list[str], visible: Iterable[str]) -> None:
     """In a task, run a rank until the job ends. It returns even if the job fails, since Spark would only retry."""
     variables = visible_gpus(visible) | {OWN_GPUS: ",".join(own_gpus)}
-    join_as_host(credentials, {"name": name, "order": order}, python, variables, "the Spark driver")
+    credentials, python, parcel = assignment
+    join_as_host(credentials, {"name": name, "order": order}, python, variables, parcel.value, "the Spark driver")

@@ -9,11 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
-
-from horovod._core import Join, ProcessSet, Reduction, choose_op, engine_of, global_process_set, reduction_of
+from horovod._core import ProcessSet, Reduction, choose_op, global_process_set, reduction_of
 from horovod._core.exports import Average, Sum
-from horovod._keras import explicit_graph
 from horovod._keras.backends.tensorflow import BACKEND, in_explicit_graph, tf
 from horovod._keras.compression import Compression
 from horovod.tensorflow import _derivatives
@@ -23,7 +20,7 @@ from horovod.tensorflow._job_ops import ask
 def _while_compressed(compression: Any, tensors: Sequence[Any], run: Callable[[list[Any]], list[Any]]) -> list[Any]:
     if not tensors:
         return []
-    compressed, contexts = zip(*(compression.compress(tf.convert_to_tensor(each)) for each in tensors), strict=True)
+    compressed, contexts = zip(*(compression.compress(tf.convert_to_tensor(tensor)) for tensor in tensors), strict=True)
     return [compression.decompress(*pair) for pair in zip(run(list(compressed)), contexts, strict=True)]
 
 
@@ -36,13 +33,15 @@ def _reduce_slices(slices: list[Any], reduction: Reduction, name: str | None, pr
             "Make the tensor dense with tf.convert_to_tensor() first."
         )
     parts = grouped_allgather(
-        [part for each in slices for part in (each.values, each.indices)], name, False, process_set
+        [part for indexed in slices for part in (indexed.values, indexed.indices)], name, False, process_set
     )
     values, indices = parts[::2], parts[1::2]
     if reduction.op == Average:
         size = ask(process_set.size)
-        values = [each / tf.cast(size, each.dtype) for each in values]
-    return [tf.IndexedSlices(*pair, each.dense_shape) for *pair, each in zip(values, indices, slices, strict=True)]
+        values = [value / tf.cast(size, value.dtype) for value in values]
+    return [
+        tf.IndexedSlices(*pair, indexed.dense_shape) for *pair, indexed in zip(values, indices, slices, strict=True)
+    ]
 
 
 @BACKEND.unconverted
@@ -83,10 +82,10 @@ def grouped_allreduce(
     sparse = _reduce_slices(list(filter(BACKEND.is_sparse, tensors)), reduction, name, process_set)
     dense = _while_compressed(
         compression,
-        [each for each in tensors if not BACKEND.is_sparse(each)],
+        [tensor for tensor in tensors if not BACKEND.is_sparse(tensor)],
         lambda compressed: _derivatives.allreduce(compressed, reduction, name, process_set),
     )
-    return [(sparse if BACKEND.is_sparse(each) else dense).pop(0) for each in tensors]
+    return [(sparse if BACKEND.is_sparse(tensor) else dense).pop(0) for tensor in tensors]
 
 
 @BACKEND.unconverted
@@ -105,7 +104,7 @@ def grouped_allgather(
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """As allgather, for a list in one operation."""
-    dense = [tf.convert_to_tensor(each) for each in tensors]
+    dense = [tf.convert_to_tensor(tensor) for tensor in tensors]
     return dense and _derivatives.allgather(dense, name, process_set)
 
 
@@ -127,7 +126,7 @@ def broadcast_(
 ) -> list[Any]:
     """Assign the root's values to a list of variables, and return those values."""
     variables = list(variables)
-    tensors = [tf.convert_to_tensor(each) for each in variables]
+    tensors = [tf.convert_to_tensor(variable) for variable in variables]
     values = tensors and _derivatives.broadcast(tensors, root_rank, name, process_set)
     assignments = [variable.assign(value) for variable, value in zip(variables, values, strict=True)]
     if not in_explicit_graph():
@@ -186,17 +185,3 @@ def grouped_reducescatter(
     return _while_compressed(
         compression, list(tensors), lambda each: _derivatives.reducescatter(each, reduction, name, process_set)
     )
-
-
-@BACKEND.unconverted
-def join() -> Any:
-    """Say that this rank has run out of data, and wait until all have. Returns the rank that joined last.
-
-    Meanwhile this rank adds zeros to the others' allreduces and dense gradients, and its weights stay as they are.
-    """
-
-    def wait(_: list[torch.Tensor]) -> list[torch.Tensor]:
-        engine = engine_of(global_process_set)
-        return [torch.tensor(engine.run(Join(engine.communicator, -1)), dtype=torch.int32, device="cpu")]
-
-    return explicit_graph.run(wait, [], [(tf.int32, [])], Join.kind)[0]

@@ -32,7 +32,7 @@ def _same(tensors: Tensors) -> list[Form]:
 
 
 def _any_rows(tensors: Tensors) -> list[Form]:
-    return [(each.dtype, with_any_rows(each.shape)) for each in tensors]
+    return [(tensor.dtype, with_any_rows(tensor.shape)) for tensor in tensors]
 
 
 def allreduce(tensors: Tensors, reduction: Reduction, name: str | None, process_set: ProcessSet) -> list[Any]:
@@ -73,8 +73,8 @@ def allgather(tensors: Tensors, name: str | None, process_set: ProcessSet) -> li
     def backward(gradients: Tensors, _: Tensors) -> Tensors:
         counts = tf.stack([tf.reduce_prod(tf.shape(tensor)[:1]) for tensor in tensors])  # a scalar is one row
         back = fixed_name(backward_name(name), "allgather", process_set)
-        shares = run(functools.partial(own_rows, back), [*gradients, counts], _any_rows(gradients), back)
-        return [tf.reshape(share, tf.shape(tensor)) for share, tensor in zip(shares, tensors, strict=True)]
+        parts = run(functools.partial(own_rows, back), [*gradients, counts], _any_rows(gradients), back)
+        return [tf.reshape(part, tf.shape(tensor)) for part, tensor in zip(parts, tensors, strict=True)]
 
     return differentiable(host.allgather(name, process_set), tensors, _any_rows(tensors), backward, name, process_set)
 
@@ -114,7 +114,9 @@ def reducescatter(tensors: Tensors, reduction: Reduction, name: str | None, proc
             )
         ranks = ask(process_set.size) if reduction.op == ReduceOp.Sum else 1
         scale = tf.cast(ranks, tf.float64) * (reduction.prescale * reduction.postscale)
-        return allgather([each * tf.cast(scale, each.dtype) for each in gradients], backward_name(name), process_set)
+        return allgather(
+            [gradient * tf.cast(scale, gradient.dtype) for gradient in gradients], backward_name(name), process_set
+        )
 
     return differentiable(
         host.reducescatter(reduction, name, process_set), tensors, _any_rows(tensors), backward, name, process_set

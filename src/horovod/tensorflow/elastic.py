@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
+from horovod._elastic import PerRank
 from horovod._errors import ArgumentError
 from horovod._keras.backends.tensorflow import NO_SESSIONS
 from horovod._keras.states import KerasState, VariableState, run
-from horovod.common.elastic import PerRank
 
 __all__ = ["PerRank", "TensorFlowKerasState", "TensorFlowState", "run"]
 
@@ -30,6 +30,3 @@ class TensorFlowState(VariableState):
             raise ArgumentError("TensorFlow 2 has no global variables. Pass TensorFlowState the list to keep.")
         self.variables = list(variables)
         super().__init__(**kwargs)
-
-    def _kept_variables(self) -> Sequence[Any]:
-        return self.variables

@@ -9,7 +9,7 @@ from typing import Any
 
 from horovod._core import ProcessSet, elastic, global_process_set, objects
 from horovod._errors import ArgumentError
-from horovod._keras import host
+from horovod._keras import host, trained_variables
 from horovod._keras import variables as _variables
 from horovod._keras.backends.tensorflow import BACKEND, NO_SESSIONS, refuse_unsupported_graph, tf
 
@@ -25,23 +25,25 @@ def broadcast_variables(
     An elastic job skips this on a newcomer and in a reset callback, since hvd.elastic.run is about to sync the state.
     """
     variables = list(variables)
-    if strays := [each for each in variables if not hasattr(each, "assign")]:
+    if strays := [variable for variable in variables if not hasattr(variable, "assign")]:
         raise ArgumentError(
             f"broadcast_variables needs variables, and got a {type(strays[0]).__name__}. Use broadcast()."
         )
     if not variables:
         warnings.warn("broadcast_variables got no variables. Call it once the model is built.", stacklevel=3)
     if tf.executing_eagerly():
+        trained_variables.note_broadcast()
         if not elastic.is_awaiting_sync():
             _variables.broadcast(variables, root_rank, process_set)
     elif variables:
         send = host.broadcast(root_rank, "variables", process_set)
 
         def receive(tensors: list[Any]) -> Any:
+            trained_variables.note_broadcast()
             return [tensor.clone() for tensor in tensors] if elastic.is_awaiting_sync() else send(tensors)
 
-        tensors = [tf.convert_to_tensor(each) for each in variables]
-        values = BACKEND.run(receive, tensors, [(each.dtype, each.shape) for each in tensors])
+        tensors = [tf.convert_to_tensor(variable) for variable in variables]
+        values = BACKEND.run(receive, tensors, [(tensor.dtype, tensor.shape) for tensor in tensors])
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
 

@@ -13,10 +13,10 @@ from horovod.tensorflow._collectives import (
     grouped_allgather,
     grouped_allreduce,
     grouped_reducescatter,
-    join,
     reducescatter,
 )
 from horovod.tensorflow._job_ops import local_rank_op, local_size_op, process_set_included_op, rank_op, size_op
+from horovod.tensorflow._joining import join
 
 __all__ = [
     "allgather",

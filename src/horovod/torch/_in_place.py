@@ -75,7 +75,7 @@ def write_in_place(old: Any, new: Any, with_tensors: bool = False) -> Any:
 def _is_only_attributes(value: Any) -> bool:
     """Whether an object's attributes are all of its state. That of a random generator, for one, is elsewhere."""
     return type(value).__new__ is object.__new__ and not any(
-        vars(each).get("__slots__") for each in type(value).__mro__
+        vars(kind).get("__slots__") for kind in type(value).__mro__
     )
 
 

@@ -8,9 +8,18 @@ from typing import Any
 import torch
 
 from horovod._errors import ArgumentError
-from horovod.torch._powersgd import PowerSGD
+from horovod.torch._compressors import ErrorFeedback, Int4, Int8, PowerSGD
 
-__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor", "PowerSGD"]
+__all__ = [
+    "BF16Compressor",
+    "Compression",
+    "Compressor",
+    "FP16Compressor",
+    "Int4",
+    "Int8",
+    "NoneCompressor",
+    "PowerSGD",
+]
 
 
 class Compressor:
@@ -71,16 +80,19 @@ class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor
+    int8 = Int8
+    int4 = Int4
     powersgd = PowerSGD
 
 
 def _check(compression: Any) -> None:
-    if compression is PowerSGD:
-        raise ArgumentError("Compression.powersgd needs a call, as in compression=hvd.Compression.powersgd(rank=4).")
-    if isinstance(compression, PowerSGD):
+    if compression in (Int8, Int4, PowerSGD):
+        name = compression.__name__.lower()
+        raise ArgumentError(f"Compression.{name} needs a call, as in compression=hvd.Compression.{name}().")
+    if isinstance(compression, ErrorFeedback):
         raise ArgumentError(
-            "PowerSGD remembers each parameter's gradients, so it serves only a DistributedOptimizer that averages or "
-            "sums them. Use Compression.fp16 or Compression.bf16 here."
+            f"Compression.{compression!r} remembers each parameter's gradients, so it serves only a "
+            "DistributedOptimizer that averages or sums them. Use Compression.fp16 or Compression.bf16 here."
         )
     if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
         raise ArgumentError(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,16 +12,29 @@ import torch
 from horovod._core import (
     Agreement,
     Broadcast,
+    OwnGpuUnpickler,
     ProcessSet,
     elastic,
     engine_of,
     global_process_set,
+    hash_repr,
+    hash_tensor,
     objects,
+    own_gpu,
     root_in,
+    session,
     usable,
 )
 from horovod._errors import ArgumentError
-from horovod.torch._optimizer import add_placeholders, load_exactly, parameters_of
+from horovod.torch._optimizer import (
+    add_placeholders,
+    complete_state_dict,
+    inner_optimizers,
+    load_exactly,
+    parameters_of,
+    precision_of,
+    scaler_of,
+)
 from horovod.torch._sharding import shards_of
 
 __all__ = ["allgather_object", "broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"]
@@ -84,19 +96,27 @@ def broadcast_optimizer_state(
 ) -> None:
     """Copy the root's optimizer state and settings to every rank. It takes no step, and ignores `model`.
 
+    That includes the optimizers that it wraps, and the loss scale of amp or of a GradScaler that has stepped it.
+    The state belongs to the root's weights, so a DistributedOptimizer's parameters are copied too if they differ.
     An elastic job skips the copy where it skips broadcast_parameters().
     """
     if not elastic.is_awaiting_sync():
         _copy_optimizer_state(optimizer, root_rank, process_set)
-    if not optimizer.state and ((shards := shards_of(optimizer)) is None or not shards.assignment):
+        _copy_parameters_that_must_be_equal(optimizer, root_rank, process_set)
+    has_state = any(getattr(layer, "state", None) for layer in (optimizer, *inner_optimizers(optimizer)))
+    if not has_state and ((shards := shards_of(optimizer)) is None or not shards.assignment):
         add_placeholders(optimizer)
 
 
 def _copy_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, process_set: ProcessSet) -> None:
     engine = engine_of(process_set)
     is_root = root_in(engine, root_rank)[1] == engine.communicator.rank
-    groups = str([len(group["params"]) for group in optimizer.param_groups])
-    engine.run(Agreement("broadcast_optimizer_state", {"the number of parameters in each group": groups}))
+    facts = {
+        "the number of parameters in each group": _group_sizes(optimizer),
+        "the same in the optimizers inside it": ", ".join(map(_group_sizes, inner_optimizers(optimizer))) or "none",
+    }
+    engine.run(Agreement("broadcast_optimizer_state", facts))
+    _copy_loss_scales(optimizer, is_root, root_rank, process_set)
 
     # Sharded state is copied only if the root has all of it. Otherwise each share stays where it is.
     shards = shards_of(optimizer)
@@ -105,25 +125,64 @@ def _copy_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, proc
         if not is_root:
             shards.load_settings(settings)
         return
-    state = _broadcast_state(optimizer.state_dict() if is_root else None, optimizer, root_rank, process_set)
+    state = _broadcast_state(complete_state_dict(optimizer) if is_root else None, optimizer, root_rank, process_set)
     if not is_root:
         load_exactly(optimizer, state)
     if shards is not None and state["state"]:
         shards.partition()
 
 
+def _copy_parameters_that_must_be_equal(optimizer: Any, root_rank: int, process_set: ProcessSet) -> None:
+    """Without the checks, or in another process set, they may differ on purpose."""
+    stepper, named = vars(optimizer).get("_stepper"), {}
+    if stepper and stepper.process_set is process_set and session.current().settings.has_checks:
+        trained = [state for state in stepper.tracked.states if state.is_trained()]
+        plain = [state for state in trained if type(state.parameter()) is torch.nn.Parameter]
+        named = {state.name: state.parameter().detach() for state in plain if state.parameter().layout is torch.strided}
+    # A GPU sends its parameters in less time than it would take to hash them.
+    forms = {name: (tensor.shape, tensor.dtype, tensor.is_meta) for name, tensor in named.items()}
+    digests = [hash_tensor(tensor) if tensor.is_cpu else None for tensor in named.values()]
+    everyone = allgather_object((hash_repr(forms), hash_repr(digests)), "optimizer.parameters", process_set)
+    are_alike_in_form = len({form for form, _ in everyone}) == 1 and not any(meta for _, _, meta in forms.values())
+    if are_alike_in_form and (None in digests or len(set(everyone)) > 1):
+        _broadcast_all(list(named.values()), list(named), "parameters", root_rank, process_set)
+
+
+def _group_sizes(optimizer: torch.optim.Optimizer) -> str:
+    return str([len(group["params"]) for group in optimizer.param_groups])
+
+
+def _copy_loss_scales(optimizer: Any, is_root: bool, root_rank: int, process_set: ProcessSet) -> None:
+    """A rank that has waited in join() has missed the changes of scale."""
+    precision = precision_of(optimizer)
+    amp_scalers = precision.scalers if precision else []
+    scaler = scaler_of(optimizer)
+    own = [(scaler.scale, scaler.unskipped) for scaler in amp_scalers], scaler and scaler.state_dict()
+    amp_scales, scaler_state = broadcast_object(own, root_rank, "optimizer.loss_scales", process_set)
+    if is_root:
+        return
+    for amp_scaler, (scale, unskipped) in zip(amp_scalers, amp_scales, strict=False):
+        amp_scaler.scale, amp_scaler.unskipped = scale, unskipped
+    if scaler and scaler_state:
+        scaler.load_state_dict(scaler_state)
+
+
 def _broadcast_state(state: Any, optimizer: torch.optim.Optimizer, root_rank: int, process_set: ProcessSet) -> Any:
     """`state` is None on all ranks but the root."""
     is_root, parameters = state is not None, parameters_of(optimizer)
     outline, tensors = _take_apart(state) if is_root else (b"", [])
-    forms = [(tensor.shape, tensor.dtype, tensor.is_cuda) for tensor in tensors]
+    forms = [(tensor.shape, tensor.dtype, not tensor.is_cpu) for tensor in tensors]
     outline, forms = broadcast_object((outline, forms), root_rank, "optimizer.outline", process_set)
     if not is_root:
-        gpu = next((parameter.device for parameter in parameters if parameter.is_cuda), "cuda")
-        tensors = [torch.empty(shape, dtype=dtype, device=gpu if is_cuda else "cpu") for shape, dtype, is_cuda in forms]
-    elif len({tensor.device for tensor in tensors if tensor.is_cuda}) > 1:
-        gpu = next(tensor.device for tensor in tensors if tensor.is_cuda)
-        tensors = [tensor.to(gpu) if tensor.is_cuda else tensor for tensor in tensors]
+        gpu = next((parameter.device for parameter in parameters if not parameter.is_cpu), None)
+        if gpu is None and any(is_on_gpu for _, _, is_on_gpu in forms):
+            gpu = own_gpu()
+        tensors = [
+            torch.empty(shape, dtype=dtype, device=gpu if is_on_gpu else "cpu") for shape, dtype, is_on_gpu in forms
+        ]
+    elif len({tensor.device for tensor in tensors if not tensor.is_cpu}) > 1:
+        gpu = next(tensor.device for tensor in tensors if not tensor.is_cpu)
+        tensors = [tensor.to(gpu) if not tensor.is_cpu else tensor for tensor in tensors]
     _broadcast_all(tensors, [f"state {at}" for at in range(len(tensors))], "optimizer.state", root_rank, process_set)
     return state if is_root else _put_together(outline, tensors)
 
@@ -131,20 +190,23 @@ def _broadcast_state(state: Any, optimizer: torch.optim.Optimizer, root_rank: in
 def _take_apart(state: Any) -> tuple[bytes, list[torch.Tensor]]:
     """Return a pickle of `state` without its dense tensors, and those tensors, which are faster to broadcast apart."""
     tensors: list[torch.Tensor] = []
+    found: dict[int, tuple[int, torch.Tensor]] = {}  # by id(); keeping each tensor keeps its id() from being reused
 
     class Outliner(cloudpickle.Pickler):
         def persistent_id(self, value: Any) -> int | None:
             if type(value) is not torch.Tensor or value.layout is not torch.strided:
                 return None
-            tensors.append(value.detach().contiguous())
-            return len(tensors) - 1
+            if id(value) not in found:  # A tensor that stands in two places must arrive as one.
+                found[id(value)] = len(tensors), value
+                tensors.append(value.detach().contiguous())
+            return found[id(value)][0]
 
     Outliner(stream := io.BytesIO()).dump(state)
     return stream.getvalue(), tensors
 
 
 def _put_together(outline: bytes, tensors: list[torch.Tensor]) -> Any:
-    class Filler(pickle.Unpickler):
+    class Filler(OwnGpuUnpickler):
         def persistent_load(self, position: int) -> torch.Tensor:
             return tensors[position]
 

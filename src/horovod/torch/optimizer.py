@@ -6,31 +6,49 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import sys
 import threading
 import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from horovod._core import Engine, ProcessSet, ReduceOp, Steps, engine_of, global_process_set, gradient_op, session
+from horovod._core import Engine, ProcessSet, ReduceOp, engine_of, global_process_set, gradient_op, progress, session
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
-from horovod._torch_private import SCALER_PROBE, STEP_IS_HOOKED
+from horovod._torch_private import STEP_IS_HOOKED
 from horovod.torch import compression as compressions
-from horovod.torch._allreduce import allreduce_async_
+from horovod.torch._compressors import ErrorFeedback
 from horovod.torch._gradients import ReduceOptions
-from horovod.torch._handles import Handle
-from horovod.torch._optimizer import AdasumStepper, GradientStepper, LocalSgdStepper, Stepper, arguments, precision_of
-from horovod.torch._sharding import ShardedStepper, is_elementwise, shards_of
+from horovod.torch._ops import Handle, allreduce_async_
+from horovod.torch._optimizer import (
+    AdasumStepper,
+    GradientStepper,
+    LocalSgdStepper,
+    Stepper,
+    arguments,
+    note_scaler,
+    precision_of,
+    scaler_of,
+)
+from horovod.torch._sharding import ShardedStepper, is_known, nature_of, shards_of
 from horovod.torch.compression import Compression
 
 __all__ = ["DistributedOptimizer"]
 
 _PICKLE_FORMAT = 2
+
+wrap_listeners: list[Callable[[], None]] = []  # They run at each wrap, and when a wrapped optimizer is unpickled.
+# Each gets the optimizer and its process set, and raises if the job is set up in a way that the two would make wrong.
+checks_before_wrapping: list[Callable[[torch.optim.Optimizer, ProcessSet], None]] = []
+_living: weakref.WeakValueDictionary[int, _DistributedOptimizer] = weakref.WeakValueDictionary()  # by id()
+
+
+def distributed_optimizers() -> list[_DistributedOptimizer]:
+    """All that exist in this process, with the one that was wrapped last at the end."""
+    return list(_living.values())
 
 
 def DistributedOptimizer(
@@ -47,7 +65,7 @@ def DistributedOptimizer(
     *,
     wait_in_backward: bool = True,
     average_weights_every: int | None = None,
-    shard_state: bool = False,
+    shard_state: bool | Literal["elementwise", "per_tensor"] = False,
 ) -> _DistributedOptimizer:
     """Make `optimizer` step with the gradients of all ranks, and return it. Its state and schedulers are kept.
 
@@ -68,7 +86,8 @@ def DistributedOptimizer(
         average_weights_every: use local SGD: step with this rank's own gradients, and average the weights once in
             this many steps. Call average_weights() before you validate or save.
         shard_state: keep and step only this rank's share of the optimizer's state. The weights are the same, bit for
-            bit. Call consolidate_state_dict() on every rank before state_dict().
+            bit. Call consolidate_state_dict() on every rank before state_dict(). True takes PyTorch's own optimizers.
+            For any other, state how it works: "elementwise", or "per_tensor" if it needs each tensor whole.
 
     Raises:
         ValueError: for a bad argument, at once. Models that differ between ranks raise a MismatchError on
@@ -79,7 +98,7 @@ def DistributedOptimizer(
     session.current()
     if not isinstance(process_set, ProcessSet) or process_set.process_set_id is None:
         engine_of(process_set)  # raises, with the reason
-    if not isinstance(compression, compressions.PowerSGD) or op == ReduceOp.Adasum:
+    if not isinstance(compression, ErrorFeedback) or op == ReduceOp.Adasum:
         compressions._check(compression)
     arguments.refuse_dtensors(arguments.parameters_of(optimizer))
     names = arguments.name_parameters(optimizer, named_parameters)
@@ -101,10 +120,10 @@ def DistributedOptimizer(
             raise ArgumentError(
                 "Adasum and average_weights_every step every parameter on every rank. Leave shard_state out."
             )
-        options.shard_state = True
-        is_elementwise(
-            optimizer, getattr(optimizer, "_undistributed", type(optimizer))
-        )  # raises if it cannot be sharded
+        nature_of(optimizer, shard_state)  # This raises if it cannot be sharded.
+        options.shard_state = shard_state if isinstance(shard_state, str) else True
+    for check in checks_before_wrapping:
+        check(optimizer, process_set)
     if (shards := shards_of(optimizer)) is not None:
         shards.unshard()
     Engine.training_thread = threading.get_ident()
@@ -121,12 +140,18 @@ def _distribute(
         optimizer.__class__ = _distributed_class(base)
         # A scheduler or amp may have set `step` on the instance. That calls the old class's method, so wrap it too.
         if (patched := vars(optimizer).get("step")) is not None:
-            step = functools.wraps(patched)(lambda owner, *args, **kwargs: owner._step_with(patched, args, kwargs))
+            step = functools.wraps(patched)(
+                lambda instance, *args, **kwargs: instance._step_with(patched, args, kwargs)
+            )
             optimizer.step = types.MethodType(step, weakref.proxy(optimizer))  # a later scheduler needs a method
     stepper: type[Stepper] = LocalSgdStepper if options.averaging_period else GradientStepper
     stepper = AdasumStepper if options.op == ReduceOp.Adasum else stepper
     stepper = ShardedStepper if options.shard_state else stepper
+    for listener in wrap_listeners:
+        listener()
     optimizer._stepper = stepper(options, process_set, names)
+    _living.pop(id(optimizer), None)
+    _living[id(optimizer)] = optimizer
     return optimizer
 
 
@@ -156,6 +181,8 @@ class _DistributedOptimizer(torch.optim.Optimizer):
                 "Roundel does not reduce twice, but Horovod would. Wrap step() in skip_synchronize() to silence this.",
                 stacklevel=3,
             )
+        if self._stepper.skips_step():
+            return None
         checks = self._stepper.checks
         step = checks.guard(self, self._stepper.names, step)
         if (precision := precision_of(self)) is not None:
@@ -166,7 +193,7 @@ class _DistributedOptimizer(torch.optim.Optimizer):
             result = self._stepper.step(self, lambda wrapped: step(wrapped, *args[1:], **kwargs), closure)
         else:
             result = self._stepper.step(self, lambda wrapped: step(**{**kwargs, "closure": wrapped}), closure)
-        Steps.taken += 1
+        progress.note_step()
         checks.after_step(self, self._stepper.names)
         return result
 
@@ -177,6 +204,14 @@ class _DistributedOptimizer(torch.optim.Optimizer):
         `backward_passes_per_step`. docs/migration.md lists the cases.
         """
         self._stepper.synchronize(self, "user")
+
+    def _before_scaler_step(self, scaler: torch.amp.GradScaler) -> None:
+        """Reduce the gradients that are still local, so that every rank's scaler sees the same overflow."""
+        if self._stepper.synchronized_by() != "user":
+            self._stepper.synchronize(self, "scaler")
+        self._stepper.awaits_step = False  # The scaler may skip the step.
+        if scaler_of(self) is None:
+            note_scaler(self, scaler)
 
     def average_weights(self) -> None:
         """With `average_weights_every`, make the replicas alike now. Every rank must call it."""
@@ -245,8 +280,9 @@ class _DistributedOptimizer(torch.optim.Optimizer):
         options = vars(stepper.options) | {"op": int(stepper.options.op), "group_of": {}}
         state = {key: value for key, value in self.__getstate__().items() if key not in ("_stepper", "step")}
         if stepper.options.shard_state:  # state_dict() raises unless this rank has all of it
-            whole, parameters = self.state_dict()["state"], arguments.parameters_of(self)
-            state["state"] = collections.defaultdict(dict, {parameters[at]: each for at, each in whole.items()})
+            whole, parameters = self.state_dict()["state"], dict(enumerate(arguments.parameters_of(self)))
+            entries = {parameters.get(key, key): entry for key, entry in whole.items()}
+            state["state"] = collections.defaultdict(dict, entries)
         return _restore, (self._undistributed, state, stepper.names, options, self.process_set, _PICKLE_FORMAT)
 
 
@@ -259,23 +295,10 @@ def _restore(
     saved = vars(saved) if version == 1 else saved
     known = {field.name: saved[field.name] for field in dataclasses.fields(ReduceOptions) if field.name in saved}
     known["op"] = ReduceOp(known["op"])
+    if known.get("shard_state") is True and not is_known(base):
+        known["shard_state"] = False  # Nobody has stated how it works. The pickle has its whole state.
     optimizer = base.__new__(base)
     optimizer.__setstate__(state)
     distributed = _distribute(optimizer, names, ReduceOptions(**known), process_set)
     distributed._stepper.adopt(distributed, is_copy=True)
     return distributed
-
-
-def _answer_scaler(optimizer: _DistributedOptimizer) -> Any:
-    # GradScaler.step() reads this attribute just before it checks for overflow. Gradients that are still local are
-    # reduced now, so that every rank sees the same overflow.
-    if sys._getframe(1).f_code.co_name == "step" and optimizer._stepper.synchronized_by() != "user":
-        optimizer._stepper.synchronize(optimizer, "scaler")
-    return vars(optimizer).get(SCALER_PROBE, getattr(super(_DistributedOptimizer, optimizer), SCALER_PROBE, False))
-
-
-setattr(
-    _DistributedOptimizer,
-    SCALER_PROBE,
-    property(_answer_scaler, lambda optimizer, value: vars(optimizer).update({SCALER_PROBE: value})),
-)

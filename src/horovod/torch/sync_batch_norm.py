@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from horovod._core import ProcessSet, ReduceOp, elastic, global_process_set
+from horovod._core import ACCELERATOR, ProcessSet, ReduceOp, elastic, global_process_set
 from horovod._errors import ArgumentError
 from horovod._torch_private import BATCH_NORM_CHECK, BatchNorm
-from horovod.torch._allreduce import allreduce, allreduce_
+from horovod.torch._ops import allreduce, allreduce_
 
 __all__ = ["SyncBatchNorm"]
 
@@ -44,33 +44,52 @@ class SyncBatchNorm(BatchNorm):
         if (not self.training and self.running_mean is not None) or ranks.size() == 1 or not ranks.included():
             return super().forward(input)
         self._check_shape(input)
-        kernels = _kernels_for(input)
-        input = kernels.with_supported_layout(input)
-        counts, means, inverse_stds = _gather_statistics(kernels, input.detach(), self.eps, ranks)
-        # The total matters here only if it is below 2, which this rank's own count usually rules out without a read.
-        own_count = input.numel() // self.num_features
-        known_count = own_count if own_count > 1 else int(counts.sum())
-        if known_count == 1 and not elastic.is_awaiting_sync():
-            raise ArgumentError("SyncBatchNorm needs more than 1 value per channel, and all ranks together have 1.")
-        if known_count == 0:
-            counts = torch.ones_like(counts)  # This avoids a division by zero. There is nothing to normalize.
-        mean, inverse_std, unbiased_variance = kernels.combine(input.detach(), counts, means, inverse_stds, self.eps)
+        momentum: Any = self.momentum
+        running: tuple[Tensor | None, Tensor | None] = None, None
         if self.training and self.track_running_stats and self.num_batches_tracked is not None:
+            running = self.running_mean, self.running_var
             self.num_batches_tracked.add_(1)
-            if known_count > 1:
-                self._update_running_statistics(mean, unbiased_variance, self.num_batches_tracked)
-        return _Normalize.apply(input, self.weight, self.bias, mean, inverse_std, counts, self.eps, ranks)
-
-    def _update_running_statistics(self, mean: Tensor, variance: Tensor, batches: Tensor) -> None:
-        momentum: Any = batches.to(mean.dtype).reciprocal() if self.momentum is None else self.momentum
-        for running, new in (self.running_mean, mean), (self.running_var, variance):
-            if running is not None and running.dtype == new.dtype:
-                running.lerp_(new, momentum)
-            elif running is not None:
-                running.copy_(running.to(new.dtype).lerp(new, momentum))
+            if momentum is None:
+                momentum = self.num_batches_tracked.to(_kernels_for(input).statistics_dtype(input)).reciprocal()
+        return _batch_norm_over(ranks, input, *running, self.weight, self.bias, momentum, self.eps)
 
 
 setattr(SyncBatchNorm, BATCH_NORM_CHECK, SyncBatchNorm._check_shape)
+
+
+def _batch_norm_over(
+    ranks: ProcessSet,
+    rows: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: Any,
+    eps: float,
+) -> Tensor:
+    """torch.nn.functional.batch_norm() in training, with the statistics of all these ranks' rows."""
+    kernels = _kernels_for(rows)
+    rows = kernels.with_supported_layout(rows)
+    counts, means, inverse_stds = _gather_statistics(kernels, rows.detach(), eps, ranks)
+    # The total matters here only if it is below 2, which this rank's own count usually rules out without a read.
+    own_count = rows.numel() // rows.shape[1]
+    known_count = own_count if own_count > 1 else int(counts.sum())
+    if known_count == 1 and not elastic.is_awaiting_sync():
+        raise ArgumentError("SyncBatchNorm needs more than 1 value per channel, and all ranks together have 1.")
+    if known_count == 0:
+        counts = torch.ones_like(counts)  # This avoids a division by zero. There is nothing to normalize.
+    mean, inverse_std, unbiased_variance = kernels.combine(rows.detach(), counts, means, inverse_stds, eps)
+    if known_count > 1:
+        _update(running_mean, mean, momentum)
+        _update(running_var, unbiased_variance, momentum)
+    return _Normalize.apply(rows, weight, bias, mean, inverse_std, counts, eps, ranks)
+
+
+def _update(running: Tensor | None, new: Tensor, momentum: Any) -> None:
+    if running is not None and running.dtype == new.dtype:
+        running.lerp_(new, momentum)
+    elif running is not None:
+        running.copy_(running.to(new.dtype).lerp(new, momentum))
 
 
 def _widened(values: Tensor) -> Tensor:
@@ -165,7 +184,7 @@ class _CudaKernels(_PortableKernels):
 
     def with_supported_layout(self, values: Tensor) -> Tensor:
         formats = torch.channels_last, torch.channels_last_3d
-        return values if any(values.is_contiguous(memory_format=each) for each in formats) else values.contiguous()
+        return values if any(values.is_contiguous(memory_format=layout) for layout in formats) else values.contiguous()
 
     def statistics_dtype(self, rows: Tensor) -> torch.dtype:
         return torch.promote_types(rows.dtype, torch.float32)
@@ -223,7 +242,7 @@ class _CudaKernels(_PortableKernels):
 
 
 def _kernels_for(rows: Tensor) -> _PortableKernels:
-    return _CudaKernels() if rows.is_cuda else _PortableKernels()
+    return _CudaKernels() if rows.device.type == ACCELERATOR else _PortableKernels()
 
 
 def _sum_(values: Tensor, name: str, ranks: ProcessSet) -> Tensor:
@@ -272,7 +291,9 @@ class _Normalize(torch.autograd.Function):
         # Autograd enables grad mode during a backward pass only for create_graph=True.
         gradients = (_differentiable_gradients if torch.is_grad_enabled() else _gradients)(ctx, gradient)
         padded = *gradients, None, None, None, None, None
-        return tuple(each if is_needed else None for each, is_needed in zip(padded, ctx.needs_input_grad, strict=True))
+        return tuple(
+            gradient if is_needed else None for gradient, is_needed in zip(padded, ctx.needs_input_grad, strict=True)
+        )
 
 
 def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
@@ -298,7 +319,7 @@ def _differentiable_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None
         # The saved statistics are constants to autograd, so they are computed again as functions of all ranks' rows.
         # The rows are already centered, so their sum of squares does not suffer from cancellation.
         terms = centered, centered.square(), gradient, gradient * centered
-        sums = torch.stack([each.sum(dims) for each in terms]).to(mean.dtype)
+        sums = torch.stack([term.sum(dims) for term in terms]).to(mean.dtype)
         if not elastic.is_awaiting_sync():
             sums = allreduce(sums, name="SyncBatchNorm.create_graph", op=ReduceOp.Sum, process_set=ctx.ranks)
         residual_mean, mean_square, offset, mean_product = sums / counts.sum()

@@ -33,6 +33,20 @@ def own_group():
     assert ones.item() == dist.get_world_size()
 
 
+def roundel_group():
+    dist.init_process_group("roundel")
+
+
+def report_refusal():
+    from mpi4py import MPI
+
+    try:
+        hvd.init(comm=MPI.COMM_WORLD)
+    except hvd.HorovodInternalError as error:
+        print(error, flush=True)
+    sys.exit()
+
+
 def die_once():
     """Rank 0 dies inside init(), which leaves its invitation behind."""
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
@@ -73,7 +87,9 @@ def apart():
     hvd.init(comm=[0] if first else [1, 2])
 
 
-STEPS = {"init": hvd.init} | {step.__name__: step for step in (again, own_group, die_once, communicators, apart)}
+STEPS = {"init": hvd.init} | {
+    step.__name__: step for step in (again, own_group, roundel_group, report_refusal, die_once, communicators, apart)
+}
 
 if __name__ == "__main__":
     inherited = listening()  # MPICH leaks its own socket

@@ -17,9 +17,12 @@ from hypothesis import strategies as st
 from small_cluster import FIRST_ADDRESS, require
 
 from horovod._control.placement import place
+from horovod._core.bootstrap.connect_info import ConnectInfo
 from horovod._core.bootstrap.launchers import detect, first_node
 from horovod._core.bootstrap.membership import meet, number_hosts
+from horovod._core.bootstrap.private_files import PrivateFile
 from horovod._settings import Settings
+from horovod.torch._backend.process_group import IS_SUPPORTED
 from ranks import HOROVODRUN
 from waiting import wait_until
 
@@ -93,43 +96,134 @@ def check(places, *commands, on_one_host=False, leftovers=0):
 
 def test_torchrun_on_one_host_with_a_restart():
     launcher = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
-    # PyTorch 2.4 restarts on another port, so the dead rank's connect_info is not replaced.
-    check(TWO_ON_ONE, [*launcher, *RANK, "die_once", "again"], on_one_host=True, leftovers=1)
+    # The dead rank's secret stays. PyTorch 2.4 restarts on another port, so its connect_info is not replaced either.
+    check(TWO_ON_ONE, [*launcher, *RANK, "die_once", "again"], on_one_host=True, leftovers=2)
 
 
 @pytest.mark.slow
 def test_torchrun_on_two_hosts_with_a_restart(hosts):
     launcher = [*TORCHRUN, "--nnodes=2", f"--master-addr={FIRST_ADDRESS}", "--max-restarts=1"]
-    check(ONE_ON_EACH, *([*enter, *launcher, f"--node-rank={at}", *RANK, "die_once"] for at, enter in enumerate(hosts)))
+    nodes = [[*enter, *launcher, f"--node-rank={at}", *RANK, "die_once"] for at, enter in enumerate(hosts)]
+    check(ONE_ON_EACH, *nodes, leftovers=2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("steps", [("own_group", "init"), ("again", "init", "own_group")], ids=["before", "after"])
 def test_master_port_is_shared_with_the_users_process_group(hosts, steps):
     variables = {"MASTER_ADDR": FIRST_ADDRESS, "LOCAL_RANK": 0, "GLOO_SOCKET_IFNAME": "wire"}
     check(ONE_ON_EACH, *([*enter, *by_hand(at, **variables), *RANK, *steps] for at, enter in enumerate(hosts)))
 
 
-@pytest.mark.parametrize("sign", [None, "KUBERNETES_SERVICE_HOST", "ROUNDEL_SECRET"])
-def test_a_loopback_job_lets_other_hosts_in_only_in_a_pod_or_with_a_secret(monkeypatch, sign):
-    for name in ("KUBERNETES_SERVICE_HOST", "ROUNDEL_SECRET"):
-        monkeypatch.setenv(name, "set" * (name == sign))
-    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost"}.items():
+@pytest.mark.parametrize("sign", ["KUBERNETES_SERVICE_HOST", "ROUNDEL_SECRET"])
+def test_a_loopback_job_has_other_hosts_only_if_its_launcher_says_so(monkeypatch, sign):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost", sign: "set"}.items():
         monkeypatch.setenv(name, value)
-    assert detect().on_one_host and detect().may_have_other_hosts == bool(sign)
+    assert detect().on_one_host
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
+    assert not detect().on_one_host
 
 
-def test_a_loopback_master_address_on_the_first_host_alone(hosts):
-    ranks = [(hosts[0], "localhost", 0), (hosts[0], "localhost", 1), (hosts[1], FIRST_ADDRESS, 0)]
-    commands = [
-        [*enter, *by_hand(rank, 3, MASTER_ADDR=master, LOCAL_RANK=local_rank, KUBERNETES_SERVICE_HOST="set"), *RANK]
-        for rank, (enter, master, local_rank) in enumerate(ranks)
+def test_the_first_node_of_torchrun_names_itself_by_loopback(hosts):
+    nodes = [
+        [*enter, *TORCHRUN, "--nnodes=2", f"--node-rank={at}", f"--master-addr={master}", *RANK]
+        for at, (enter, master) in enumerate(zip(hosts, ["127.0.0.1", FIRST_ADDRESS], strict=True))
     ]
-    check([[0, 3, 0, 2], [1, 3, 1, 2], [2, 3, 0, 1]], *commands)
+    check(ONE_ON_EACH, *nodes)
+
+
+def with_own_folders(name):
+    """The command prefix for a rank that shares no folder with rank 0."""
+    os.mkdir(folder := os.path.abspath(name))
+    return ["env", "-C", folder, f"HOME={folder}", f"TMPDIR={folder}"]
+
+
+def three_ranks_of_which_the_last_shares_no_folder(hosts, how, **variables):
+    places = [(hosts[0], 0), (hosts[0], 1), ([*hosts[1], *with_own_folders("far")], 0)]
+    for rank, (enter, local_rank) in enumerate(places):
+        if how == "srun":
+            step = env(SLURM_JOB_ID=7, SLURM_STEP_ID=0, SLURM_STEP_NUM_TASKS=3, SLURM_STEP_NODELIST="10.79.0.[1-2]")
+            own = [*step, *env(SLURM_PROCID=rank, SLURM_LOCALID=local_rank)]
+        else:
+            own = by_hand(rank, 3, MASTER_ADDR=FIRST_ADDRESS, LOCAL_RANK=local_rank)
+        yield [*enter, *own, *env(**variables), *RANK, *(["roundel_group"] if how == "back end" else [])]
+
+
+WAYS = ["variables", "srun", pytest.param("back end", marks=pytest.mark.skipif(not IS_SUPPORTED, reason="old PyTorch"))]
+
+
+@pytest.mark.parametrize("how", WAYS)
+def test_without_a_private_way_for_the_secret_every_rank_gives_the_fix(hosts, how):
+    for code, output in run(*three_ranks_of_which_the_last_shares_no_folder(hosts, how)):
+        assert code and "rank 2 has no private way" in output and "export ROUNDEL_SECRET=" in output, output
+    assert not published()
+
+
+def test_hosts_that_share_no_folder_meet_with_a_given_secret(hosts):
+    ranks = three_ranks_of_which_the_last_shares_no_folder(hosts, "variables", ROUNDEL_SECRET="swordfish")
+    check([[0, 3, 0, 2], [1, 3, 1, 2], [2, 3, 0, 1]], *ranks)
+
+
+@pytest.mark.skipif(not IS_SUPPORTED, reason="old PyTorch")
+def test_a_group_on_one_host_meets_though_each_rank_has_its_own_tmpdir(hosts):
+    for rank in range(2):
+        os.mkdir(f"tmp{rank}")
+    ranks = [
+        [
+            *hosts[0],
+            *by_hand(rank, LOCAL_RANK=rank, TMPDIR=os.path.abspath(f"tmp{rank}")),
+            *RANK,
+            "roundel_group",
+            "init",
+        ]
+        for rank in range(2)
+    ]
+    check(TWO_ON_ONE, *ranks)
+    assert not list(Path("tmp0").glob(".roundel-*"))
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[", "[" * 10**5, "{}", '[["a"], 1, "job", null]', '[[1], 1, "job", true, true]'], ids=len
+)
+def test_a_foreign_text_on_a_board_counts_as_none(text):
+    own = ConnectInfo(["a"], 1, "job", True, False)
+    assert ConnectInfo.parse(json.dumps(own)) == own
+    with pytest.raises(LookupError, match="not from this version"):
+        ConnectInfo.parse(text)
+
+
+def test_master_port_gives_no_secret_away_and_is_no_store(hosts):
+    ask = f"""if True:
+        import socket, sys
+        with socket.create_connection(("{FIRST_ADDRESS}", 29500)) as caller:
+            caller.sendall(b"anything else?")
+            sys.stdout.write(caller.makefile().read())
+    """
+    with started([*hosts[0], *by_hand(0, MASTER_ADDR=FIRST_ADDRESS), *RANK]) as first:
+        wait_until(lambda: b":29500" in subprocess.check_output([*hosts[0], "ss", "-ltn"]), seconds=200)
+        ((code, reply),) = run([*hosts[1], sys.executable, "-c", ask])
+        (secret,) = {path.read_text() for path in published()}
+        assert {path.stat().st_mode & 0o777 for path in published()} == {0o600}
+        assert not code and reply.count("\n") == 1 and FIRST_ADDRESS in reply and secret not in reply
+        ((code, output),) = run([*hosts[1], *by_hand(1, MASTER_ADDR=FIRST_ADDRESS), *RANK])
+        assert not code and not first.wait(60), output
+    assert not published()
+
+
+def test_a_file_that_others_can_read_is_not_trusted():
+    file = PrivateFile([os.environ["TMPDIR"]], "key")
+    file.write("text")
+    assert file.read() == "text"
+    os.chmod(file.paths[0], 0o644)
+    assert file.read() is None
+
+
+def test_mvapich_variables_on_one_host():
+    job = {"MV2_COMM_WORLD_SIZE": 2, "MV2_COMM_WORLD_LOCAL_SIZE": 2}
+    ranks = [[*env(MV2_COMM_WORLD_RANK=rank, MV2_COMM_WORLD_LOCAL_RANK=rank, **job), *RANK] for rank in range(2)]
+    check(TWO_ON_ONE, *ranks, on_one_host=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("secret", ["", "a secret"], ids=["file", "store"])
+@pytest.mark.parametrize("secret", ["", "a secret"], ids=["file", "port"])
 def test_srun_variables_on_two_hosts_find_the_route(hosts, secret):
     step = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 3, "SLURM_STEP_NUM_NODES": 2}
     # Rank 0's name leads to loopback on its own host, as on Debian.
@@ -163,6 +257,15 @@ def test_mpi4py_communicators():
     check([[rank, 3, rank, 3] for rank in range(3)], command)
 
 
+def test_every_member_of_a_communicator_hears_of_a_rank_that_is_locked_out(hosts):
+    require("mpirun.openmpi")
+    pytest.importorskip("mpi4py")
+    launcher = [*hosts[0], *env(MPI4PY_LIBMPI="libmpi.so.40"), *MPIRUN["openmpi"]]
+    rank = [*RANK, "report_refusal"]
+    ((code, output),) = run([*launcher, "-np", "1", *rank, ":", "-np", "1", *with_own_folders("far"), *rank])
+    assert not code and output.count("rank 1 has no private way") == 2, output
+
+
 def test_aprun_variables_with_mpi4py(hosts):
     require("mpirun.openmpi")
     pytest.importorskip("mpi4py")
@@ -190,7 +293,7 @@ def test_a_given_secret_is_never_published_and_ctrl_c_ends_the_wait():
         assert first.poll() is None, first.communicate()[0]
         (connect_info,) = published()
         assert connect_info.stat().st_mode & 0o777 == 0o600
-        assert json.loads(connect_info.read_text())[-1] is None
+        assert "swordfish" not in connect_info.read_text()
         wrong, missing = run([*by_hand(1, ROUNDEL_SECRET="other"), *RANK], [*by_hand(1), *RANK])
         assert "Rank 0 holds a different secret" in wrong[1]
         assert "this rank does not" in missing[1]
@@ -219,6 +322,11 @@ def test_different_versions_are_refused(tmp_path):
         ("PMI_RANK=0 PMI_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=http", "MASTER_PORT is 'http'"),
         ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2", "MASTER_ADDR.*mpi4py"),
         ("SLURM_PROCID=0 SLURM_STEP_ID=0", "SLURM_STEP_NUM_TASKS is not set"),
+        ("MV2_COMM_WORLD_RANK=0 MV2_COMM_WORLD_SIZE=2", "MVAPICH does not say where rank 0 runs"),
+        ("PET_NNODES=2 PET_NODE_RANK=0", "Start the script with `torchrun"),
+        ("PET_NNODES=1:4", "Start the script with `torchrun"),
+        ("JSM_NAMESPACE_RANK=0 JSM_NAMESPACE_SIZE=2", "does not know their launcher"),
+        ("NODE_RANK=0 WORLD_SIZE=2", "does not know their launcher"),
         ("ALPS_APP_PE=0", "aprun does not say how many"),
     ],
 )

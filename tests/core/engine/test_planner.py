@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from horovod._control.match_rules import JOIN, PLAIN, STRICT
-from horovod._core.engine.planner import ELSEWHERE, Matched, Mismatch, Planner, Withdrawn
+from horovod._core.engine.planner import ELSEWHERE, Matched, Mismatch, RequestMatcher, Withdrawn
 from horovod.torch._gradients.metadata import BUCKET, PASS, STEP
 
 QUIET = ((), None)
@@ -30,7 +30,7 @@ def schedules(draw):
 @given(schedules())
 def test_each_name_is_settled_once_in_the_round_of_its_last_request(schedule):
     size, tables = schedule
-    planner, seen = Planner(size), {}
+    planner, seen = RequestMatcher(size), {}
     for table in tables:
         for rank, (requests, _) in enumerate(table):
             for key, spec, _, _ in requests:
@@ -50,14 +50,14 @@ def test_each_name_is_settled_once_in_the_round_of_its_last_request(schedule):
 @given(schedules())
 def test_the_same_rounds_give_the_same_plans_and_are_left_unchanged(schedule):
     size, tables = schedule
-    before, first, second = copy.deepcopy(tables), Planner(size), Planner(size)
+    before, first, second = copy.deepcopy(tables), RequestMatcher(size), RequestMatcher(size)
     assert [first.advance(table) for table in tables] == [second.advance(table) for table in copy.deepcopy(tables)]
     assert tables == before
 
 
 @given(st.lists(st.sampled_from([PLAIN, BUCKET, PASS, STEP, JOIN]), min_size=2, max_size=6))
 def test_blocked_ranks_are_left_waiting_only_in_a_true_deadlock(rules):
-    planner = Planner(len(rules))
+    planner = RequestMatcher(len(rules))
     actions = planner.advance([ask(rule, rule, blocking=True) for rule in rules])
     if PLAIN in rules and set(rules) - {PLAIN, JOIN}:
         soft = {BUCKET, PASS} & set(rules)
@@ -67,31 +67,31 @@ def test_blocked_ranks_are_left_waiting_only_in_a_true_deadlock(rules):
 
 
 def test_a_rank_that_is_only_late_releases_nothing():
-    planner = Planner(2)
+    planner = RequestMatcher(2)
     assert planner.advance([ask("pass", PASS, blocking=True), ask("metric")]) == []
     assert planner.advance([QUIET, ((), ("op", "metric"))]) == [Withdrawn(("op", "pass"))]
 
 
 def test_a_rank_blocked_in_another_set_releases_a_pass_for_that_round_only():
-    planner = Planner(2)
+    planner = RequestMatcher(2)
     assert planner.advance([ask("pass", PASS, blocking=True), ((), ELSEWHERE)]) == [Withdrawn(("op", "pass"))]
     assert planner.advance([ask("pass", PASS, blocking=True), QUIET]) == []
 
 
 def test_buckets_run_before_their_pass():
     bucket, ended = ask(0, BUCKET)[0], ask("pass", PASS)[0]
-    actions = Planner(2).advance([(ended, None), (bucket + ended, None)])
+    actions = RequestMatcher(2).advance([(ended, None), (bucket + ended, None)])
     assert [action.key for action in actions] == [("op", 0), ("op", "pass")]
 
 
 def test_a_joined_rank_cannot_shadow_for_a_strict_request():
-    (action,) = Planner(2).advance([ask("join", JOIN), ask("gather", STRICT)])
+    (action,) = RequestMatcher(2).advance([ask("join", JOIN), ask("gather", STRICT)])
     assert isinstance(action, Mismatch) and action.joined == [0]
 
 
 @given(st.lists(st.lists(st.integers(0, 3), min_size=6, max_size=6), min_size=2, max_size=4))
 def test_requests_that_all_ranks_make_in_one_order_run_in_that_order(cycles_by_rank):
-    planner, ran = Planner(len(cycles_by_rank)), []
+    planner, ran = RequestMatcher(len(cycles_by_rank)), []
     for cycle in range(4):
         names = [[name for name, at in enumerate(sorted(cycles)) if at == cycle] for cycles in cycles_by_rank]
         table = [([(("op", name), "same", PLAIN, None) for name in own], None) for own in names]

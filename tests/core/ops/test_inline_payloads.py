@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import horovod.torch as hvd
-from horovod._core import Allreduce, Communicator, engine_of
+from horovod._core import Communicator, engine_of
 from ranks import GLOO2, HOSTS3, SHM3, on_ranks
 
 
@@ -33,11 +33,10 @@ def test_two_small_hosts_send_larger_broadcasts_and_alltoalls_inline():
 
 @on_ranks(SHM3)
 @pytest.mark.parametrize("length", [1, 13, 5003])
-def test_a_planned_allreduce_has_the_bits_of_the_first(length):
+def test_a_repeated_allreduce_has_the_bits_of_the_first(length):
     communicator = engine_of(hvd.global_process_set).communicator
-    communicator.allreduce_plans.clear()
+    communicator.cached_allreduces.clear()
     tensor = torch.randn(length, generator=torch.Generator().manual_seed(hvd.rank()))
-    assert Allreduce.from_plan(communicator, tensor, None, hvd.Average, False) is None
     first = hvd.allreduce(tensor)
-    assert Allreduce.from_plan(communicator, tensor, None, hvd.Average, False) is not None
+    assert communicator.cached_allreduces
     assert torch.equal(hvd.allreduce(tensor), first) and torch.equal(hvd.allreduce_(tensor), first)

@@ -28,6 +28,10 @@ class TorchFileStore(Store):
             time.sleep(0.005)
         return json.loads(self._store.get(key))
 
+    def operate(self, key, operation, arguments, keep_waiting):
+        assert operation == "set", "the CPU's transports need no other"
+        self.set(key, *arguments)
+
 
 @on_ranks()
 def test_started_collectives_can_be_waited_for_in_any_order():

@@ -1,70 +1,68 @@
-"""What surrounds NCCL's kernels, without a GPU. The calls run on a real Gloo group, and streams are simulated."""
+"""What surrounds NCCL's kernels: the choice of calls, errors, settings, and the order of launches."""
 
+import itertools
 import os
 import random
 import re
 import threading
 import time
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import horovod.torch as hvd
+import simgpu
 from horovod._control.rpc.addresses import interface_addresses
 from horovod._core.engine.operation import Operation
 from horovod._core.runtime.process_sets import engine_of
+from horovod._core.transport.call_log import CallLog
 from horovod._core.transport.cuda import nccl, nccl_settings
 from horovod._core.transport.cuda.backend import CudaBackend, reason_to_stage
 from horovod._core.transport.cuda.launch_order import LaunchTurn
 from horovod._core.transport.devices import DeviceContext
-from horovod._core.transport.fusion import Fuser
-from horovod._core.transport.gloo import Gloo
 from horovod._core.transport.single_rank import SingleRank
-from ranks import SHM2, SHM3, on_ranks, run_script
+from ranks import SHM3, Job, on_ranks, run_script
+
+ON_NCCL = Job(2, "nccl", "always", device="cuda")
 
 
-class Spy:
-    """Passes calls on to a process group, and notes their names."""
-
-    def __init__(self, group):
-        self._group, self.calls = group, []
-
-    def __getattr__(self, name):
-        self.calls.append(name)
-        return getattr(self._group, name)
+def own_gpu():
+    torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
 
 
-@pytest.mark.skipif(torch.__version__ < "2.9", reason="Gloo cannot average before PyTorch 2.9")
-@on_ranks(SHM2)
-def test_the_calls_for_nccl_give_the_right_results_on_a_gloo_group():
-    gloo = Gloo(engine_of(hvd.global_process_set).communicator._rendezvous.among([0, 1], "as nccl"))
-    transport, me = nccl.Nccl(group := Spy(gloo._group)), hvd.rank()
-    group.calls.clear()
-    mine = torch.arange(4.0) + 10 * me
-    mean, gathered, half, uneven = torch.empty(4), torch.empty(8), torch.empty(2), torch.empty(3 - 2 * me)
-    transport.allreduce(mine, mean, hvd.Sum, 2)
-    transport.allgather(mine, gathered, [4, 4])
-    transport.reducescatter(mine, half, [2, 2], hvd.Sum)
-    transport.reducescatter(mine, uneven, [3, 1], hvd.Sum, 4)
-    assert mean.tolist() == [5, 6, 7, 8] and gathered.tolist() == [0, 1, 2, 3, 10, 11, 12, 13]
-    assert half.tolist() == [[10, 12], [14, 16]][me] and uneven.tolist() == [[2.5, 3, 3.5], [4]][me]
-    assert group.calls == ["allreduce", "_allgather_base", "_reduce_scatter_base", "reduce_scatter"]
+def kernels_of(call):
+    """Return the result of `call`, and for each kernel that it launched the names of the NCCL calls in it."""
+    hvd.allreduce(torch.ones(1, device=own_gpu()))  # The first collective connects, with a kernel of its own.
+    known, result = len(simgpu.nccl_launches()), call()
+    kernels = itertools.groupby(simgpu.nccl_launches()[known:], lambda launch: launch.kernel)
+    return result, [[launch.kind for launch in launches] for _, launches in kernels]
 
-    # One rank's large tensor is transposed, and the ranks must still make the same calls.
-    group.calls.clear()
-    large = [torch.full((600, 600), float(me)) for _ in range(3)]
-    tensors = [large[0].T if me else large[0], *large[1:], *(torch.full((5,), float(me)) for _ in range(50))]
-    Fuser().move_all(
-        transport,
-        lambda source, target: transport.allreduce(source, target, hvd.Sum),
-        tensors,
-        tensors,
-        lambda flats: transport.allreduce_each(flats, hvd.Sum),
-    )
-    assert all(each.eq(1).all() for each in tensors) and group.calls == ["allreduce_coalesced", "allreduce"]
-    hvd.barrier()
+
+@pytest.mark.gpu(simulated=True)
+@on_ranks(ON_NCCL)
+def test_a_collective_is_one_kernel_of_nccls():
+    rank = hvd.rank()
+    mine = torch.arange(4.0, device=own_gpu()) + 10 * rank
+    for call, expected, kernel in [
+        (lambda: hvd.allreduce(mine), [5, 6, 7, 8], ["ncclAllReduce"]),
+        (lambda: hvd.allgather(mine), [0, 1, 2, 3, 10, 11, 12, 13], ["ncclAllGather"]),
+        (lambda: hvd.reducescatter(mine, op=hvd.Sum), [[10, 12], [14, 16]][rank], ["ncclReduceScatter"]),
+        (lambda: hvd.reducescatter(mine[:3]), [[5, 6], [7]][rank], ["ncclReduce"] * 2),
+    ]:
+        result, kernels = kernels_of(call)
+        assert (result.tolist(), kernels) == (expected, [kernel])
+
+
+@pytest.mark.gpu(simulated=True)
+@on_ranks(ON_NCCL)
+def test_ranks_launch_the_same_kernels_though_one_ranks_tensor_is_transposed():
+    large = [torch.full((600, 600), float(hvd.rank()), device=own_gpu()) for _ in range(3)]
+    small = [torch.full((5,), float(hvd.rank()), device=own_gpu()) for _ in range(50)]
+    tensors = [large[0].T if hvd.rank() else large[0], *large[1:], *small]
+    _, kernels = kernels_of(lambda: hvd.grouped_allreduce_(tensors, op=hvd.Sum))
+    assert all(each.eq(1).all() for each in tensors) and kernels == [["ncclAllReduce"] * 3, ["ncclAllReduce"]]
 
 
 @pytest.mark.parametrize(("name", "is_retried"), [("ncclRemoteError", True), ("ncclInvalidUsage", False)])
@@ -96,8 +94,9 @@ def test_the_reason_to_go_through_the_cpu(gpus, choice, reason):
 
 
 def test_a_capture_before_any_warm_up_is_refused():
+    context = DeviceContext(None, SingleRank(), lambda value: [value], "nccl", is_elastic=False)
     with pytest.raises(RuntimeError, match=r"CUDA graph.*warm-up"):
-        CudaBackend(DeviceContext(None, SingleRank(), lambda value: [value], "nccl", is_elastic=False)).check_capture()
+        CudaBackend(context, CallLog()).check_capture()
 
 
 @pytest.fixture
@@ -178,87 +177,6 @@ def test_process_sets_launch_in_one_order_on_all_ranks():
         hvd.remove_process_set(each)
 
 
-SIMULATED_JOB = f"""
-    sys.path.append({str(Path(__file__).parents[2])!r})
-    from horovod._core.transport.cuda import streams
-    from horovod._core.engine.operation import Operation
-    from horovod._core.runtime.process_sets import engine_of
-    from horovod._core.transport.cuda import backend, driver, nccl
-    from horovod._core.transport import register_device
-    from simulated_cuda import CPU, Cuda
-
-    cuda = streams.cuda = backend.cuda = Cuda()
-    register_device("cpu", backend.CudaBackend)  # The simulated streams are on the CPU.
-    driver.gpu_identity = lambda _: os.environ.get("GPU") or str(hvd.rank())
-    driver.allow_queries_during_capture = lambda: True
-    backend.dist.is_nccl_available = lambda: True
-
-    class Kernels:
-        has_failed = lambda _: False
-        close = lambda *_: None
-
-        def abort(self):
-            Cuda.running = frozenset()
-
-    nccl.connect = lambda *_: Kernels()
-
-    class OnGpu(Operation):
-        kind, name = "allreduce", "gradients"
-
-        def execute(self, communicator, details):
-            communicator.devices.transport(CPU)
-            cuda.current.launch("allreduce")
-
-    def allreduce():
-        operation = OnGpu()
-        operation.order = streams.StreamOrder.after_current([CPU])
-        engine_of(hvd.global_process_set).run(operation)
-
-    hvd.init()
-"""
-
-
-def test_a_job_that_goes_through_the_cpu_says_so_once(tmp_path):
-    code, output = run_script(tmp_path, SIMULATED_JOB + "    allreduce()\n" * 3, GPU="the only one")
-    assert code == 0 and len(re.findall("through the CPU.*ranks 0, 1 share a GPU", output)) == 1, output
-
-
-def test_a_gpu_that_never_finishes_is_named_with_its_operation(tmp_path):
-    body = """
-    Cuda.running = {"allreduce", "endless"}
-    if hvd.rank() == 1:
-        cuda.current.launch("endless")
-    allreduce()
-    time.sleep(200)
-    """
-    code, output = run_script(tmp_path, SIMULATED_JOB + body, flags=["--stall-check-shutdown-time-seconds", "3"])
-    assert code and re.search(r"rank 0 has waited \d+ s for rank 1 in the GPU's part of allreduce 'gradients'", output)
-    assert re.search(r"rank 1 .* its own GPU's kernels, queued before allreduce 'gradients'", output), output
-
-
-ELASTIC = ["--min-np", "2", "-H", "localhost:2"]
-
-
-def test_a_commit_keeps_nothing_from_kernels_that_were_aborted(tmp_path):
-    body = """
-    attempts = []
-
-    @hvd.elastic.run
-    def train(state):
-        attempts.append(state.weight)
-        if len(attempts) == 1:
-            Cuda.running, state.weight = {"allreduce"}, "half a sum"
-            Kernels.has_failed = lambda _: hvd.rank() == 1 and len(attempts) == 1 and bool(Cuda.running)
-        allreduce()
-        state.commit()
-
-    train(hvd.elastic.TorchState(weight="whole"))
-    print("attempts:", attempts)
-    """
-    code, output = run_script(tmp_path, SIMULATED_JOB + body, flags=ELASTIC)
-    assert code == 0 and output.count("attempts: ['whole', 'whole']") == 2 and "NCCL lost a peer" in output, output
-
-
 def test_an_error_that_comes_back_after_every_reset_ends_an_elastic_job(tmp_path):
     body = """
         hvd.init()
@@ -271,5 +189,5 @@ def test_an_error_that_comes_back_after_every_reset_ends_an_elastic_job(tmp_path
 
         train(hvd.elastic.TorchState())
     """
-    code, output = run_script(tmp_path, body, flags=ELASTIC)
+    code, output = run_script(tmp_path, body, flags=["--min-np", "2", "-H", "localhost:2"])
     assert code and re.search("failed 5 times in a row.*the same again", output), output

@@ -11,7 +11,6 @@ import torch
 import horovod.torch as hvd
 from horovod._control.rpc.addresses import is_loopback
 from horovod._core.runtime.process_sets import engine_of
-from horovod._core.transport import private_store
 from horovod._core.transport.cuda.staged import Staged
 from horovod._core.transport.gloo import Gloo
 from horovod._core.transport.hierarchical import Hierarchical
@@ -129,15 +128,6 @@ def test_staging_gives_the_same_results():
     staged.reducescatter(mine, results[3], [1, 1], hvd.Max)
     staged.broadcast(mine, 1)
     assert [each.tolist() for each in (*results, mine)] == [[6, 7], [1, 11, 12], [1 + me, 11 + me], [11 + me], [11, 12]]
-
-
-@on_ranks(SHM2)
-def test_the_store_for_nccl_connects_the_ranks_on_their_own_address():
-    store = private_store(communicator()._rendezvous.among([0, 1], "test"))
-    store.set(str(hvd.rank()), f"from {hvd.rank()}")
-    assert store.get(str(1 - hvd.rank())).decode() == f"from {1 - hvd.rank()}"
-    assert all(is_loopback(address.ip) for address in listening())
-    hvd.barrier()
 
 
 @on_ranks(GLOO2, HOSTS3)

@@ -136,7 +136,8 @@ def test_a_usual_cycle_handles_one_message_and_one_detail():
         shared.append(details is engine._no_details)
         execute(operation, details)
 
-    step()
+    for _ in range(4):  # The checks exchange nothing in steps 5 to 7.
+        step()
     with (
         mock.patch.object(engine._control, "exchange", watch_exchange),
         mock.patch.object(engine, "_execute", watch_execute),
@@ -147,7 +148,7 @@ def test_a_usual_cycle_handles_one_message_and_one_detail():
         with mock.patch.object(engine._control, "payload_bytes", 0):  # as in a large job
             assert optimizer.step(closure) == 36
     assert kinds == [Repeated] * 7 and shared == [True] * 7
-    assert weight.tolist() == [-12] * 3 and total.tolist() == [36] * 999 and copy.tolist() == [8] * 999
+    assert weight.tolist() == [-24] * 3 and total.tolist() == [36] * 999 and copy.tolist() == [8] * 999
 
 
 @on_ranks(SEVEN_HOSTS)

@@ -27,7 +27,7 @@ def save(data, lines):
     pick = lambda *choices: data.draw(st.sampled_from(choices))  # noqa: E731
     end = pick("\n", "\r\n", "\r")
     text = end.join(line + pick("", " \t", "  # é", end, f"{end}# note") for line in lines) + pick("", end)
-    return decode(text.encode(pick("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")), "the file")
+    return decode(text.encode(pick("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")), "the file")
 
 
 @seeded
@@ -64,12 +64,17 @@ def test_any_bytes_give_text_or_a_clear_error(data):
         assert "\r" not in decode(data, "the file")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize(
     "text", ["a:2\n", "# café\nn1 slots=2", "timeline:\n  filename: é.json\n", "x+Z/9-~{|}^=&%$#@!?"]
 )
 def test_short_files_are_decoded(text, encoding):
     assert decode(text.encode(encoding), "the file") == text
+
+
+def test_utf_16_without_a_bom_is_refused():
+    with pytest.raises(ArgumentError, match="save it as UTF-8"):
+        decode("a:2".encode("utf-16-le"), "the file")
 
 
 @pytest.mark.parametrize("text", ["filename: üüb本b.json\n", "a-.. # 日x", "日本:2", "\\\n"])
@@ -110,4 +115,4 @@ def test_a_misspelt_setting_earns_a_warning(capsys):
 def test_the_manual_lists_every_flag_and_variable():
     manual = set(re.findall(r"[\w-]+", (Path(__file__).parents[3] / "docs/launcher.md").read_text()))
     flags = {flag.replace("--no-", "--") for flag in re.findall(r" (--[a-z-]+[a-z])\b", build_parser().format_help())}
-    assert (flags | {tunable.prefix + tunable.variable for tunable in TUNABLES}) - manual == set()
+    assert (flags | {tunable.variable for tunable in TUNABLES}) - manual == set()

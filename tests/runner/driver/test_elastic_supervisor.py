@@ -153,7 +153,6 @@ def test_too_few_hosts_are_waited_for(launch, monkeypatch):
     [
         ("echo no quota >&2; exit 3", "status 3\n  its stderr: no quota"),
         ("echo asking; sleep 100", "did not finish in 1 s"),
-        ("true", "printed nothing"),
         ("echo '<h1>Bad Gateway</h1>'", "line 1: '<h1>Bad Gateway</h1>'"),
         ("yes", "more than 1 MiB"),
     ],
@@ -162,6 +161,17 @@ def test_a_bad_script_at_the_start_is_quoted(launch, script, words):
     discover(script)
     launcher = launch(f"-np 1 --start-timeout {1 if 'sleep' in script else 30} {SCRIPT}")
     assert launcher.end()[0] == 2 and words in launcher.messages() and "./discover" in launcher.messages()
+
+
+def test_an_empty_reply_is_waited_out_at_the_start_and_ends_no_worker_later(launch):
+    discover("true")
+    launcher = launch(f"-np 1 {SCRIPT}")
+    launcher.await_message("no host is listed")
+    list_hosts("localhost")
+    assert generation(0) == [0]
+    discover("true")
+    launcher.await_message("printed nothing")
+    assert launcher.finish() == 0
 
 
 def test_a_script_that_goes_bad_earns_one_warning(launch):

@@ -45,6 +45,37 @@ def test_arguments_and_environment_cross_ssh_untouched(cluster):
         assert variables["MASTER_ADDR"] == NEAR
 
 
+def test_the_choice_of_gpus_stays_on_the_launchers_host(cluster):
+    chosen = {"CUDA_VISIBLE_DEVICES": "7", "ROCR_VISIBLE_DEVICES": "7"}
+    assert finish(over_ssh(cluster, *BOTH, sys.executable, "-c", REPORT, **chosen)) == (0, "")
+    (near, _), (far, _) = reports(cluster, 2)
+    assert chosen.items() <= near.items() and not chosen.keys() & far.keys()
+
+
+def test_a_launcher_with_no_network_offers_loopback(cluster):
+    cluster.near.shell("ip link delete wire; ip link delete docker0")
+    command = [*HOROVODRUN, *cluster.ssh_flags, "-np", "1", "-H", "alias", sys.executable, "-c", REPORT]
+    (cluster.folder / "known_hosts").write_text(
+        f"[127.0.0.1]:{SSH_PORT} {(cluster.folder / 'host_key.pub').read_text()}"
+    )
+    ssh = cluster.folder / "bin/ssh"
+    ssh.write_text(ssh.read_text().replace("-F none", "-F none -o HostName=127.0.0.1"))
+    cluster.near.shell(f"{namespaces.SSHD} -f {cluster.folder}/sshd_config")
+    wait_until(lambda: SSH_PORT in cluster.near.shell("ss -ltn"))
+    assert finish(cluster.start(cluster.near, command)) == (0, "")
+    ((variables, _),) = reports(cluster, 1)
+    assert "SSH_CONNECTION" in variables and variables["ROUNDEL_COORDINATOR"].startswith("127.0.0.1:")
+
+
+def test_a_rank_on_another_host_cannot_choose_the_launchers_timeline_file(cluster):
+    (precious := cluster.private / "trace.json").write_text("precious")  # The far host sees another folder there.
+    program = f"import horovod.torch as hvd; hvd.init(); hvd.start_timeline('{precious}'); hvd.barrier()"
+    code, output = finish(over_ssh(cluster, "-np", "1", "-H", FAR, sys.executable, "-c", program))
+    (substitute,) = cluster.folder.glob("timeline-*.json")
+    assert code == 0 and f"the timeline is in {substitute}" in output, output
+    assert precious.read_text() == "precious" and "barrier" in substitute.read_text()
+
+
 def test_an_interface_chooses_among_networks(cluster):
     cluster.connect("fast", "10.83.0.1", "10.83.0.2")
     flags = ["-np", "2", "-H", f"{FAR},{NEAR}", "--network-interface", "none0,fast"]

@@ -83,7 +83,7 @@ class ElasticRendezvous:
 
     def review(self) -> None:
         self._find_early_leavers()
-        for worker in [each for each in self._waiting if each not in self.members]:
+        for worker in [waiting for waiting in self._waiting if waiting not in self.members]:
             if worker in self._retiring or self.is_finishing:
                 self._dismiss(worker)
         if self.absent():
@@ -93,14 +93,14 @@ class ElasticRendezvous:
 
     def _find_early_leavers(self) -> None:
         """Ranks return from training together, so none has finished if another asks for a reset."""
-        if self._finished and any(each.is_training for w, each in self._waiting.items() if w in self.members):
+        if self._finished and any(request.is_training for w, request in self._waiting.items() if w in self.members):
             for worker in self._finished:
                 self._publish(LeftEarly(worker))
             self._finished, self._announced = [], set()
 
     def _announce_changes(self) -> None:
         """Have the members raise HostsUpdatedInterrupt at their next commit."""
-        newcomers = [each for worker, each in self._waiting.items() if worker not in self.members]
+        newcomers = [request for worker, request in self._waiting.items() if worker not in self.members]
         is_anyone_starting = bool(self._alive - set(self.members) - set(self._waiting))
         are_newcomers_due = newcomers and (
             not is_anyone_starting or time.monotonic() - newcomers[0].since > _BATCH_SECONDS
@@ -116,8 +116,9 @@ class ElasticRendezvous:
         if self.generations and not holders:
             if not self.is_finishing and self._announce_once("lost"):
                 self._publish(StateLost())
-            for worker in list(self._waiting) if self.is_finishing else ():
-                self._dismiss(worker)
+            if self.is_finishing:
+                for worker in list(self._waiting):
+                    self._dismiss(worker)
             return
         # If every worker that holds the state is retiring, one stays for a generation to pass the state on.
         handover = holders[:1] if self._retiring.issuperset(holders) else []

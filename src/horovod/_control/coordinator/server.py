@@ -28,14 +28,16 @@ def _log_notices(event: Event) -> None:
 class Coordinator:
     """Serves a job's workers on a thread of its own. Its public methods may be called from any thread."""
 
+    has_met_a_worker = False
+
     def __init__(self, secret: str, host: str = LOOPBACK, port: int = 0) -> None:
         self._loop = EventLoop()
         try:
-            self._listeners = [Listener(host, port, secret, self._loop.selector, self._admit)]
+            self._listener = Listener(host, port, secret, self._loop.selector, self._admit)
         except OSError:
             self._loop.close()
             raise
-        self.host, self.port, self.secret = host, self._listeners[0].port, secret
+        self.host, self.port, self.secret = host, self._listener.port, secret
         self._handoff_handlers: dict[str, Callable[[Link, Message], None]] = {}
         # This is called on the coordinator's thread, and must not block.
         self.on_event: Callable[[Event], None] = _log_notices
@@ -101,9 +103,9 @@ class Coordinator:
         """Whether a member of an elastic job has exited with code 0, and no other has asked to train on."""
         return self._loop.call_and_wait(lambda: self._elastic_rendezvous().is_finishing)
 
-    def count_workers(self) -> int:
-        """Return how many workers are connected."""
-        return self._loop.call_and_wait(lambda: len(set(self._workers.values()) - {None}))
+    def give_up_on(self, worker: int, cause: str) -> None:
+        """Fail every meeting that awaits a worker which will never connect."""
+        self._loop.call_soon(lambda: self._store.worker_gone(worker, cause))
 
     def has_active_workers(self) -> bool:
         """Whether any connected worker has yet to shut down or fail."""
@@ -114,14 +116,9 @@ class Coordinator:
 
         return self._loop.call_and_wait(look)
 
-    def also_listen_at(self, host: str) -> int:
-        """Open another port, at this address, and return its number."""
-
-        def listen() -> int:
-            self._listeners.append(Listener(host, 0, self.secret, self._loop.selector, self._admit))
-            return self._listeners[-1].port
-
-        return self._loop.call_and_wait(listen)
+    def allow_timeline(self, name: str) -> None:
+        """Name the timeline's file, in place of this process's HOROVOD_TIMELINE. Call it before any worker starts."""
+        self._timeline.own_name = name.strip()
 
     def register_handler(self, purpose: str, receive: Callable[[Link, Message], None]) -> None:
         """Pass each link that opens with a handoff message for this purpose to `receive`, which must not block."""
@@ -135,8 +132,7 @@ class Coordinator:
         for link in list(self._workers):
             self._send(link, {"type": "goodbye"})
             self._drop(link)
-        for listener in self._listeners:
-            listener.close()
+        self._listener.close()
         self._loop.close()
 
     def _publish(self, event: Event) -> None:
@@ -146,7 +142,9 @@ class Coordinator:
         for link in list(self._workers):
             self._read(link)
         states = [self._monitor.state_of(worker) for worker in self._workers.values() if worker is not None]
-        return any(not (each.leave_reason or each.error) and self._mistakes.could_await(each.worker) for each in states)
+        return any(
+            not (state.leave_reason or state.error) and self._mistakes.could_await(state.worker) for state in states
+        )
 
     def _elastic_rendezvous(self) -> ElasticRendezvous:
         if self._rendezvous is None:
@@ -210,6 +208,7 @@ class Coordinator:
         kind, worker = message["type"], self._workers[link]
         if kind == "hello":
             self._workers[link] = message["worker"]
+            self.has_met_a_worker = True
             link.probe_when_idle()
             self._monitor.register(message["worker"], message["pid"], lambda command: self._send(link, command))
         elif kind == "handoff":
@@ -229,6 +228,8 @@ class Coordinator:
             self._store.post(message["key"], message["value"])
         elif kind == "read":
             self._store.read(message["key"], reply)
+        elif kind == "operate":
+            reply({"value": self._store.operate(message["key"], message["operation"], message["arguments"])})
         elif kind == "sample":
             self._mistakes.add(worker, mistakes.Sample(*message["sample"]))
         elif kind in trace_file.TIMELINE_REQUESTS:

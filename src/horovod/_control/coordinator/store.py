@@ -39,6 +39,37 @@ class StoreServer:
         else:
             self._readers.setdefault(key, []).append(reply)
 
+    def operate(self, key: str, operation: str, arguments: list[Any]) -> Any:
+        """Run an operation of a PyTorch store. Its values are bytes in hexadecimal, and its counters are digits."""
+        held = self._values.get(key)
+        match operation, arguments:
+            case "has", []:
+                return held is not None
+            case "count", []:
+                return sum(name.startswith(key) for name in self._values)
+            case "delete", []:
+                return self._values.pop(key, None) is not None
+            case "set", [value]:
+                return self.post(key, value)
+            case "append", [value]:
+                return self.post(key, (held or "") + value)
+            case "add", [amount]:
+                return self._add(key, amount)
+            case "compare_set", [expected, desired]:
+                if (held or "") == expected:
+                    self.post(key, desired)
+                return self._values.get(key, expected)
+        raise ValueError(f"a store has no operation {operation!r} with {len(arguments)} arguments")
+
+    def _add(self, key: str, amount: int) -> int | None:
+        """Return the new total, or None if the key holds something other than a number."""
+        try:
+            total = amount + (int(bytes.fromhex(self._values[key])) if key in self._values else 0)
+        except ValueError:
+            return None
+        self.post(key, str(total).encode().hex())
+        return total
+
     def gather(self, key: str, workers: list[int], worker: int, value: Any, reply: Reply) -> None:
         gather = self._gathers.setdefault(key, _PendingGather(workers))
         gather.arrived[worker] = (value, reply)

@@ -23,7 +23,7 @@ def explain_deadlock(members: Sequence[WorkerState], stuck: Collection[int], now
 def explain_stall(
     members: Sequence[WorkerState], waits: dict[int, Wait], late: Collection[int], now: float, outcome: str
 ) -> str:
-    waits = {rank: wait for rank, wait in waits.items() if not waits_for_own_gpu(members[rank].status)} or waits
+    waits = {rank: wait for rank, wait in waits.items() if rank not in late} or waits
     longest = max(waits.values(), key=lambda wait: wait.seconds)
     who = f"{name_ranks(waits)} {'has' if len(waits) == 1 else 'have'} waited {longest.seconds:.0f} s"
     if late:

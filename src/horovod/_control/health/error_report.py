@@ -62,4 +62,4 @@ def _is_consequence(error: BaseException) -> bool:
     while link is not None and link not in chain:
         chain.append(link)
         link = link.__cause__
-    return any(isinstance(each, HorovodInternalError) or "HorovodInternalError" in str(each) for each in chain)
+    return any(isinstance(cause, HorovodInternalError) or "HorovodInternalError" in str(cause) for cause in chain)

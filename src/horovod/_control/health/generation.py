@@ -13,7 +13,7 @@ from horovod._control import is_withdrawable
 from horovod._control.health import diagnosis
 from horovod._control.health.events import Event, Notice, Stuck
 from horovod._control.health.link_check import LinkCheck
-from horovod._control.health.status import CONNECTING, NEXT_GENERATION, Status
+from horovod._control.health.status import CONNECTING, NEXT_GENERATION, Status, ranks_of
 from horovod._control.health.wait_graph import WaitGraph
 from horovod._control.health.worker_state import WorkerState
 from horovod._control.rpc import Reply
@@ -23,6 +23,7 @@ LOST, DEADLOCK, STALL = "lost", "deadlock", "stall"  # the reasons to abort
 _RELEASE_SECONDS = 1.0
 _DEADLOCK_SECONDS = 3.0
 _CAUSE_SECONDS = 1.0
+_TIMEOUT_LEAD_SECONDS = 1.0  # A wait is explained this long before its back end gives up and ends the process.
 _SUSPECT_LINKS_SECONDS = 3.0  # The links are checked once every rank has waited this long.
 _RECHECK_LINKS_SECONDS = 10.0
 _FRESH_CHECK_SECONDS = 2.0
@@ -47,6 +48,7 @@ class Generation:
         self.excused_at = -math.inf  # Waiting before this time does not count as lateness.
         self._warn_at = limits.warning
         self._quiet_until = 0.0
+        self._has_explained_timeout = False
         self.links: LinkCheck | None = None  # None unless the job is elastic
         self.is_aborted = False
 
@@ -92,9 +94,9 @@ class Generation:
         }
         if self._do_all_wait(statuses, _SUSPECT_LINKS_SECONDS) and not self._links_work(_RECHECK_LINKS_SECONDS, now):
             return
-        if not self._limits.is_checked:
-            return
         graph = WaitGraph(statuses, len(self.members))
+        if self._check_device_calls(graph, statuses, now) or not self._limits.is_checked:
+            return
         if stuck := graph.deadlocked(_DEADLOCK_SECONDS):
             # A link that is cut in the middle of a cycle can leave its two ends in different operations.
             if self._links_work(_FRESH_CHECK_SECONDS, now):
@@ -104,8 +106,37 @@ class Generation:
         else:
             self._check_lateness(graph, statuses, now)
 
+    def _check_device_calls(self, graph: WaitGraph, statuses: dict[int, Status], now: float) -> bool:
+        """Explain a call on a device that can never end, or that is about to time out. Return whether there is one.
+
+        NCCL does not notice a peer that has left in good order, and its timeout names no rank.
+        """
+        for rank, status in statuses.items():
+            for wait in status.waits:
+                if not wait.call_number:
+                    continue
+                if gone := self._left_before(wait.group, wait.call_number):
+                    outcome = "That cannot end, since a rank has left the job without making the call."
+                    explanation = diagnosis.explain_stall(self.members, {rank: wait}, gone, now, outcome)
+                    self._give_up(STALL, explanation, [], now)
+                    return True
+                is_due = wait.timeout is not None and wait.seconds >= wait.timeout - _TIMEOUT_LEAD_SECONDS
+                if is_due and not self._has_explained_timeout:
+                    self._has_explained_timeout = True
+                    outcome = f"The group's timeout is {wait.timeout:g} s."
+                    late = graph.late([wait])
+                    self._publish(Notice(diagnosis.explain_stall(self.members, {rank: wait}, late, now, outcome)))
+                    return True
+        return False
+
+    def _left_before(self, group: str, call_number: int) -> list[int]:
+        """Return the members of a group that left the job in good order, before they had made that call."""
+        leavers = [worker for worker in self._departures if worker.leave_reason and not worker.error]
+        reached = {worker.rank: worker.status.reached.get(group, 0) for worker in leavers}
+        return [rank for rank in ranks_of(group, len(self.members)) if reached.get(rank, call_number) < call_number]
+
     def _do_all_wait(self, statuses: dict[int, Status], seconds: float) -> bool:
-        waiting = [each for each in statuses.values() if any(wait.seconds >= seconds for wait in each.waits)]
+        waiting = [status for status in statuses.values() if any(wait.seconds >= seconds for wait in status.waits)]
         return len(waiting) == len(self.members)
 
     def _links_work(self, max_age: float, now: float) -> bool:
@@ -118,9 +149,10 @@ class Generation:
     def _release_withdrawable_waits(self, stuck: set[int], statuses: dict[int, Status]) -> None:
         """Tell planners about members that are blocked in another process set, which they cannot see by themselves."""
         groups = {wait.group for rank in stuck for wait in statuses[rank].waits if is_withdrawable(wait.rule)}
-        for rank in stuck if groups else ():
-            for group in groups - {wait.group for wait in statuses[rank].waits}:
-                self.members[rank].send({"type": "release", "key": self.key, "group": group})
+        if groups:
+            for rank in stuck:
+                for group in groups - {wait.group for wait in statuses[rank].waits}:
+                    self.members[rank].send({"type": "release", "key": self.key, "group": group})
 
     def _check_lateness(self, graph: WaitGraph, statuses: dict[int, Status], now: float) -> None:
         limits = self._limits

@@ -85,7 +85,7 @@ class LinkCheck:
 
     def ensure_passed_since(self, since: float, now: float, is_connecting: bool) -> bool:
         """Return whether the links are known to have worked since then. If they are not, begin a check."""
-        if self._passed_at >= since or len(self._hosts()) == 1 or any(each.is_gone for each in self._members):
+        if self._passed_at >= since or len(self._hosts()) == 1 or any(member.is_gone for member in self._members):
             return True
         self._begin(now, is_connecting)
         return False
@@ -99,7 +99,9 @@ class LinkCheck:
     def review(self, now: float) -> None:
         if self._decide_at is None:
             return
-        if any(each.is_gone for each in self._members):  # That explains the trouble, and causes a reset in any case.
+        if any(
+            member.is_gone for member in self._members
+        ):  # That explains the trouble, and causes a reset in any case.
             self._finish(now)
         elif now >= self._decide_at:
             self._decide()
@@ -150,11 +152,13 @@ class LinkCheck:
     def _drop_for(self, failure: _ConnectFailure, prefers_newcomers: bool = False) -> None:
         """Drop the worker that failed, unless the state would be lost with it and newcomers can go instead."""
         member, text, _ = failure
-        newcomers = [each for each in self._members if not each.has_state]
+        newcomers = [member for member in self._members if not member.has_state]
         is_last_holder = member.has_state and len(newcomers) == len(self._members) - 1
         if newcomers and member.has_state and (prefers_newcomers or is_last_holder):
-            for each in newcomers:
-                self._drop(each, f"was dropped, because rank {member.rank} could not connect once it joined: {text}")
+            for newcomer in newcomers:
+                self._drop(
+                    newcomer, f"was dropped, because rank {member.rank} could not connect once it joined: {text}"
+                )
         else:
             self._drop(member, f"was dropped, because it could not connect: {text}")
 

@@ -4,27 +4,31 @@
 At steps that all ranks agree on, each rank sends a Sample to the coordinator and goes on without waiting. The
 coordinator compares the samples of one step when all have arrived. A rank in join() sends none, so an incomplete step
 is compared once later steps have displaced it, or when the job ends. Each kind of mistake is reported once in a job.
+Replicas that differ must end the job, so the ranks compare those among themselves. See [Note: Replicas].
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from horovod._control import name_ranks
 from horovod._control.health.events import Event, Notice
 
 # The topics of samples.
-WEIGHTS, SETTINGS, GRADIENTS, UNREDUCED, NON_FINITE = "weights", "settings", "gradients", "unreduced", "non-finite"
+SETTINGS, GRADIENTS, UNREDUCED = "settings", "gradients", "unreduced"
+# The topics of what a rank has found by itself, and has put into words.
+NON_FINITE, ROUNDING, RAISED = "non-finite", "rounding", "raised"
 
 _OPEN_STEPS = 3  # in one series
 _MOST_SERIES = 256
 _ALIKE_STEPS = 3  # with equal gradients on all ranks, before that counts as a mistake
 _MOST_VALUES = 4  # in one message
-_OFF = "If this is intended, ROUNDEL_CHECKS=0 turns the checks off."
+HOW_TO_TURN_OFF = "If this is intended, --no-checks or ROUNDEL_CHECKS=0 turns the checks off."
 _TITLES = {
-    WEIGHTS: "the replicas differ",
+    ROUNDING: "the replicas differ by rounding, as on unlike processors",
+    RAISED: "the ranks differ, which raised MismatchError",
     SETTINGS: "the optimizer's settings differ between ranks",
     GRADIENTS: "every rank computes the same gradients",
     UNREDUCED: "the ranks never reduce anything",
@@ -66,9 +70,10 @@ class _StepSamples:
     def differences(self) -> dict[str, dict[Any, list[int]]]:
         """Return the ranks that hold each value, for each name that has more than one."""
         holders: dict[str, dict[Any, list[int]]] = {}
-        for values, ranks in self.ranks_by_values.items() if len(self.ranks_by_values) > 1 else ():
-            for name, value in values:
-                holders.setdefault(name, {}).setdefault(value, []).extend(ranks)
+        if len(self.ranks_by_values) > 1:
+            for values, ranks in self.ranks_by_values.items():
+                for name, value in values:
+                    holders.setdefault(name, {}).setdefault(value, []).extend(ranks)
         return {name: by_value for name, by_value in holders.items() if len(by_value) > 1}
 
 
@@ -92,9 +97,8 @@ class MistakeFinder:
         self._has_samples = True
         if sample.topic in self._found:
             return
-        if sample.topic == NON_FINITE:
-            text = f"{next(iter(sample.values))!r} has such a value on rank {sample.rank}. {sample.fix}"
-            self._warn(NON_FINITE, sample.total_steps, text)
+        if sample.topic in (NON_FINITE, ROUNDING, RAISED):
+            self._warn(sample.topic, sample.total_steps, sample.fix)
             return
         key = sample.topic, sample.series
         series = self._series[key] = self._series.pop(key, _Series())
@@ -109,19 +113,23 @@ class MistakeFinder:
 
     def could_await(self, worker: int) -> bool:
         """Whether some step lacks a sample that this worker might still send."""
-        return any(worker not in step.workers for each in self._series.values() for step in each.open_steps.values())
+        return any(
+            worker not in step.workers
+            for one_series in self._series.values()
+            for step in one_series.open_steps.values()
+        )
 
     def finish(self) -> list[str]:
         """Compare the incomplete steps, and return every warning of the job."""
         for series in self._series.values():
             self._close(series)
-        return [warning for _, warning in self._found.values()]
+        return [warning for topic, (_, warning) in self._found.items() if topic != RAISED]
 
     def describe(self) -> str:
         """Return the part of `horovodrun --report` that lists the findings. It is empty if nothing was checked."""
         lines = [f"  after step {step:,}: {_TITLES[topic]}" for topic, (step, _) in self._found.items()]
         if lines:
-            return "\n".join(["The checks found these mistakes, which the warnings above explain:", *lines])
+            return "\n".join(["The checks found these mistakes, which the messages above explain:", *lines])
         return "The checks found no mistake." if self._has_samples else ""
 
     def _close(self, series: _Series) -> None:
@@ -141,30 +149,20 @@ class MistakeFinder:
         elif topic == UNREDUCED and step.is_complete:
             text = "Each of them trains a model of its own."
         elif differences:
-            text = _describe_weights(differences) if topic == WEIGHTS else _describe_settings(differences)
+            text = describe_settings(differences)
         else:
             return
-        self._warn(topic, step.total_steps, f"{text} {step.first.fix} {_OFF}")
+        self._warn(topic, step.total_steps, f"{text} {step.first.fix} {HOW_TO_TURN_OFF}")
 
     def _warn(self, topic: str, step: int, text: str) -> None:
         if topic not in self._found:
             self._found[topic] = step, f"After step {step:,}, {_TITLES[topic]}: {text[0].lower()}{text[1:]}"
-            self._publish(Notice(self._found[topic][1]))
+            if topic != RAISED:  # The script has the error already.
+                self._publish(Notice(self._found[topic][1]))
 
 
-def _describe_weights(differences: dict[str, dict[Any, list[int]]]) -> str:
-    name, holders = next(iter(differences.items()))
-    most, *rest = sorted(holders.values(), key=len, reverse=True)
-    others = [rank for ranks in rest for rank in ranks]
-    if len(most) > len(others):
-        text = f"{name!r} on {name_ranks(others)} is not what {name_ranks(most)} hold."
-    else:
-        text = f"{name!r} is not the same on {name_ranks(most + others)}."
-    more = len(differences) - 1
-    return f"{text} At least {more} more {'differ' if more > 1 else 'differs'} too." if more else text
-
-
-def _describe_settings(differences: dict[str, dict[Any, list[int]]]) -> str:
+def describe_settings(differences: Mapping[str, Mapping[Any, list[int]]]) -> str:
+    """`differences` has, for each setting, the ranks that hold each of its values."""
     sentences = []
     for name, holders in list(differences.items())[:_MOST_VALUES]:
         values = [

@@ -93,7 +93,9 @@ class Monitor:
         return (first_failure or member).fault()
 
     def describe_progress(self) -> str:
-        tables = [diagnosis.describe_progress(each.members, time.monotonic()) for each in self._live_generations()]
+        tables = [
+            diagnosis.describe_progress(generation.members, time.monotonic()) for generation in self._live_generations()
+        ]
         return "\n".join(tables) or "No rank is between hvd.init() and hvd.shutdown()."
 
     def excuse_lateness(self) -> None:
@@ -112,7 +114,7 @@ class Monitor:
         if pause > diagnosis.SILENT_SECONDS:  # This process was suspended, so the silence is not the workers' fault.
             for member in self._workers.values():
                 member.heard_at, member.status = now, member.status.without_waits()
-        for member in [each for each in self._unexplained if each.is_explained(now)]:
+        for member in [candidate for candidate in self._unexplained if candidate.is_explained(now)]:
             self._unexplained.remove(member)
             self._lose(member, is_unreported=True)
         for generation in self._live_generations():
@@ -125,13 +127,13 @@ class Monitor:
         return True
 
     def _live_generations(self) -> list[Generation]:
-        present = (each for worker, each in self._generations.items() if not self._workers[worker].is_gone)
+        present = (generation for worker, generation in self._generations.items() if not self._workers[worker].is_gone)
         return list(dict.fromkeys(present))
 
     def _enter(self, member: WorkerState, message: Message) -> None:
         key, workers = message["key"], message["workers"]
         known = (self._generations.get(worker) for worker in workers)
-        generation = next((each for each in known if each and each.key == key), None)
+        generation = next((candidate for candidate in known if candidate and candidate.key == key), None)
         if generation is None:
             members = [self.state_of(worker) for worker in workers]
             generation = Generation(key, members, StallLimits(*message["limits"]), self._publish)

@@ -25,7 +25,7 @@ class Usage(NamedTuple):
     waiting: float = 0.0
     calls: int = 0  # the collectives that the user's code called directly
     path: str = ""
-    could_use_powersgd: bool = False
+    could_compress: bool = False
     has_gpu_work: bool = False
 
     @property
@@ -40,6 +40,9 @@ class Wait(NamedTuple):
     what: str
     where: str
     seconds: float
+    # These are set for a call that only the device waits in. See [Note: Watching calls].
+    call_number: int = 0
+    timeout: float | None = None  # the seconds after which its back end gives up
 
 
 class Status(NamedTuple):
@@ -52,6 +55,7 @@ class Status(NamedTuple):
     asked: Mapping[str, Sequence[str]] = {}
     blocked_seconds: float = 0.0  # how long no thread of this rank could have made a new request
     usage: Usage = Usage()
+    reached: Mapping[str, int] = {}  # the number of the latest call that the device has reached, by group
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> Status:

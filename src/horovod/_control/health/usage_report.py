@@ -61,8 +61,6 @@ def _advise(usages: Sequence[Usage], slowest: Usage, its_name: str) -> str:
     paths = {usage.path for usage in usages}
     if GLOO_ON_ONE_HOST in paths:
         return "The ranks share a host but not its memory. Give /dev/shm room, and leave ROUNDEL_TRANSPORT unset."
-    if LINK in paths and slowest.could_use_powersgd:
-        return (
-            "The link between the hosts limits the job. Pass compression=hvd.Compression.powersgd() to the optimizer."
-        )
+    if LINK in paths and slowest.could_compress:
+        return "The link between the hosts limits the job. Pass compression=hvd.Compression.int8() to the optimizer."
     return f"Transfer limits the job. Send less often: {_ACCUMULATE}."

@@ -29,6 +29,8 @@ class WaitGraph:
     def _takes_part(self, rank: int, wait: Wait) -> bool:
         if (status := self._statuses.get(rank)) is None:
             return False
+        if wait.call_number:
+            return status.reached.get(wait.group, 0) >= wait.call_number
         asked = status.asked.get(wait.group, ())
         return (
             wait.key in asked
@@ -69,4 +71,8 @@ class WaitGraph:
 
     def _waits_of(self, rank: int) -> Collection[Wait]:
         status = self._statuses.get(rank)
-        return status.waits if status and status.blocked_seconds else ()
+        if status is None:
+            return ()
+        if status.blocked_seconds:
+            return status.waits
+        return [wait for wait in status.waits if wait.call_number and self.missing_from(wait)]

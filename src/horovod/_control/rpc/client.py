@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import queue
-import threading
+import socket
 import time
 from collections.abc import Callable
 from typing import Any
 
-from horovod._control import Credentials
+from horovod._control import Credentials, start_thread
 from horovod._control.rpc import wire
 from horovod._control.rpc.addresses import local_end
 
@@ -43,7 +44,7 @@ class Client:
         self.on_loss: Callable[[str], None] = lambda _: None
         self._link.probe_when_idle()
         self.tell("hello", worker=worker, pid=os.getpid())
-        threading.Thread(target=self._listen, name="roundel-control", daemon=True).start()
+        start_thread("roundel-control", self._listen, self._stop_listening)
 
     @property
     def is_over(self) -> bool:
@@ -73,6 +74,11 @@ class Client:
         if "error" in reply:
             raise ConnectionError(reply["error"])
         return reply["value"]
+
+    def _stop_listening(self) -> None:
+        self.on_loss = lambda _: None
+        with contextlib.suppress(OSError):
+            self._link.socket.shutdown(socket.SHUT_RD)
 
     def _listen(self) -> None:
         is_expected = False

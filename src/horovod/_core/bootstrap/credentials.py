@@ -1,20 +1,23 @@
-"""Getting the address and the secret of the job's coordinator, by the most private means that the launcher offers."""
+"""Getting the address and the secret of the job's coordinator. See [Note: Passing the secret]."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import json
 import os
 import tempfile
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 from horovod._control import Credentials
 from horovod._core.bootstrap import mpi
+from horovod._core.bootstrap.boards import Board, FileBoard, PortBoard, StoreBoard
+from horovod._core.bootstrap.connect_info import ConnectInfo, LockedOut, given_secret
 from horovod._core.bootstrap.deadline import StartDeadline
-from horovod._core.bootstrap.embedded_coordinator import ConnectInfo, EmbeddedCoordinator, given_secret
+from horovod._core.bootstrap.embedded_coordinator import EmbeddedCoordinator
 from horovod._core.bootstrap.launchers import HOROVODRUN, SRUN, TORCHRUN, Launch, first_node
-from horovod._core.bootstrap.stores import BootstrapStore, FileStore, TcpStore
+from horovod._core.bootstrap.private_files import shared_folders, temporary_folder_identity
 from horovod._errors import ArgumentError, HorovodInternalError
 
 _TORCH_PORT = 29500
@@ -30,39 +33,45 @@ def obtain_credentials(launch: Launch, comm: Any, address: str | None, deadline:
     if mpi.is_communicator(comm):  # Ranks outside the communicator may never call init().
         return _through_mpi(comm, launch, address, deadline)
     if launch not in _credentials:
-        if store := _choose_store(launch):
-            _credentials[launch] = _through_store(store, launch, address, deadline)
+        if boards := _choose_boards(launch):
+            _credentials[launch] = _through_boards(boards, launch, address, deadline)
         else:
             _credentials[launch] = _through_mpi(mpi.world(), launch, address, deadline)
     return _credentials[launch]
 
 
-def _choose_store(launch: Launch) -> BootstrapStore | None:
-    """Return the store through which rank 0 publishes its ConnectInfo, or None if mpi4py is to broadcast it."""
-    job, master = f"{launch.launcher}/{launch.job}", os.environ.get("MASTER_ADDR")
+def _choose_boards(launch: Launch) -> list[Board]:
+    """Return the boards on which rank 0 posts its ConnectInfo, or none if mpi4py is to broadcast it."""
+    job, master = f"{launch.launcher}/{launch.job}", os.environ.get("MASTER_ADDR", "").strip("[]")
     if launch.on_one_host:
-        return FileStore([tempfile.gettempdir()], job, "all ranks need the same host and writable TMPDIR")
+        advice = "all ranks need the same host and writable TMPDIR"
+        if launch.launcher == TORCHRUN:
+            advice += ", or else a MASTER_ADDR that is not loopback"
+        return [FileBoard([tempfile.gettempdir()], job, advice)]
     if launch.launcher == SRUN:
-        if given_secret():
-            port = _STEP_PORTS[zlib.crc32(job.encode()) % len(_STEP_PORTS)]
-            return TcpStore(master or _first_node_of_step(), _master_port(port))
-        folders = [os.path.expanduser("~"), os.environ.get("SLURM_SUBMIT_DIR") or os.getcwd()]
-        return FileStore(folders, job, "if the nodes share no such folder, set ROUNDEL_SECRET to a random string")
+        return _boards_of_step(job, master)
     if launch.launcher != TORCHRUN and not (master and given_secret()):
         world = mpi.world()
         if world is not None and world.Get_size() == launch.size:
-            return None
+            return []
     if not master:
         raise ArgumentError(
             f"{launch.launcher} does not say where rank 0 runs. Set MASTER_ADDR to its host on every rank, "
             "or install mpi4py, built for this MPI."
         )
-    return _master_store(launch, master)
-
-
-def _master_store(launch: Launch, master: str) -> TcpStore:
     is_served = launch.launcher == TORCHRUN and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return TcpStore(master.strip("[]"), _master_port(_TORCH_PORT), is_served)
+    return [(StoreBoard if is_served else PortBoard)(master, _master_port(_TORCH_PORT))]
+
+
+def _boards_of_step(job: str, master: str) -> list[Board]:
+    """Without ROUNDEL_SECRET a file is enough. The port then shows a rank that finds none that it is locked out."""
+    port = _STEP_PORTS[zlib.crc32(job.encode()) % len(_STEP_PORTS)]
+    if given_secret():
+        return [PortBoard(master or _first_node_of_step(), _master_port(port))]
+    boards: list[Board] = [FileBoard(shared_folders(), job, "if the nodes share no such folder, set ROUNDEL_SECRET")]
+    with contextlib.suppress(ArgumentError):
+        boards.append(PortBoard(master or _first_node_of_step(), port))
+    return boards
 
 
 def _first_node_of_step() -> str:
@@ -80,28 +89,52 @@ def _master_port(default: int) -> int:
 
 
 @functools.cache
-def _embedded_coordinator(on_one_host: bool, address: str | None) -> EmbeddedCoordinator:
-    return EmbeddedCoordinator(on_one_host, [each for each in (address, os.environ.get("MASTER_ADDR")) if each])
+def _embedded_coordinator(on_one_host: bool, is_tmpdir_shared: bool, address: str | None) -> EmbeddedCoordinator:
+    preferred = list(filter(None, (address, os.environ.get("MASTER_ADDR"))))
+    return EmbeddedCoordinator(on_one_host, is_tmpdir_shared, preferred)
 
 
-def _through_store(store: BootstrapStore, launch: Launch, address: str | None, deadline: StartDeadline) -> Credentials:
+def _through_boards(
+    boards: Sequence[Board], launch: Launch, address: str | None, deadline: StartDeadline
+) -> Credentials:
     if launch.rank == 0:
-        coordinator = _embedded_coordinator(launch.on_one_host, address)
-        coordinator.publish(store, launch.size)
-        if launch.may_have_other_hosts:
-            coordinator.open_if_ranks_are_missing(
-                _master_store(launch, os.environ["MASTER_ADDR"]), launch.size, address
-            )
+        # On one host the board is in TMPDIR too, so a rank that has read it can also read the secret.
+        coordinator = _embedded_coordinator(launch.on_one_host, launch.on_one_host, address)
+        coordinator.invite(range(launch.size))
+        _publish_on_any(boards, coordinator)
         return coordinator.credentials
     while True:
-        # The store may still hold the ConnectInfo from before a restart. Connecting then fails, and it is read again
+        # A board may still hold the ConnectInfo from before a restart. Connecting then fails, and it is read again
         # until the new one replaces it. torchrun's restart count cannot tell the two apart, since each host has its
         # own.
-        try:
-            return ConnectInfo(*json.loads(store.get())).find_credentials()
-        except LookupError as error:
-            state = f"rank {launch.rank} arrived, and rank 0 did not ({error})"
+        reasons = []
+        for board in boards:
+            try:
+                return _follow(board, launch.rank)
+            except LookupError as error:
+                reasons.append(str(error))
+        state = f"rank {launch.rank} arrived, and rank 0 did not ({'; '.join(reasons)})"
         deadline.pause(state, should_log=launch.rank == 1)
+
+
+def _publish_on_any(boards: Sequence[Board], coordinator: EmbeddedCoordinator) -> None:
+    failures = []
+    for board in boards:
+        try:
+            coordinator.publish(board)
+        except ArgumentError as error:
+            failures.append(error)
+    if len(failures) == len(boards):
+        raise failures[0]
+
+
+def _follow(board: Board, rank: int) -> Credentials:
+    connect_info = ConnectInfo.parse(board.get())
+    try:
+        return connect_info.find_credentials(rank)
+    except LockedOut:
+        board.report_locked_out(connect_info.report_of(rank))
+        raise
 
 
 def _through_mpi(comm: Any, launch: Launch, address: str | None, deadline: StartDeadline) -> Credentials:
@@ -111,14 +144,22 @@ def _through_mpi(comm: Any, launch: Launch, address: str | None, deadline: Start
             f"rank {launch.rank} arrived, and another rank of its MPI communicator did not", should_log=leads
         )
     on_one_host = mpi.is_on_one_host(comm)
-    if leads:
-        coordinator = _embedded_coordinator(on_one_host, address)
-        comm.bcast(json.dumps(coordinator.connect_info))
-        return coordinator.credentials
+    members, folders = zip(*mpi.allgather(comm, [launch.rank, temporary_folder_identity()]), strict=True)
+    coordinator = _embedded_coordinator(on_one_host, len(set(folders)) == 1, address) if leads else None
+    if coordinator:
+        coordinator.invite(members)
+    connect_info = ConnectInfo(*mpi.allgather(comm, coordinator and coordinator.connect_info)[0])
+    credentials, problem = None, ""
     try:
-        return ConnectInfo(*json.loads(comm.bcast(None))).find_credentials()
+        credentials = coordinator.credentials if coordinator else connect_info.find_credentials(launch.rank)
+    except ArgumentError as error:
+        problem = str(error)
     except LookupError as error:
-        raise HorovodInternalError(
+        problem = (
             f"rank {launch.rank} cannot reach the first rank: {error}. Open the firewall between the hosts, "
             "or choose another network with HOROVOD_GLOO_IFACE."
-        ) from None
+        )
+    problems = list(filter(None, mpi.allgather(comm, problem)))
+    if problems or credentials is None:
+        raise HorovodInternalError(f"{deadline.call} cannot complete: {problems[0]}")
+    return credentials

@@ -4,123 +4,79 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import hmac
 import json
-import logging
 import os
 import sys
-import threading
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-from horovod._control import Credentials, new_job_id, new_secret, rpc
+from horovod._control import Credentials, new_job_id, new_secret
 from horovod._control.coordinator import Coordinator
 from horovod._control.rpc import LOOPBACK, Client, every_address, for_at_most, is_loopback, own_addresses
-from horovod._core.bootstrap.stores import BootstrapStore
-from horovod._errors import ArgumentError
+from horovod._core.bootstrap.boards import Board
+from horovod._core.bootstrap.connect_info import LOCKED_OUT, ConnectInfo, given_secret, job_secret
 
-_log = logging.getLogger(__name__)
-_LOCAL_ARRIVAL_SECONDS = 5.0
-_CONNECT_SECONDS = 3.0  # for each of the host's addresses
 _LINGER_SECONDS = 30.0
-_SAME_SECRET = "Set ROUNDEL_SECRET to the same value on every rank, or on none."
-
-
-def given_secret() -> str | None:
-    return os.environ.get("ROUNDEL_SECRET") or None
-
-
-def _job_secret(secret: str, job: str) -> str:
-    # Jobs that were given the same secret still cannot be mistaken for each other.
-    return hmac.digest(secret.encode(errors="surrogateescape"), job.encode(), "sha256").hex()
-
-
-class ConnectInfo(NamedTuple):
-    """What rank 0 publishes, so that the other ranks can connect to its coordinator."""
-
-    addresses: Sequence[str]
-    port: int
-    job: str
-    secret: str | None  # None when the user has given it to every rank
-
-    def find_credentials(self) -> Credentials:
-        """Try each address, and return the credentials for the first that answers. Raise LookupError if none does."""
-        if not (secret := given_secret() or self.secret):
-            raise ArgumentError(f"Rank 0 has ROUNDEL_SECRET, and this rank does not. {_SAME_SECRET}")
-        secret, failures = _job_secret(secret, self.job), []
-        is_refused = False
-        for address in self.addresses:
-            try:
-                with contextlib.closing(rpc.connect(address, self.port, secret, _CONNECT_SECONDS)) as link:
-                    return Credentials(link.socket.getpeername()[0], self.port, secret, self.job)
-            except OSError as error:
-                # A firewall's refusal would have an errno.
-                is_refused |= isinstance(error, PermissionError) and error.errno is None
-                failures.append(f"{address}: {error}")
-        if is_refused and given_secret():
-            raise ArgumentError(f"Rank 0 holds a different secret. {_SAME_SECRET}")
-        raise LookupError(f"its port {self.port} cannot be reached at {'; '.join(failures)}")
 
 
 def _addresses_to_offer(preferred: Sequence[str]) -> list[str]:
-    outward = sorted((each for each in own_addresses() if not is_loopback(each)), key=lambda each: ":" in each)
+    outward = sorted((address for address in own_addresses() if not is_loopback(address)), key=lambda each: ":" in each)
     return list(dict.fromkeys([*preferred, *outward])) or [LOOPBACK]
 
 
 class EmbeddedCoordinator:
     """Runs a coordinator for as long as the process lives, so that it serves every init()."""
 
-    def __init__(self, on_one_host: bool, preferred: Sequence[str]) -> None:
-        secret, job = given_secret() or new_secret(), new_job_id()
-        self._coordinator = Coordinator(_job_secret(secret, job), LOOPBACK if on_one_host else every_address())
-        self.credentials = Credentials(LOOPBACK, self._coordinator.port, _job_secret(secret, job), job)
+    def __init__(self, on_one_host: bool, is_tmpdir_shared: bool, preferred: Sequence[str]) -> None:
+        self._secret, job = given_secret() or new_secret(), new_job_id()
+        secret = job_secret(self._secret, job)
+        self._coordinator = Coordinator(secret, LOOPBACK if on_one_host else every_address())
+        self.credentials = Credentials(LOOPBACK, self._coordinator.port, secret, job)
         addresses = [LOOPBACK] if on_one_host else _addresses_to_offer(preferred)
-        self.connect_info = ConnectInfo(addresses, self.credentials.port, job, None if given_secret() else secret)
-        self._stores: list[BootstrapStore] = []
-        self._opener: threading.Timer | None = None
+        self.connect_info = ConnectInfo(addresses, self.credentials.port, job, bool(given_secret()), is_tmpdir_shared)
+        self._secret_file = self.connect_info.secret_file()
+        self._boards: list[Board] = []
+        self._report_readers: list[Callable[[], str]] = []
         self._expected: set[int] = set()
         self._last_connection: tuple[Client, list[str]] | None = None
         self._pid = os.getpid()
         _embedded.append(self)
 
-    def publish(self, store: BootstrapStore, size: int) -> None:
-        store.put(json.dumps(self.connect_info))
-        self._stores, self._expected = [store], set(range(size))
+    def invite(self, workers: Sequence[int], read_report: Callable[[], str] | None = None) -> None:
+        """Leave the secret in its file until these workers have arrived. See [Note: Passing the secret]."""
+        self._expected |= set(workers)
+        if read_report:
+            self._report_readers.append(read_report)
+        if not self.connect_info.is_secret_given:
+            with contextlib.suppress(OSError):  # The other ranks are then locked out, and say so.
+                self._secret_file.write(self._secret)
 
-    def open_if_ranks_are_missing(self, store: BootstrapStore, size: int, address: str | None) -> None:
-        """Stay on loopback if all ranks soon arrive from this host. Otherwise let other hosts in, through `store`.
+    def publish(self, board: Board) -> None:
+        board.put(json.dumps(self.connect_info))
+        self._boards.append(board)
+        self._report_readers.append(board.locked_out)
 
-        Kubeflow gives node 0 a loopback MASTER_ADDR, and the other nodes its name.
-        """
+    def refuse_if_locked_out(self) -> None:
+        if self.connect_info.is_secret_given:
+            return
+        for read_report in self._report_readers:
+            rank = self.connect_info.rank_in(read_report())
+            if rank is not None and rank in self._expected:
+                self._coordinator.give_up_on(rank, f"rank {rank} {LOCKED_OUT}")
 
-        def open_to_other_hosts() -> None:
-            if self._coordinator.count_workers() >= size or not self._expected:
-                return
-            try:
-                addresses = _addresses_to_offer([address] if address else [])
-                port = self._coordinator.also_listen_at(every_address())
-                store.put(json.dumps(self.connect_info._replace(addresses=addresses, port=port)))
-                self._stores.append(store)
-            except (ArgumentError, OSError) as error:
-                _log.warning("only ranks on this host can join: %s", error)
-
-        self._opener = threading.Timer(_LOCAL_ARRIVAL_SECONDS, open_to_other_hosts)
-        self._opener.daemon = True
-        self._opener.start()
-
-    def _withdraw(self) -> None:
-        if self._opener:
-            self._opener.cancel()
-            self._opener.join()
-        for store in self._stores:
-            store.clear()
-
-    def note_connected(self, client: Client, key: str, workers: Sequence[int]) -> None:
+    def note_arrived(self, workers: Sequence[int]) -> None:
         if self._expected:
             self._expected -= set(workers)
             if not self._expected:  # A later program under the same launcher must not find the old entry.
                 self._withdraw()
+
+    def _withdraw(self) -> None:
+        for board in self._boards:
+            board.clear()
+        self._boards, self._report_readers = [], []
+        self._secret_file.remove()
+
+    def note_connected(self, client: Client, key: str, workers: Sequence[int]) -> None:
         notices = [f"done/{key}/{worker}" for worker in workers] + [f"done/{worker}" for worker in self._expected]
         self._last_connection = client, notices
 
@@ -151,6 +107,11 @@ class EmbeddedCoordinator:
 _embedded: list[EmbeddedCoordinator] = []
 
 
+def embedded_for(credentials: Credentials) -> EmbeddedCoordinator | None:
+    """Return the coordinator with these credentials, if this process runs it."""
+    return next((coordinator for coordinator in _embedded if coordinator.credentials == credentials), None)
+
+
 def report_connected(client: Client, key: str, workers: Sequence[int]) -> None:
     """Report that this rank has connected a process set.
 
@@ -159,9 +120,8 @@ def report_connected(client: Client, key: str, workers: Sequence[int]) -> None:
     with contextlib.suppress(OSError):  # If the coordinator is gone, nobody waits for the report.
         for notice in (f"done/{key}/{client.worker}", f"done/{client.worker}"):
             client.tell("post", key=notice, value=None)
-    for coordinator in _embedded:
-        if coordinator.credentials == client.credentials:
-            coordinator.note_connected(client, key, workers)
+    if coordinator := embedded_for(client.credentials):
+        coordinator.note_connected(client, key, workers)
 
 
 @atexit.register  # This is registered at import, so that it runs after shutdown() has released the peers.

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from horovod import _variables
 from horovod._control.rpc import is_loopback
 from horovod._core.bootstrap import mpi
 from horovod._errors import ArgumentError
@@ -22,6 +23,15 @@ _SHELLS = {"sh", "ash", "bash", "dash", "ksh", "zsh", "csh", "tcsh", "fish"}
 _NUMBERS = r"[0-9]+(?:-[0-9]+)?"
 _NODES = rf"(?:[^\[\],\s]|\[{_NUMBERS}(?:,{_NUMBERS})*\])+"
 
+# Each is a variable, the highest value that it has in a job of one process, and a variable that is set beside it.
+_SIGNS_OF_A_JOB = (
+    ("FLUX_JOB_SIZE", 1, "FLUX_TASK_RANK"),
+    ("JSM_NAMESPACE_SIZE", 1, "JSM_NAMESPACE_RANK"),
+    ("MPIRUN_NPROCS", 1, "MPIRUN_RANK"),
+    ("PMIX_RANK", 0, "PMIX_NAMESPACE"),
+    ("WORLD_SIZE", 1, "NODE_RANK"),
+)
+
 
 class Launch(NamedTuple):
     """What a launcher says about this process."""
@@ -32,7 +42,6 @@ class Launch(NamedTuple):
     local_rank: int | None = None
     on_one_host: bool = False  # true only if this rank is known to be on rank 0's host, with no sign of another
     job: str = ""  # the same on all ranks of one host, and different for jobs that run side by side
-    may_have_other_hosts: bool = False  # Only a loopback MASTER_ADDR suggests one host, and another may have its own.
 
 
 def _optional(variable: str) -> int | None:
@@ -54,22 +63,17 @@ def _joined(*variables: str) -> str:
 
 
 def _horovodrun() -> Launch:
-    return Launch(HOROVODRUN, _required("HOROVOD_RANK"), _required("HOROVOD_SIZE"))
+    return Launch(HOROVODRUN, _required(_variables.RANK), _required(_variables.SIZE))
 
 
 def _torchrun() -> Launch:
-    size = _required("WORLD_SIZE")
-    are_all_here = _optional("LOCAL_WORLD_SIZE") == size
-    has_loopback = is_loopback(os.environ.get("MASTER_ADDR", ""))
-    # Letting other hosts in publishes the job's secret unless one is given, which a job on a laptop must never do.
-    may_open = any(map(os.environ.get, ("KUBERNETES_SERVICE_HOST", "ROUNDEL_SECRET")))
-    is_in_doubt = has_loopback and may_open and not are_all_here
+    size, local_size = _required("WORLD_SIZE"), _optional("LOCAL_WORLD_SIZE")
+    # The first of several hosts may name itself by loopback, so that counts only if the launcher says nothing more.
+    on_one_host = is_loopback(os.environ.get("MASTER_ADDR", "")) if local_size is None else local_size >= size
     job = _joined("MASTER_PORT", "TORCHELASTIC_RUN_ID")
     with contextlib.suppress(OSError):  # a port is unique only within its network namespace
         job += os.readlink("/proc/self/ns/net")
-    return Launch(
-        TORCHRUN, _required("RANK"), size, _optional("LOCAL_RANK"), are_all_here or has_loopback, job, is_in_doubt
-    )
+    return Launch(TORCHRUN, _required("RANK"), size, _optional("LOCAL_RANK"), on_one_host, job)
 
 
 def _open_mpi() -> Launch:
@@ -84,6 +88,13 @@ def _mpich() -> Launch:
     # There is no job id, but a host's ranks descend from one proxy.
     _, proxy = _setter_of(["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"])
     return Launch("MPICH", rank, size, _optional("MPI_LOCALRANKID"), _optional("MPI_LOCALNRANKS") == size, str(proxy))
+
+
+def _mvapich(prefix: str) -> Launch:
+    rank, size = _required(f"{prefix}_RANK"), _required(f"{prefix}_SIZE")
+    job = os.environ.get("MPIRUN_ID") or str(_setter_of([f"{prefix}_RANK", f"{prefix}_SIZE"])[1])
+    on_one_host = _optional(f"{prefix}_LOCAL_SIZE") == size
+    return Launch("MVAPICH", rank, size, _optional(f"{prefix}_LOCAL_RANK"), on_one_host, job)
 
 
 def _srun() -> Launch:
@@ -110,10 +121,10 @@ def _candidates() -> list[tuple[Sequence[str], Callable[[], Launch]]]:
     is_step = (_optional("SLURM_STEP_ID") or 0) < _FIRST_SPECIAL_STEP
     # horovodrun sets RANK too, as do many scripts that other launchers start.
     is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ or (
-        "MASTER_ADDR" in os.environ and "ROUNDEL_COORDINATOR" not in os.environ
+        "MASTER_ADDR" in os.environ and _variables.COORDINATOR not in os.environ
     )
     known = [
-        (["ROUNDEL_COORDINATOR"], _horovodrun, True),
+        ([_variables.COORDINATOR], _horovodrun, True),
         (["RANK", "WORLD_SIZE"], _torchrun, is_torchrun),
         (["OMPI_COMM_WORLD_RANK"], _open_mpi, True),
         (["PMI_RANK", "MPI_LOCALNRANKS"], _mpich, True),
@@ -125,6 +136,8 @@ def _candidates() -> list[tuple[Sequence[str], Callable[[], Launch]]]:
             is_step and not _is_typed_into_srun(["SLURM_PROCID", "SLURM_STEP_ID"]),
         ),
         (["PMI_RANK"], _mpich, not _is_typed_into_srun(["PMI_RANK", "PMI_SIZE"])),  # srun and aprun may set this one
+        (["MV2_COMM_WORLD_RANK"], lambda: _mvapich("MV2_COMM_WORLD"), True),
+        (["MVP_COMM_WORLD_RANK"], lambda: _mvapich("MVP_COMM_WORLD"), True),
     ]
     return [(names, read) for names, read, applies in known if applies and all(map(os.environ.get, names))]
 
@@ -183,10 +196,27 @@ def detect() -> Launch | None:
     return launch
 
 
+def refuse_to_run_alone() -> None:
+    """Raise if this process is one of several, by the variables of a launcher that detect() does not know."""
+    nodes = os.environ.get("PET_NNODES", "").strip()  # It may be a range, such as 1:4.
+    if nodes.rpartition(":")[2] not in ("", "1"):
+        raise ArgumentError(
+            f"PET_NNODES is {nodes}, so this is one node of a job for torchrun, as a Kubeflow TrainJob starts it. "
+            "Start the script with `torchrun script.py`, which reads those variables, or unset it to run alone."
+        )
+    for variable, most_when_alone, companion in _SIGNS_OF_A_JOB:
+        text = os.environ.get(variable, "").strip()
+        if companion in os.environ and text.isdecimal() and int(text) > most_when_alone:
+            raise ArgumentError(
+                f"{variable} is {text}, so this is one of several processes, but Roundel does not know their launcher. "
+                f"Set RANK, WORLD_SIZE and MASTER_ADDR for each, or unset {variable} to run alone."
+            )
+
+
 def _refuse_original_horovodrun() -> None:
-    if "ROUNDEL_COORDINATOR" in os.environ or EXPORTED in os.environ:
+    if _variables.COORDINATOR in os.environ or EXPORTED in os.environ:
         return
-    if (_optional("HOROVOD_SIZE") or 1) > 1 or _optional("HOROVOD_RANK"):
+    if (_optional(_variables.SIZE) or 1) > 1 or _optional(_variables.RANK):
         raise ArgumentError(
             "HOROVOD_RANK or HOROVOD_SIZE describes a job of several ranks, but ROUNDEL_COORDINATOR is not set, as "
             f"when the original Horovod's horovodrun starts it. Use Roundel's ({sys.executable} -m horovod.runner), "

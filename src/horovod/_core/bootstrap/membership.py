@@ -12,16 +12,18 @@ import sys
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+from horovod import _variables
 from horovod._control import ELASTIC_WORKER, Credentials, Placement, name_ranks, place
 from horovod._control.rpc import Client, address_of, is_loopback, route_to
 from horovod._core.bootstrap import mpi
 from horovod._core.bootstrap.credentials import obtain_credentials
 from horovod._core.bootstrap.deadline import StartDeadline
-from horovod._core.bootstrap.launchers import EXPORTED, HOROVODRUN, Launch, detect
+from horovod._core.bootstrap.embedded_coordinator import embedded_for
+from horovod._core.bootstrap.launchers import EXPORTED, HOROVODRUN, Launch, detect, refuse_to_run_alone
 from horovod._core.diagnostics import watchdog_of
 from horovod._errors import ArgumentError, HorovodInternalError, MismatchError
 from horovod._installation import roundel_version
-from horovod._settings import Settings
+from horovod._settings import Settings, variable_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +58,7 @@ class _WorkerInfo(NamedTuple):
 
 
 def own_host() -> str:
-    return os.environ.get("HOROVOD_HOSTNAME") or socket.gethostname()
+    return os.environ.get(_variables.HOSTNAME) or socket.gethostname()
 
 
 def meet(comm: Any, settings: Settings) -> Membership:
@@ -71,6 +73,7 @@ def meet(comm: Any, settings: Settings) -> Membership:
         return meet_next_generation(settings, has_state=True)
     launch = detect()
     if launch is None:
+        refuse_to_run_alone()
         _chosen_workers(comm, 0, 1)
         return Membership()
     workers = _chosen_workers(comm, launch.rank, launch.size)
@@ -116,7 +119,7 @@ def meet_next_generation(settings: Settings, has_state: bool, missed_commits: in
     number, workers, answers = answer
     _generations.append(number)
     everyone = _read_worker_info(client, own, answers, workers)
-    placements = place([each.host for each in everyone], [each.local_rank or 0 for each in everyone])
+    placements = place([peer.host for peer in everyone], [peer.local_rank or 0 for peer in everyone])
     membership = dataclasses.replace(
         _membership_of(client, workers, everyone, placements, len(workers)), generation=number
     )
@@ -152,7 +155,7 @@ def chosen_address(settings: Settings, worker: int) -> str | None:
     try:
         return address_of(interfaces)
     except LookupError as error:
-        variable = "HOROVOD_GLOO_IFACE" if settings.interfaces else "GLOO_SOCKET_IFNAME"
+        variable = variable_of("interfaces") if settings.interfaces else variable_of("torch_interfaces")
         raise ArgumentError(f"{variable} is wrong for rank {worker} on {socket.gethostname()}: {error}.") from None
 
 
@@ -194,23 +197,23 @@ def _read_worker_info(client: Client, own: _WorkerInfo, answers: list[Any], work
     _refuse_mixed_versions([answer[0] for answer in answers], workers)
     everyone = [_WorkerInfo(*answer) for answer in answers]
     if not own.address:
-        client.address = address_towards([each.address for each in everyone]) or client.address
+        client.address = address_towards([peer.address for peer in everyone]) or client.address
     return everyone
 
 
 def _membership_of(
     client: Client, workers: list[int], everyone: list[_WorkerInfo], placements: list[Placement], launched: int
 ) -> Membership:
-    is_homogeneous = len({each.local_size for each in placements}) == 1
+    is_homogeneous = len({placement.local_size for placement in placements}) == 1
     placement = placements[workers.index(client.worker)]
     return Membership(placement, client, workers, everyone[0].nonce, is_homogeneous, launched)
 
 
 def _hosts_of(everyone: Sequence[_WorkerInfo], launch: Launch, is_whole: bool) -> Sequence[Hashable]:
     if launch.launcher == HOROVODRUN:  # horovodrun names the hosts itself.
-        return [each.host for each in everyone]
-    labels = [(each.host, each.address) for each in everyone]
-    local_ranks = [each.local_rank for each in everyone if each.local_rank is not None]
+        return [peer.host for peer in everyone]
+    labels = [(peer.host, peer.address) for peer in everyone]
+    local_ranks = [peer.local_rank for peer in everyone if peer.local_rank is not None]
     return number_hosts(labels, local_ranks) if is_whole and len(local_ranks) == len(labels) else labels
 
 
@@ -226,6 +229,7 @@ def _refuse_mixed_versions(versions: Sequence[str], workers: Sequence[int]) -> N
 def _gather_at_start(client: Client, workers: list[int], value: Any, deadline: StartDeadline) -> list[Any]:
     key = f"init/{hash(tuple(workers))}"
     arrived: list[int] = []
+    embedded = embedded_for(client.credentials)
 
     def describe() -> str | None:
         arrived[:] = client.ask("arrived", lambda: None, key=key)
@@ -234,12 +238,17 @@ def _gather_at_start(client: Client, workers: list[int], value: Any, deadline: S
         return f"{name_ranks(arrived)} arrived, and {name_ranks(set(workers) - set(arrived))} did not"
 
     def keep_waiting() -> None:
+        if embedded:
+            embedded.refuse_if_locked_out()
         deadline.check(describe, should_log=lambda: client.worker == min(arrived))
 
     try:
-        return list(client.ask("gather", keep_waiting, key=key, workers=workers, value=value))
+        answers = list(client.ask("gather", keep_waiting, key=key, workers=workers, value=value))
     except ConnectionError as error:
         raise HorovodInternalError(f"{deadline.call} cannot complete: {error}") from None
+    if embedded:  # This frees MASTER_PORT before any rank can go on to an init_process_group() of its own.
+        embedded.note_arrived(workers)
+    return answers
 
 
 def number_hosts(labels: Sequence[Hashable], local_ranks: Sequence[int]) -> list[int]:

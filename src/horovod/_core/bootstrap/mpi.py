@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import array
+import itertools
+import json
 from typing import Any
 
 from horovod._errors import ArgumentError
@@ -31,6 +34,14 @@ def is_on_one_host(comm: Any) -> bool:
         return bool(neighbours.Get_size() == comm.Get_size())
     finally:
         neighbours.Free()
+
+
+def allgather(comm: Any, value: Any) -> list[Any]:
+    """Gather a plain value from every member. mpi4py's own method would load pickles that nothing authenticates."""
+    own, lengths = json.dumps(value).encode(), array.array("i", [0] * comm.Get_size())
+    comm.Allgather(array.array("i", [len(own)]), lengths)
+    comm.Allgatherv(own, (joined := bytearray(sum(lengths)), list(lengths)))
+    return [json.loads(joined[start:stop]) for start, stop in itertools.pairwise([0, *itertools.accumulate(lengths)])]
 
 
 def world_ranks(comm: Any, size: int) -> list[int]:

@@ -23,10 +23,12 @@ import torch.distributed as dist
 
 from horovod._control import ELASTIC_WORKER, Credentials, name_ranks
 from horovod._control.rpc import TICK_SECONDS
+from horovod._core.bootstrap.connect_info import ConnectInfo, LockedOut
 from horovod._core.bootstrap.deadline import StartDeadline
-from horovod._core.bootstrap.embedded_coordinator import ConnectInfo, EmbeddedCoordinator
+from horovod._core.bootstrap.embedded_coordinator import EmbeddedCoordinator
 from horovod._core.bootstrap.launchers import HOROVODRUN, Launch, detect
 from horovod._core.bootstrap.membership import Membership, chosen_address, meet_fixed_job
+from horovod._core.bootstrap.private_files import temporary_folder_identity
 from horovod._errors import ArgumentError, HorovodInternalError
 from horovod._settings import Settings
 
@@ -39,6 +41,7 @@ class _Offer(NamedTuple):
     jobs: dict[str, int]  # this member's rank in each job that it is in, by the key of its membership
     launcher: str  # the launcher whose whole job this group could stand for; empty if there is none
     network: str  # the same for processes that reach each other at 127.0.0.1
+    tmpdir: str  # the same for processes that have one TMPDIR
 
 
 class _Decision(NamedTuple):
@@ -68,21 +71,23 @@ def meet_group(
     """Meet the other members of a group. `jobs` are those that this process is in already."""
     deadline = StartDeadline(seconds, "init_process_group() or new_group()", "its `timeout`")
     launch = _matching_launch(rank, size) if may_be_whole_job else None
-    usable = {each.key: each for each in jobs if each.client or size == 1}
-    ranks = {key: each.placement.rank for key, each in usable.items()}
-    offer = _Offer(ranks, launch.launcher if launch else "", _own_network())
+    usable = {job.key: job for job in jobs if job.client or size == 1}
+    ranks = {key: membership.placement.rank for key, membership in usable.items()}
+    offer = _Offer(ranks, launch.launcher if launch else "", _own_network(), temporary_folder_identity())
     started: list[EmbeddedCoordinator] = []
 
     def decide(offers: list[_Offer]) -> _Decision:
         key, everyone = secrets.token_hex(8), list(range(size))
         for job in offer.jobs:
-            if all(job in each.jobs for each in offers):
-                return _Decision(key, job, [each.jobs[job] for each in offers], "", None)
-        launcher = offer.launcher if all(each.launcher == offer.launcher for each in offers) else ""
+            if all(job in offer.jobs for offer in offers):
+                return _Decision(key, job, [offer.jobs[job] for offer in offers], "", None)
+        launcher = offer.launcher if all(other.launcher == offer.launcher for other in offers) else ""
         if launcher == HOROVODRUN or size == 1:
             return _Decision(key, None, everyone, launcher, None)
-        preferred = [each for each in (chosen_address(settings, rank), os.environ.get("MASTER_ADDR")) if each]
-        started.append(EmbeddedCoordinator(len({each.network for each in offers}) == 1, preferred))
+        preferred = [address for address in (chosen_address(settings, rank), os.environ.get("MASTER_ADDR")) if address]
+        networks, tmpdirs = {offer.network for offer in offers}, {offer.tmpdir for offer in offers}
+        started.append(EmbeddedCoordinator(len(networks) == 1, len(tmpdirs) == 1, preferred))
+        started[0].invite(everyone, handshake.locked_out)
         return _Decision(key, None, everyone, launcher, list(started[0].connect_info))
 
     handshake = _Handshake(dist.PrefixStore("roundel", store), rank, size, deadline, keep_waiting)
@@ -92,7 +97,7 @@ def meet_group(
     if decision.connect_info is None:
         credentials = Credentials.from_environment(os.environ) if decision.launcher == HOROVODRUN else None
     else:
-        credentials = started[0].credentials if started else _reach(ConnectInfo(*decision.connect_info), rank)
+        credentials = started[0].credentials if started else handshake.reach(ConnectInfo(*decision.connect_info))
     membership = Membership()
     if credentials is not None:
         launch = launch if launch and decision.launcher else Launch(NO_LAUNCHER, rank, size)
@@ -113,16 +118,6 @@ def _own_network() -> str:
     with contextlib.suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
     return socket.gethostname()
-
-
-def _reach(connect_info: ConnectInfo, rank: int) -> Credentials:
-    try:
-        return connect_info.find_credentials()
-    except LookupError as error:
-        raise HorovodInternalError(
-            f"rank {rank} of a process group cannot reach its first rank: {error}. Open the firewall between the "
-            "hosts, or choose another network with GLOO_SOCKET_IFNAME."
-        ) from None
 
 
 class _Handshake:
@@ -159,6 +154,23 @@ class _Handshake:
                 f"{'another rank' if answered else 'rank 0'} of the group did not arrive", is_quiet=bool(answered)
             )
         return _Decision(*found[1])
+
+    def reach(self, connect_info: ConnectInfo) -> Credentials:
+        """See [Note: Passing the secret]."""
+        try:
+            return connect_info.find_credentials(self._rank)
+        except LockedOut:
+            with contextlib.suppress(RuntimeError):  # Rank 0 may have heard from another rank, and ended the store.
+                self._store.set("locked_out", json.dumps(connect_info.report_of(self._rank)))
+            raise
+        except LookupError as error:
+            raise HorovodInternalError(
+                f"rank {self._rank} of a process group cannot reach its first rank: {error}. Open the firewall between "
+                "the hosts, or choose another network with GLOO_SOCKET_IFNAME."
+            ) from None
+
+    def locked_out(self) -> str:
+        return str(self._read("locked_out") or "")
 
     def _read(self, key: str) -> Any:
         return json.loads(self._store.get(key)) if self._store.check([key]) else None

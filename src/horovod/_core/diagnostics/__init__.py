@@ -2,6 +2,7 @@
 
 from horovod._core.diagnostics.checks import SampleSender, SampleSeries
 from horovod._core.diagnostics.digests import Digests, hash_tensor
-from horovod._core.diagnostics.stacks import user_line
+from horovod._core.diagnostics.replicas import Replica, vote
+from horovod._core.diagnostics.stacks import call_site, user_line
 from horovod._core.diagnostics.timeline import Timeline
 from horovod._core.diagnostics.watchdog import Watchdog, watchdog_of

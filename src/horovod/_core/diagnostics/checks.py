@@ -1,29 +1,34 @@
-"""A rank's part of [Note: Checks], for any framework: when to take samples, and sending them to the coordinator."""
+"""A rank's part of [Note: Checks], for any framework: when to take samples, and where they go."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import marshal
 import math
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
-import torch
+import xxhash
 
 from horovod._control.health import mistakes
 from horovod._control.rpc import Client
+from horovod._core.diagnostics import replicas
 from horovod._core.diagnostics.digests import Digests
+from horovod._core.diagnostics.replicas import Replica, Weights
 from horovod._core.engine import Engine
 from horovod._core.transport import is_capturing
+from horovod._errors import MismatchError
 
-# A visit reads one share of the weights. Two shares take 94 steps and twenty take 940, which leaves a GPU some steps
-# to deliver the digests. The period is prime, so that it does not keep meeting the same phase of a script's own cycle.
-_VISIT_PERIOD = 47
-_FEWEST_SHARES, _MOST_SHARES = 2, 20
-_SHARE_BYTES = 2**27
+# One slice of the weights is hashed in steps 1, 2, 4 and so on, and then once in this many steps. The period is prime,
+# so that it does not keep meeting the same phase of a script's own cycle.
+_CHECK_PERIOD = 47
+_FEWEST_SLICES, _MOST_SLICES = 2, 20
+_SLICE_BYTES = 2**27
+_SMALL_MODEL_BYTES = 2**20  # A model of this size is hashed whole.
 _GRADIENT_STEPS = frozenset((4, 12, 20, 50))  # One more than the coordinator needs, since a step may overflow.
 _LAST_DIGESTS_SECONDS = 1.0
 _NAN_FIX = (
@@ -40,7 +45,7 @@ class SampleSender:
     """Sends one generation's samples, each once its digests have reached the host."""
 
     def __init__(self, client: Client, generation: str, rank: int) -> None:
-        self._client, self._generation, self._rank = client, generation, rank
+        self._client, self._generation, self.rank = client, generation, rank
         self._serials: weakref.WeakKeyDictionary[Engine, collections.Counter[int]] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
         self.waiting: collections.deque[tuple[Sequence[Digests], Callable[[], None]]] = collections.deque()
@@ -54,7 +59,7 @@ class SampleSender:
     def send(
         self, topic: str, series: str, size: int, steps: tuple[int, int], values: dict[str, Any], fix: str
     ) -> None:
-        sample = mistakes.Sample(topic, f"{self._generation}/{series}", size, self._rank, *steps, values, fix)
+        sample = mistakes.Sample(topic, f"{self._generation}/{series}", size, self.rank, *steps, values, fix)
         with contextlib.suppress(OSError):  # The client's own thread reports a lost coordinator.
             self._client.tell("sample", sample=sample)
 
@@ -64,7 +69,7 @@ class SampleSender:
 
     def send_arrived(self) -> None:
         with self._lock:
-            while self.waiting and not is_capturing() and all(each.have_arrived() for each in self.waiting[0][0]):
+            while self.waiting and not is_capturing() and all(digests.have_arrived() for digests in self.waiting[0][0]):
                 self.waiting.popleft()[1]()
 
     def finish(self) -> None:
@@ -82,59 +87,90 @@ class SampleSeries:
     In that time every rank that has not joined counts the same steps.
     """
 
-    def __init__(self, sender: SampleSender, engine: Engine, process_set_id: int | None, first_visit: int = 1) -> None:
+    def __init__(self, sender: SampleSender, engine: Engine, process_set_id: int | None, first_check: int = 1) -> None:
         self._sender, self._name = sender, sender.name_series(engine, process_set_id)
         self._engine, self._joins, self._size = weakref.ref(engine), engine.joins, len(engine.ranks)
-        self._first_visit = first_visit
+        self._first_check = first_check
         self._infinite_at_first: set[str] = set()
-        self._model_bytes = 0
+        self._checks, self._slices = 0, 1
+        self._earlier_digests: Digests | None = None  # from a GPU, at the last check
         self.step = 0
 
     def is_current(self, engine: Engine) -> bool:
         return engine is self._engine() and engine.joins == self._joins
 
     def advance(self) -> bool:
-        """Count a step, and return whether it is one at which to sample the weights and the settings."""
-        self.step += 1
+        """Count a step, and return whether it is one at which to check the weights and the settings."""
+        self.step = step = self.step + 1
         if self._sender.waiting:
             self._sender.send_arrived()
-        return (self.step % _VISIT_PERIOD == 0 or self.step == self._first_visit) and not is_capturing()
+        is_due = step % _CHECK_PERIOD == 0 or (step < _CHECK_PERIOD and step.bit_count() == 1)
+        return (step == self._first_check or (is_due and step > self._first_check)) and not is_capturing()
 
     @staticmethod
     def samples_gradients_at(step: int) -> bool:
         return step in _GRADIENT_STEPS
 
-    def share(self) -> slice:
-        """Which of the weights this visit reads. The first reads them all, which shows the size of the model."""
-        if self.step == self._first_visit:
-            return slice(None)
-        shares = min(max(math.ceil(self._model_bytes / _SHARE_BYTES), _FEWEST_SHARES), _MOST_SHARES)
-        return slice(self.step // _VISIT_PERIOD % shares, None, shares)
+    def check_weights(self, engine: Engine, replica: Replica, total_steps: int, must_be_alike: bool) -> None:
+        """Check a slice of the weights for NaN. If they must be alike, all ranks call this, and may raise, together."""
+        weights, is_first = replica.read(slice(self._checks % self._slices, None, self._slices)), not self._checks
+        self._checks += 1
+        if is_first and (model_bytes := sum(weight.nbytes for weight in weights.values())) > _SMALL_MODEL_BYTES:
+            self._slices = min(max(math.ceil(model_bytes / _SLICE_BYTES), _FEWEST_SLICES), _MOST_SLICES)
+        digests = Digests(list(weights.values()))
+        self._report_non_finite(list(weights), digests, total_steps, is_first)
+        if must_be_alike and self._have_digests_differed(engine, weights, digests, is_first):
+            self.compare_exactly(engine, replica, total_steps)
 
-    def send_weights(self, weights: dict[str, torch.Tensor], total_steps: int, fix: str | None) -> None:
-        """Have the weights checked for NaN. With a `fix`, also have them compared with the other ranks'."""
-        if self.step == self._first_visit:
-            self._model_bytes = sum(each.nbytes for each in weights.values())
-        names, digests, steps = list(weights), Digests(list(weights.values())), (self.step, total_steps)
-        # A CPU and a GPU have different digests, so ranks that place their weights differently are not compared.
-        series = f"{self._name}/{sum(each.is_cpu for each in weights.values())}"
+    def _have_digests_differed(self, engine: Engine, weights: Weights, digests: Digests, is_first: bool) -> bool:
+        """Only the first check waits for a GPU. Each later one compares the digests of the one before it."""
+        compared: Digests | None = digests
+        if is_first or all(weight.is_cpu for weight in weights.values()):
+            replicas.wait_for(engine, digests)
+        else:
+            compared, self._earlier_digests = self._earlier_digests, digests
+        is_ready = compared is not None and compared.have_arrived()
+        summary = xxhash.xxh3_64_intdigest(marshal.dumps(compared.digests, 2)) if compared and is_ready else None
+        return len(set(replicas.vote(engine, summary).values()) - {None}) > 1
+
+    def compare_exactly(self, engine: Engine, replica: Replica, total_steps: int) -> None:
+        """See [Note: Replicas]."""
+        unchecked_steps = min(self.step, 2 * _CHECK_PERIOD * self._slices) if replica.write else self.step
+        if (difference := replicas.examine(engine, replica, unchecked_steps)) is None:
+            return
+        if not difference.is_rounding:
+            self._refuse(total_steps, "the replicas differ", f"{difference.text} {replica.fix}")
+        self._sender.send(mistakes.ROUNDING, self._name, self._size, (self.step, total_steps), {}, difference.text)
+
+    def _refuse(self, total_steps: int, title: str, text: str) -> NoReturn:
+        self._sender.send(mistakes.RAISED, self._name, self._size, (self.step, total_steps), {}, text)
+        raise MismatchError(f"In step {total_steps:,}, {title}: {text} {mistakes.HOW_TO_TURN_OFF}")
+
+    def _report_non_finite(self, names: list[str], digests: Digests, total_steps: int, is_first: bool) -> None:
+        steps = self.step, total_steps
 
         def send() -> None:
             norms = dict(zip(names, digests.norms, strict=True))
-            if steps[0] == self._first_visit:  # Some models begin with -inf in a parameter, as a mask.
+            if is_first:  # Some models begin with -inf in a parameter, as a mask.
                 self._infinite_at_first = {name for name, norm in norms.items() if math.isinf(norm)}
-            values = dict(zip(names, digests.digests, strict=True))
-            for name, norm in norms.items() if not digests.are_finite() else ():
-                if math.isnan(norm) or (math.isinf(norm) and name not in self._infinite_at_first):
-                    self._sender.send(mistakes.NON_FINITE, series, self._size, steps, {name: None}, _NAN_FIX)
-                    return
-            if fix is not None:
-                self._sender.send(mistakes.WEIGHTS, series, self._size, steps, values, fix)
+            if not digests.are_finite():
+                for name, norm in norms.items():
+                    if math.isnan(norm) or (math.isinf(norm) and name not in self._infinite_at_first):
+                        text = f"{name!r} has such a value on rank {self._sender.rank}. {_NAN_FIX}"
+                        self._sender.send(mistakes.NON_FINITE, self._name, self._size, steps, {}, text)
+                        return
 
         self._sender.when_arrived([digests], send)
 
-    def send_settings(self, settings: dict[str, str], total_steps: int, fix: str) -> None:
-        self._sender.send(mistakes.SETTINGS, self._name, self._size, (self.step, total_steps), settings, fix)
+    def refuse_unequal_settings(self, settings: dict[int, dict[str, Any]], total_steps: int, fix: str) -> None:
+        """`settings` has each rank's, by its hvd.rank()."""
+        if text := replicas.describe_unequal_settings(settings):
+            self._refuse(total_steps, "the optimizer's settings differ between ranks", f"{text} {fix}")
+
+    def send_settings(self, settings: dict[str, Any], total_steps: int, fix: str) -> None:
+        """Have the coordinator compare them, for ranks that do not meet at each step."""
+        texts = {name: repr(value) for name, value in settings.items()}
+        self._sender.send(mistakes.SETTINGS, self._name, self._size, (self.step, total_steps), texts, fix)
 
     def send_gradients(self, parts: Sequence[Digests], total_steps: int) -> None:
         """`parts` cover every gradient of this step, as it was before its reduction."""

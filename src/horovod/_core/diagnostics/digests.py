@@ -33,7 +33,7 @@ class Digests:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self.digests, self.norms = [0] * len(tensors), [0.0] * len(tensors)
         self._copies: list[tuple[list[int], HostCopy, list[Any]]] = []
-        tensors = [torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in tensors]
+        tensors = [torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor for tensor in tensors]
         kinds: dict[tuple[torch.device, torch.dtype], list[int]] = {}
         for at, tensor in enumerate(tensors):
             if tensor.numel():
@@ -95,6 +95,6 @@ def _weighted_sums(pieces: list[torch.Tensor]) -> torch.Tensor:
     terms = torch.arange(1, flat.numel() + 1, dtype=torch.int64, device=flat.device).mul_(_MIXER)
     terms.bitwise_xor_(terms >> 29).bitwise_or_(1).mul_(flat.view(_INTEGERS[flat.element_size()]))
     lasts = [end - 1 for end in itertools.accumulate(piece.numel() for piece in pieces)]
-    index = torch.tensor(lasts, device="cpu", pin_memory=flat.is_cuda).to(flat.device, non_blocking=True)
+    index = torch.tensor(lasts, device="cpu", pin_memory=not flat.is_cpu).to(flat.device, non_blocking=True)
     totals = terms.cumsum_(0).index_select(0, index)
     return totals.diff(prepend=totals.new_zeros(1))

@@ -27,7 +27,9 @@ def probe_links(client: Client, key: str, workers: Sequence[int]) -> None:
         stack.callback(loop.stop)
         places = client.ask("gather", keep_waiting, key=key, workers=workers, value=[client.address, listener.port])
         peers = [
-            (each, host, port) for each, (host, port) in zip(workers, places, strict=True) if each != client.worker
+            (worker, host, port)
+            for worker, (host, port) in zip(workers, places, strict=True)
+            if worker != client.worker
         ]
         client.tell("links", key=key, failures=_dial_all(peers, secret))
         client.ask("gather", keep_waiting, key=f"{key}/done", workers=workers, value=None)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import collections
 import hashlib
+import math
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from horovod._control import STRICT, shadows_others
 from horovod._control.health import ANY_RANK, EVERY_KEY, OWN_GPU, Status, Usage, Wait
-from horovod._core.diagnostics.stacks import current_frames, is_delegating, is_native, locate
-from horovod._core.engine import Engine, Operation, Steps, tracing
-from horovod._core.transport import KernelLaunch
+from horovod._core.diagnostics.stacks import describe_site, is_delegating, is_native, locate, stacks_of
+from horovod._core.engine import Engine, Operation, tracing
+from horovod._core.progress import progress
+from horovod._core.transport import CallLog, Stage, Unfinished
 
 _WINDOW_SAMPLES = 200
 _LONG_WAIT_SECONDS = 0.9
@@ -28,14 +31,30 @@ def _digest_of(key: object) -> str:
 
 
 def usage() -> Usage:
-    return Usage() if (recorder := tracing.recorder) is None else recorder.usage()
+    recorder = tracing.recorder
+    return Usage() if recorder is None else recorder.usage()._replace(could_compress=progress.sends_whole_gradients)
 
 
-def unfinished_gpu_work(engine: Engine) -> tuple[KernelLaunch, bool] | None:
+def call_logs(engines: dict[str, Engine]) -> dict[str, CallLog]:
+    """Return the engines' logs that have a call, by the name of their group."""
+    return {
+        name or group: log
+        for group, engine in engines.items()
+        for name, log in list(engine.communicator.devices.logs.items())
+        if log.issued
+    }
+
+
+def _oldest_unfinished(log: CallLog) -> Unfinished | None:
     try:
-        return engine.communicator.devices.oldest_unfinished()
+        return log.oldest_unfinished()
     except RuntimeError:  # This is a CUDA error, which the training thread is about to raise.
         return None
+
+
+def has_unfinished_gpu_work(engine: Engine) -> bool:
+    unfinished = [_oldest_unfinished(log) for log in call_logs({"": engine}).values()]
+    return any(unfinished)
 
 
 class StatusSampler:
@@ -44,53 +63,66 @@ class StatusSampler:
     def __init__(self) -> None:
         self._samples: collections.deque[bool] = collections.deque(maxlen=_WINDOW_SAMPLES)
         self._step_ends: collections.deque[tuple[float, int]] = collections.deque(maxlen=_WINDOW_SAMPLES // 4)
-        self._first_seen: dict[tuple[Operation, int], float] = {}
-        self._gpu_seen: dict[tuple[KernelLaunch, bool], float] = {}
+        # The references are weak, so that an operation's tensors are freed when the script drops them.
+        self._first_seen: dict[tuple[weakref.ref[Operation], int], float] = {}
+        self._gpu_seen: dict[Unfinished, float] = {}
         self._digests: dict[object, str] = {}  # of the keys in the last heartbeat
         self._blockage: tuple[Any, float] = (None, 0.0)
 
     def sample(self, engines: Sequence[Engine], now: float) -> None:
         self._samples.append(any(engine.waiters or engine.outside_waiters for engine in engines))
-        if not self._step_ends or self._step_ends[-1][1] != Steps.taken:
-            self._step_ends.append((now, Steps.taken))
+        for engine in engines:
+            has_unfinished_gpu_work(engine)  # This releases the events and the tensors of finished calls.
+        if not self._step_ends or self._step_ends[-1][1] != progress.steps:
+            self._step_ends.append((now, progress.steps))
 
     def status(self, engines: dict[str, Engine], now: float) -> Status:
-        frames = current_frames()
-        # This thread's own frame would form a reference cycle that keeps every thread's locals alive, gradients too.
-        del frames[threading.get_ident()]
-        training = frames.get(Engine.training_thread or 0)
+        users = {Engine.training_thread, threading.main_thread().ident}
+        waiting_now = set[int]()
+        for engine in engines.values():
+            users |= engine.users.copy()
+            waiting_now.update(engine.waiters | engine.outside_waiters)
+        stacks = stacks_of(users | waiting_now)
+        training = stacks.get(Engine.training_thread or 0)
         waits, first_seen, waiting_threads = [], {}, set[int]()
         for group, engine in engines.items():
             waiters = engine.waiters | engine.outside_waiters
-            waiters = {thread: each for thread, each in waiters.items() if not each.done}
+            waiters = {thread: waiter for thread, waiter in waiters.items() if not waiter.done}
             waiting_threads.update(waiters)
             oldest = list(engine.pending.values())[:1]  # This is reported for a rank that polls and never waits.
-            for thread, operation in waiters.items() or [(0, each) for each in oldest]:
+            for thread, operation in waiters.items() or [(0, pending) for pending in oldest]:
                 # A rank that shadows the others' operations while it waits, as in join(), is not stalled.
-                mark = operation, engine.shadowed if shadows_others(operation.rule) else 0
+                mark = weakref.ref(operation), engine.shadowed if shadows_others(operation.rule) else 0
                 since = first_seen[mark] = self._first_seen.get(mark, now)
-                where = locate(frames.get(thread), training)
+                where = locate(stacks.get(thread), training)
                 what = operation.describe()[:_LONGEST_DESCRIPTION]
                 waits.append(Wait(group, _digest_of(operation.key), operation.rule, what, where, now - since))
         self._first_seen = first_seen
-        waits += self._gpu_waits(engines, locate(training), now)
+        logs = call_logs(engines)
+        waits += self._gpu_waits(logs, locate(training), now)
+        reached = {group: log.reached for group, log in logs.items()}
 
-        users = {Engine.training_thread, threading.main_thread().ident}.union(
-            *(e.users.copy() for e in engines.values())
-        )
-        has_native = any(thread in frames and is_native(frames[thread]) for thread in waiting_threads)
-        others = [frames[thread] for thread in users - waiting_threads if thread in frames]
-        could_act = not all(is_delegating(frame, has_native) for frame in others)
+        has_native = any(thread in stacks and is_native(stacks[thread]) for thread in waiting_threads)
+        others = [stacks[thread] for thread in users - waiting_threads if thread in stacks]
+        could_act = not all(is_delegating(stack, has_native) for stack in others)
         is_blocked = waiting_threads and not could_act and not any(engine.is_moving for engine in engines.values())
         if not is_blocked or self._blockage[0] != set(first_seen):
             self._blockage = (set(first_seen) if is_blocked else None), now
         is_long = any(wait.seconds >= _LONG_WAIT_SECONDS for wait in waits)
         asked = self._pending_keys(engines if is_long else {})
-        share = sum(self._samples) / max(1, len(self._samples))
+        fraction = sum(self._samples) / max(1, len(self._samples))
         waits.sort(key=lambda wait: -wait.seconds)
         blocked_seconds = now - self._blockage[1]
         return Status(
-            Steps.taken, self._step_seconds(), share, locate(training), waits, asked, blocked_seconds, usage()
+            progress.steps,
+            self._step_seconds(),
+            fraction,
+            locate(training),
+            waits,
+            asked,
+            blocked_seconds,
+            usage(),
+            reached,
         )
 
     def _pending_keys(self, engines: dict[str, Engine]) -> dict[str, list[str]]:
@@ -101,23 +133,25 @@ class StatusSampler:
         self._digests = {key: known.get(key) or _digest_of(key) for keys in pending.values() for key in keys}
         return {group: [self._digests[key] for key in keys] for group, keys in pending.items()}
 
-    def _gpu_waits(self, engines: dict[str, Engine], where: str, now: float) -> list[Wait]:
-        """Report operations that were matched but that the GPU has not finished. Only events show who holds them up."""
-        waits, seen = [], {}
-        for group, engine in engines.items():
-            if (unfinished := unfinished_gpu_work(engine)) is None:
+    def _gpu_waits(self, logs: dict[str, CallLog], present_line: str, now: float) -> list[Wait]:
+        """Report the calls that the GPU has been in for a while. See [Note: Watching calls]."""
+        found = {group: unfinished for group, log in logs.items() if (unfinished := _oldest_unfinished(log))}
+        self._gpu_seen = {unfinished: self._gpu_seen.get(unfinished, now) for unfinished in found.values()}
+        by_stage: dict[Stage, list[Wait]] = {stage: [] for stage in Stage}
+        for group, unfinished in found.items():
+            call, stage = unfinished
+            seconds, where = now - self._gpu_seen[unfinished], describe_site(call.site) if call.site else present_line
+            if seconds < _LONG_WAIT_SECONDS:
                 continue
-            launch, has_begun = unfinished
-            seen[unfinished] = since = self._gpu_seen.get(unfinished, now)
-            if now - since < _LONG_WAIT_SECONDS:
-                continue
-            if has_begun:
-                key, what = f"GPU {launch.number}", f"the GPU's part of {launch.what}"
+            if stage is Stage.QUEUED:
+                wait = Wait("", OWN_GPU, STRICT, f"its own GPU's kernels, queued before {call.what}", where, seconds)
             else:
-                group, key, what = "", OWN_GPU, f"its own GPU's kernels, queued before {launch.what}"
-            waits.append(Wait(group, key, STRICT, what, where, now - since))
-        self._gpu_seen = seen
-        return waits
+                what = f"the GPU's part of {call.what}{' or later kernels' if stage is Stage.RUNNING_OR_DONE else ''}"
+                timeout = logs[group].timeout if logs[group].timeout < math.inf else None
+                wait = Wait(group, f"GPU {call.number}", STRICT, what, where, seconds, call.number, timeout)
+            by_stage[stage].append(wait)
+        # One group's call can be queued behind another's, and then only the one in front shows who is late.
+        return by_stage[Stage.RUNNING] or by_stage[Stage.RUNNING_OR_DONE] or by_stage[Stage.QUEUED]
 
     def _step_seconds(self) -> float | None:
         ends = [end for end in self._step_ends if end[1]]

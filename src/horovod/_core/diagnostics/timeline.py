@@ -5,19 +5,24 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import logging
 import os
 import threading
 from time import perf_counter
 from typing import Any
 
+from horovod._control import start_thread
 from horovod._control.coordinator import trace_file
 from horovod._control.rpc import Client, Message
 from horovod._core.engine import Recorder, Span, tracing
+from horovod._core.progress import progress
 from horovod._errors import ArgumentError
 
+_log = logging.getLogger(__name__)
 _FLUSH_SECONDS = 0.05
 _SPANS_PER_MESSAGE = 500
 _CLOCK_READINGS = range(5)
+_ELSEWHERE = "the timeline is in %s on the coordinator's host, which does not see the folder of %s"
 _span_ids = itertools.count()
 
 
@@ -33,17 +38,16 @@ class Timeline:
         self._recording: _Recording | None = None
         self._started_here = False
         self._latest_command: Message = {}
-        tracing.recorder = (tracing.recorder or Recorder()) if is_reported else None
+        tracing.recorder = (tracing.recorder or Recorder(lambda: progress.steps)) if is_reported else None
         if client:
             client.handlers["trace"] = self._follow
 
-    def start(self, path: str, marks_cycles: bool) -> None:
+    def start(self, name: str, marks_cycles: bool) -> None:
         """Start to record. Other ranks follow, unless they have started a recording themselves."""
-        path = os.path.abspath(path)
-        if self._client:
-            problem = self._client.ask("trace_open", lambda: None, path=path, marks_cycles=marks_cycles)
-        else:
-            problem = trace_file.create_once(path)
+        path = os.path.realpath(name)
+        problem = (
+            _open_remotely(self._client, name, path, marks_cycles) if self._client else trace_file.create_once(path)
+        )
         if problem:
             raise ArgumentError(f"The timeline cannot be written to {path} ({problem}). Choose another file.")
         self._switch(path, marks_cycles, is_local_call=True)
@@ -58,7 +62,7 @@ class Timeline:
         # This runs on the client's receiving thread. Ending a recording waits for an answer that only that thread can
         # deliver, so the work goes to a new one.
         self._latest_command = command
-        threading.Thread(target=self._apply_latest_command, name="roundel-timeline", daemon=True).start()
+        start_thread("roundel-timeline", self._apply_latest_command)
 
     def _apply_latest_command(self) -> None:
         with self._lock:  # The threads of two commands can get here in either order.
@@ -69,10 +73,11 @@ class Timeline:
         with self._lock:
             if self._started_here and not is_local_call:
                 return
+            was_started_here = self._started_here
             self._started_here = is_local_call and path is not None
             if path == (self._recording and self._recording.path):
                 return
-            recorder = tracing.recorder or Recorder()
+            recorder = tracing.recorder or Recorder(lambda: progress.steps)
             ending, self._recording, recorder.spans = self._recording, None, None
             if path is not None:
                 self._recording = _Recording(self._client, path, self._lane, self._title, marks_cycles)
@@ -80,20 +85,36 @@ class Timeline:
             tracing.recorder = recorder if path is not None or self._is_reported else None
             if ending:
                 ending.finish()
+                if was_started_here and ending.substitute:
+                    _log.warning(_ELSEWHERE, ending.substitute, ending.path)
+
+
+def _open_remotely(client: Client, name: str, path: str, marks_cycles: bool) -> str | None:
+    """Return what went wrong, if anything. See [Note: Choosing the timeline's file]."""
+    with contextlib.ExitStack() as stack:
+        if marker := client.ask("trace_marker", lambda: None, name=name):
+            marker = trace_file.marker_beside(path, os.path.basename(marker))
+            try:
+                open(marker, "xb").close()
+            except OSError as error:
+                return error.strerror
+            stack.callback(os.unlink, marker)
+        problem: str | None = client.ask("trace_open", lambda: None, name=name, path=path, marks_cycles=marks_cycles)
+    return problem
 
 
 class _Recording:
     def __init__(self, client: Client | None, path: str, lane: int, title: str, marks_cycles: bool) -> None:
         self._client, self.path, self._lane, self._title, self._marks_cycles = client, path, lane, title, marks_cycles
         self.spans: collections.deque[Span] = collections.deque()
+        self.substitute: str | None = None  # the file that the coordinator has named in place of `path`
         self._threads: dict[str, int] = {}
-        self._is_over = threading.Event()
-        self._sender = threading.Thread(target=self._send_until_over, name="roundel-timeline", daemon=True)
-        self._sender.start()
+        self._is_over, self._is_sent = threading.Event(), threading.Event()
+        start_thread("roundel-timeline", self._send_until_over, self._is_over.set)
 
     def finish(self) -> None:
         self._is_over.set()
-        self._sender.join()
+        self._is_sent.wait()
 
     def _send_until_over(self) -> None:
         try:
@@ -107,10 +128,12 @@ class _Recording:
         except OSError:  # The coordinator has gone, so stop collecting spans that nobody would take.
             if tracing.recorder is not None and tracing.recorder.spans is self.spans:
                 tracing.recorder.spans = None
+        finally:
+            self._is_sent.set()
 
     def _send(self, events: list[Message]) -> None:
         if self._client:
-            self._client.ask("trace", lambda: None, path=self.path, events=events)
+            self.substitute = self._client.ask("trace", lambda: None, path=self.path, events=events)
         else:
             trace_file.append(self.path, events)
 

@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
-from horovod._control import STRICT
+from horovod._control import STRICT, start_thread
 from horovod._control.health import (
     CONNECTING,
     DEADLOCK,
@@ -30,8 +30,9 @@ from horovod._control.health import (
 )
 from horovod._control.rpc import Client, Message, for_at_most
 from horovod._core.diagnostics.link_probe import probe_links
-from horovod._core.diagnostics.sampler import StatusSampler, unfinished_gpu_work, usage
-from horovod._core.engine import Engine, Steps
+from horovod._core.diagnostics.sampler import StatusSampler, call_logs, has_unfinished_gpu_work, usage
+from horovod._core.engine import Engine
+from horovod._core.progress import progress
 from horovod._errors import DeadlockError, HorovodInternalError, StallError
 
 _log = logging.getLogger(__name__)
@@ -51,22 +52,29 @@ class Watchdog:
         self._aborts: list[tuple[BaseException, int | None]] = []
         self._status = Status()
         self._is_acknowledged = True
+        self._has_logged_error = False
         self._own_wait: tuple[str, str, float] | None = None  # the key, name and start of a wait outside any engine
+        self._calls_of_closed: dict[str, int] = {}  # the number of calls on the GPU that each closed group made
         self._gpu_stuck_since: float | None = None
         self.outdated_generation = -1  # the latest generation whose hosts are known to have changed
         client.handlers |= dict.fromkeys(("heard", "change", "abort", "release"), self._on_command)
         client.handlers["check_links"] = self._check_links
         client.on_loss = self._on_coordinator_loss
         error_report.address_to(client)
-        threading.Thread(target=self._run, name="roundel-watchdog", daemon=True).start()
+        self._is_exiting = threading.Event()
+        start_thread("roundel-watchdog", self._run, self._is_exiting.set)
 
     def enter(self, key: str, workers: Sequence[int], host: str, limits: StallLimits, is_elastic: bool) -> None:
         with self._lock:
             self._key, self._engines, self._aborts, self._is_elastic = key, {}, [], is_elastic
+            self._calls_of_closed = {}
         self._tell("enter", key=key, workers=list(workers), host=host, limits=limits)
 
     def leave(self, how: str) -> None:
-        self._tell("leave", how=how, status=self._status.without_waits()._replace(steps=Steps.taken, usage=usage()))
+        """The GPU must have finished this rank's calls."""
+        reached = self._calls_of_closed | {group: log.issued for group, log in call_logs(self._engines).items()}
+        status = self._status.without_waits()._replace(steps=progress.steps, usage=usage(), reached=reached)
+        self._tell("leave", how=how, status=status)
 
     def watch(self, name: str, engine: Engine) -> None:
         """`name` comes from name_group()."""
@@ -78,7 +86,9 @@ class Watchdog:
 
     def unwatch(self, engine: Engine) -> None:
         with self._lock:
-            self._engines = {name: each for name, each in self._engines.items() if each is not engine}
+            closed = {name: watched for name, watched in self._engines.items() if watched is engine}
+            self._calls_of_closed |= {group: log.issued for group, log in call_logs(closed).items()}
+            self._engines = {name: watched for name, watched in self._engines.items() if watched is not engine}
 
     def is_generation_usable(self, key: str) -> bool:
         """Whether this rank is still in that generation, and nothing has aborted all of it."""
@@ -129,8 +139,7 @@ class Watchdog:
             self._own_wait = None
 
     def _check_links(self, command: Message) -> None:
-        arguments = self._client, command["key"], command["workers"]
-        threading.Thread(target=probe_links, args=arguments, name="roundel-link-probe", daemon=True).start()
+        start_thread("roundel-link-probe", lambda: probe_links(self._client, command["key"], command["workers"]))
 
     def _abort_for(self, ranks: Sequence[int]) -> BaseException | None:
         return next((error for error, rank in self._aborts if rank is None or rank in ranks), None)
@@ -142,25 +151,26 @@ class Watchdog:
                 engine.fail(error)
         # The training thread may be waiting for kernels that wait for the lost rank. Aborting them lets it go on with a
         # partial sum. That is safe only in an elastic job, where the failed engines make the next commit() raise.
-        for engine in self._engines.values() if self._is_elastic else ():
-            engine.communicator.devices.abort()
+        if self._is_elastic:
+            for engine in self._engines.values():
+                engine.communicator.devices.abort()
 
     def abort_if_broken(self) -> None:
         """Before a reset that follows a failure, abort this rank's kernels, and peers that may not have noticed it."""
-        if failure := next((each.failure for each in self._engines.values() if each.failure), None):
+        if failure := next((engine.failure for engine in self._engines.values() if engine.failure), None):
             with self._lock:
                 self._abort(failure, None)
             self._tell("broken", key=self._key, text=str(failure))
 
     def _check_gpus(self, now: float) -> None:
-        engines = [each for each in self._engines.values() if each.communicator.devices.is_asynchronous]
+        engines = [engine for engine in self._engines.values() if engine.communicator.devices.is_asynchronous]
         if self._is_elastic:
-            failures = (each.communicator.devices.failure() for each in engines if each.failure is None)
+            failures = (engine.communicator.devices.failure() for engine in engines if engine.failure is None)
             if failure := next(filter(None, failures), None):
                 with self._lock:
                     self._abort(HorovodInternalError(failure), None)
             return
-        stuck = [each for each in engines if each.failure and unfinished_gpu_work(each)]
+        stuck = [engine for engine in engines if engine.failure and has_unfinished_gpu_work(engine)]
         self._gpu_stuck_since = (self._gpu_stuck_since or now) if stuck else None
         if now - (self._gpu_stuck_since or now) > _GPU_GRACE_SECONDS:
             # No exception can reach a thread that waits inside CUDA, and not every launcher ends the other ranks.
@@ -196,16 +206,33 @@ class Watchdog:
 
     def _run(self) -> None:
         due, jitter = 0.0, random.Random()  # A fixed period could always sample the same part of a step.
-        while not self._client.is_over:
-            time.sleep(_SAMPLE_SECONDS * jitter.uniform(0.5, 1.5))
+        while not (self._is_exiting.wait(_SAMPLE_SECONDS * jitter.uniform(0.5, 1.5)) or self._client.is_over):
             now, engines = time.monotonic(), {group: e for group, e in self._engines.items() if e.failure is None}
-            self._sampler.sample(list(engines.values()), now)
+            with self._surviving_errors():
+                self._sampler.sample(list(engines.values()), now)
             if now >= due:
-                due, self._status = now + HEARTBEAT_SECONDS, self._observe(engines, now)
-                self._check_gpus(now)
-                if self._is_acknowledged:  # Unacknowledged heartbeats would fill a suspended coordinator's buffers.
-                    self._is_acknowledged = False
-                    self._tell("heartbeat", status=self._status)
+                due = now + HEARTBEAT_SECONDS
+                self._send_heartbeat(engines, now)
+
+    def _send_heartbeat(self, engines: dict[str, Engine], now: float) -> None:
+        self._status = self._status.without_waits()  # If sampling fails, old waits must not look like a stall.
+        with self._surviving_errors():
+            self._status = self._observe(engines, now)
+        with self._surviving_errors():
+            self._check_gpus(now)
+        if self._is_acknowledged:  # Unacknowledged heartbeats would fill a suspended coordinator's buffers.
+            self._is_acknowledged = False
+            self._tell("heartbeat", status=self._status)
+
+    @contextlib.contextmanager
+    def _surviving_errors(self) -> Iterator[None]:
+        """Without its heartbeats a sound rank would count as lost, so the thread logs the first error and goes on."""
+        try:
+            yield
+        except Exception:
+            if not self._has_logged_error:
+                _log.exception("The watchdog could not sample this rank, and goes on. Please report this error.")
+            self._has_logged_error = True
 
     def _observe(self, engines: dict[str, Engine], now: float) -> Status:
         status = self._sampler.status(engines, now)

@@ -4,6 +4,5 @@ from horovod._core.engine import tracing
 from horovod._core.engine.engine import Engine
 from horovod._core.engine.operation import Operation, differences, in_rank_order
 from horovod._core.engine.planner import Key, RequestList
-from horovod._core.engine.steps import Steps
 from horovod._core.engine.tracing import Recorder, Span
 from horovod._core.engine.uncompiled import uncompiled

@@ -26,7 +26,7 @@ from horovod._control.rpc import TICK_SECONDS
 from horovod._core.engine import tracing
 from horovod._core.engine.batches import batches_of
 from horovod._core.engine.operation import Operation, explain
-from horovod._core.engine.planner import ELSEWHERE, Action, Key, Matched, Planner, RequestList, Withdrawn
+from horovod._core.engine.planner import ELSEWHERE, Action, Key, Matched, RequestList, RequestMatcher, Withdrawn
 from horovod._core.engine.uncompiled import uncompiled
 from horovod._core.transport import MARSHAL_VERSION, Communicator, SideStreams
 from horovod._errors import ArgumentError, DeadlockError, HorovodInternalError, MismatchError
@@ -64,7 +64,9 @@ class Engine:
     # The rank counts as blocked when this thread is. Another thread, such as a logger's, may block while training goes
     # on.
     training_thread = threading.main_thread().ident
-    kinds_run: ClassVar[set[str]] = set()  # by any engine of this process, for the check that nothing is ever reduced
+    # Each gets every operation of this process that has completed or failed. It runs under a lock, and must not block.
+    listeners: ClassVar[list[Callable[[Operation], None]]] = []
+    before_gpu_submit: ClassVar[Callable[[], None]] = lambda: None  # runtime/mixed_apis.py sets it
 
     def __init__(self, ranks: Sequence[int], connect: Callable[[Callable[[], None]], Communicator]) -> None:
         self.ranks = ranks
@@ -79,7 +81,7 @@ class Engine:
         self.is_moving = False  # an operation is executing
         self.shadowed = 0  # the number of operations that this rank has shadowed
         self.explain_loss: Callable[[], str | None] = lambda: None
-        self._planner = Planner(len(ranks))
+        self._matcher = RequestMatcher(len(ranks))
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._has_work = threading.Condition(self._lock)
@@ -91,7 +93,7 @@ class Engine:
         self._blocked_on: Key | None = None  # the wait to announce in the next cycle
         self._uncollected: dict[Key, Operation] = {}  # finished operations whose names are still taken
         self._numbers: collections.Counter[str] = collections.Counter()  # the next unnamed number, by kind
-        self._side_streams = SideStreams()
+        self._side_streams: dict[int, SideStreams] = collections.defaultdict(SideStreams)  # by stream_index
         self._driver: int | None = None  # the thread that is running a cycle
         self._listening = False
         self._closed = False
@@ -109,7 +111,7 @@ class Engine:
             with tracing.calling(operation, is_blocking=True, is_training=is_training_thread(thread)):
                 return self.run(operation, is_traced=True)
         with self._lock:
-            alone = self._driver is None and not self.pending and not self._planner.unmatched
+            alone = self._driver is None and not self.pending and not self._matcher.unmatched
             self._register(operation, thread)
             self.waiters[thread] = operation
             if alone:
@@ -136,6 +138,8 @@ class Engine:
         if (tracing.recorder or is_profiling()) and not is_traced:
             with tracing.calling(operation, is_blocking=False):
                 return self.submit(operation, is_traced=True)
+        if operation.order is not None:
+            Engine.before_gpu_submit()
         with self._lock:
             self._register(operation, None)
             self._unsent.append(operation)
@@ -185,9 +189,17 @@ class Engine:
             self._uncollected.pop(operation.key, None)
         return operation.collect()
 
+    def wait_until(self, operation: Operation, deadline: float) -> bool:
+        """Wait while another thread runs a submitted operation, and return whether it was done by the deadline."""
+        self.flush()
+        with self._lock:
+            while not operation.done and self._driver != get_ident() and monotonic() < deadline:
+                self._changed.wait(_PAUSE_SECONDS)
+        return operation.done
+
     def poll(self, operation: Operation) -> bool:
-        """Whether a submitted operation is done. If it is, its name may be used again."""
-        if not operation.done:
+        """Whether a submitted operation is done, on the GPU too. If it is, its name may be used again."""
+        if not operation.is_ready():
             return False
         # This needs no lock, since nobody else can take the name while this operation holds it.
         if self._uncollected.get(operation.key) is operation:
@@ -213,7 +225,7 @@ class Engine:
                 self._changed.wait(TICK_SECONDS)
             self._disconnect()
         if self._progress is not None:
-            self._progress.join()  # A daemon thread that is inside PyTorch at exit would abort the process.
+            self._progress.join()  # See [Note: Threads at exit].
         # Closing a device's transport is slow, so it is done outside the lock.
         self.communicator.devices.close(is_broken=self.failure is not _SHUT_DOWN)
 
@@ -233,7 +245,7 @@ class Engine:
         if self._driver is not None:
             self._refuse_reentry(blocking_thread)
         if operation.order is not None and operation.order.is_captured:
-            self.communicator.devices.check_capture()
+            self.communicator.devices.check_capture(operation.stream_index)
         if name is None:
             name = self._numbers[kind]
             self._numbers[kind] = name + 1
@@ -359,7 +371,7 @@ class Engine:
         """Run a cycle for all unsent requests. If every rank sends the same list, the planner is skipped."""
         fresh, blocked_on = self._next_requests()
         request_list: Any = (tuple(map(_request_of, fresh)), blocked_on)
-        own, has_unmatched = marshal.dumps(request_list, MARSHAL_VERSION), bool(self._planner.unmatched)
+        own, has_unmatched = marshal.dumps(request_list, MARSHAL_VERSION), bool(self._matcher.unmatched)
         messages = self._control.exchange(own, has_unmatched)
         if has_unmatched or messages.count(own) != len(messages):
             self._run_planned(messages, own, request_list)
@@ -384,8 +396,8 @@ class Engine:
             del self._unsent[: len(fresh)]
             if not self._unsent:
                 blocked_on, self._blocked_on = self._blocked_on, None
-        for each in fresh:
-            each.posted = True
+        for fresh_operation in fresh:
+            fresh_operation.posted = True
         return fresh, blocked_on
 
     def _run_planned(self, messages: Sequence[bytes], own: bytes, request_list: RequestList) -> None:
@@ -394,7 +406,7 @@ class Engine:
         ready: dict[Operation, dict[int, Any]] = {}  # a run of operations that every rank has requested
         # These operations may belong to other threads, so this thread's autograd modes must not apply to them.
         with torch.inference_mode(False), torch.no_grad():
-            for action in self._planner.advance(table):
+            for action in self._matcher.advance(table):
                 if isinstance(action, Matched) and len(action.details) == len(table):
                     ready[self.pending[action.key]] = action.details
                     continue
@@ -447,7 +459,6 @@ class Engine:
 
     def _execute(self, operation: Operation, details: dict[int, Any]) -> None:
         self.is_moving = True
-        self.kinds_run.add(operation.kind)
         try:
             if operation.order is None and tracing.recorder is None:
                 operation.result = operation.execute(self.communicator, details)
@@ -462,9 +473,9 @@ class Engine:
         order, recorder, devices = operation.order, tracing.recorder, self.communicator.devices
         with (
             recorder.executing([operation], self.communicator.path) if recorder else _UNTRACED,
-            order.running(self._side_streams) if order else _UNTRACED,
+            order.running(self._side_streams[operation.stream_index]) if order else _UNTRACED,
         ):
-            devices.running = operation.describe()
+            devices.running, devices.stream_index = operation.describe(), operation.stream_index
             try:
                 operation.result = operation.execute(self.communicator, details)
             finally:
@@ -483,9 +494,15 @@ class Engine:
                     self.joins += 1
                 elif isinstance(operation.name, str) and operation not in awaited:
                     self._uncollected[key] = operation
-                operation.done = True
-                if operation.on_done is not None:
-                    operation.on_done()
+            self._mark_done(operations)
+
+    def _mark_done(self, operations: Iterable[Operation]) -> None:
+        for operation in operations:
+            operation.done = True
+            if operation.on_done is not None:
+                operation.on_done()
+            for listener in self.listeners:
+                listener(operation)
 
     def _keep_waiting(self) -> None:
         if self.failure is not None:
@@ -493,9 +510,8 @@ class Engine:
 
     def _fail_pending(self) -> None:
         for operation in self.pending.values():
-            operation.error, operation.done = self._error_for(operation), True
-            if operation.on_done is not None:
-                operation.on_done()
+            operation.error = self._error_for(operation)
+        self._mark_done(self.pending.values())
         self.pending.clear()
         self._unsent.clear()
         self._changed.notify_all()

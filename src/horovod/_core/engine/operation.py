@@ -24,6 +24,7 @@ class Operation:
     omits_equal_details = False
 
     order: StreamOrder | None = None  # is set if the operation has CUDA tensors
+    stream_index = 0  # On a GPU, operations that differ in this can overlap. It must be the same on every rank.
     batch: str | None = None  # Operations with the same label may run as one. See [Note: Batches].
     can_linger = False  # It is small, so its request may wait a moment in case more follow.
     # With `can_linger`, its request waits for a thread that needs the result, though for no more than a moment.
@@ -59,6 +60,10 @@ class Operation:
     def shadow(self, key: Key, spec: Hashable) -> Operation:
         """Return an operation that takes this rank's part in another collective while this one waits."""
         raise NotImplementedError
+
+    def is_ready(self) -> bool:
+        """Whether collect() would raise at once, or give a result that the GPU has finished writing."""
+        return self.done and (self.order is None or self.error is not None or self.order.has_finished())
 
     def collect(self) -> Any:
         """Return the result, or raise the error, on the thread that waited."""

@@ -52,7 +52,7 @@ class _Entry:
     details: dict[int, Any]
 
 
-class Planner:
+class RequestMatcher:
     def __init__(self, size: int) -> None:
         self._size, self._serials = size, itertools.count()
         self.unmatched: dict[Key, _Entry] = {}

@@ -13,7 +13,6 @@ import torch
 
 from horovod._control import priority_of, shadows_others
 from horovod._control.health import Usage
-from horovod._core.engine.steps import Steps
 
 if TYPE_CHECKING:
     from horovod._core.engine.operation import Operation
@@ -35,50 +34,59 @@ class _ThreadState(threading.local):
 class Recorder:
     """Collects spans for the timeline, and totals for the report."""
 
-    def __init__(self) -> None:
+    def __init__(self, count_steps: Callable[[], int]) -> None:
+        self._count_steps = count_steps
         self.spans: collections.deque[Span] | None = None  # is set while a timeline is being recorded
-        self.could_use_powersgd = False
         self._here = _ThreadState()
         self._moving_since: dict[int, float] = {}  # by thread
         self._moved_seconds = 0.0
-        self._usage, self._since, self._first_step = Usage(), perf_counter(), Steps.taken
+        self._usage, self._since, self._first_step = Usage(), perf_counter(), self._count_steps()
         self._is_warm = False
 
     def usage(self) -> Usage:
-        return self._usage._replace(could_use_powersgd=self.could_use_powersgd)
+        return self._usage
 
     def note(self, name: str, category: str, start: float, end: float, facts: dict[str, Any] | None = None) -> None:
         if (spans := self.spans) is not None:
             spans.append(Span(name, category, threading.current_thread().name, start, end, facts))
 
     @contextlib.contextmanager
-    def blocked_in(self, operation: Operation, is_training: bool) -> Iterator[None]:
+    def launching(self, kind: str) -> Iterator[None]:
+        """Time the host's part of a call that goes straight to NCCL."""
+        start = perf_counter()
+        with self.blocked_in(kind, 0, is_training=True):
+            self._usage = self._usage._replace(has_gpu_work=True)
+            yield
+        self.note(f"{kind} (host time)", kind.split()[0].replace("_", "").upper(), start, perf_counter())
+
+    @contextlib.contextmanager
+    def blocked_in(self, label: str, priority: int, is_training: bool) -> Iterator[None]:
         start = perf_counter()
         # The totals start again after the first step, since start-up and that step are not typical.
-        if not self._is_warm and Steps.taken > self._first_step:
+        if not self._is_warm and self._count_steps() > self._first_step:
             self._since = self._since + self._usage.seconds if self._usage.seconds else start
-            self._usage, self._first_step, self._is_warm = Usage(), Steps.taken, True
+            self._usage, self._first_step, self._is_warm = Usage(), self._count_steps(), True
         moved = self._moved_by(start)
         try:
             yield
         finally:
             end, usage = perf_counter(), self._usage
-            self.note(f"blocked in {_label(operation)}", "BLOCKED", start, end)
-            if is_training or priority_of(operation.rule):
+            self.note(f"blocked in {label}", "BLOCKED", start, end)
+            if is_training or priority:
                 transfer = min(end - start, self._moved_by(end) - moved)
                 self._usage = usage._replace(
-                    steps=max(1, Steps.taken - self._first_step + bool(priority_of(operation.rule))) * self._is_warm,
+                    steps=max(1, self._count_steps() - self._first_step + bool(priority)) * self._is_warm,
                     seconds=end - self._since,
                     transfer=usage.transfer + transfer,
                     waiting=usage.waiting + end - start - transfer,
-                    calls=usage.calls + (not priority_of(operation.rule)),
+                    calls=usage.calls + (not priority),
                 )
 
     @contextlib.contextmanager
     def executing(self, operations: Sequence[Operation], path: str) -> Iterator[None]:
         """Time one operation, or a batch. Every member of a batch gets a span that covers the whole transfer."""
         start = self._here.copying_since = self._moving_since[threading.get_ident()] = perf_counter()
-        names = [(_label(each), each.kind.upper().replace(" ", "_")) for each in operations]
+        names = [(_label(operation), operation.kind.upper().replace(" ", "_")) for operation in operations]
         for operation, (label, kind) in zip(operations, names, strict=True):
             if (since := operation.requested_at) and (spans := self.spans) is not None:
                 spans.append(Span(f"{label}: waiting for peers", f"NEGOTIATE_{kind}", "", since, start))
@@ -112,7 +120,7 @@ class Recorder:
             return collective(data, *arguments)
         finally:
             end = self._here.copying_since = perf_counter()
-            self.note("transfer", "TRANSFER", start, end, {"bytes": sum(each.nbytes for each in tensors)})
+            self.note("transfer", "TRANSFER", start, end, {"bytes": sum(tensor.nbytes for tensor in tensors)})
 
     def _end_copying(self, now: float) -> None:
         if self._here.copying_since:
@@ -146,7 +154,7 @@ def calling(operation: Operation, is_blocking: bool, is_training: bool = False) 
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.profiler.record_function(f"horovod::{_label(operation)}"))
         if recorder is not None and is_blocking:
-            stack.enter_context(recorder.blocked_in(operation, is_training))
+            stack.enter_context(recorder.blocked_in(_label(operation), priority_of(operation.rule), is_training))
         yield
 
 

@@ -25,8 +25,8 @@ def adasum(transport: Transport, source: torch.Tensor, target: torch.Tensor) -> 
     transport.allreduce(gram.view(-1), gram.view(-1), ReduceOp.Sum)
 
     weights = _weights(gram)
-    share = torch.cat([(weights @ block.double()).to(source.dtype) for block in columns.split(_BLOCK, dim=1)])
-    transport.allgather(share, target, counts)
+    part = torch.cat([(weights @ block.double()).to(source.dtype) for block in columns.split(_BLOCK, dim=1)])
+    transport.allgather(part, target, counts)
 
 
 def _weights(gram: torch.Tensor) -> torch.Tensor:

@@ -47,6 +47,8 @@ def gather_rows(transport: Transport, source: torch.Tensor, rows: Sequence[int])
 class AllgatherBytes(Allgather):
     """Gathers one string of bytes from each rank. The collectives on Python objects are built on it."""
 
+    holds_pickles = True
+
     def __init__(
         self, communicator: Communicator, kind: str, data: bytes, name: str | None, facts: dict[str, str]
     ) -> None:

@@ -29,6 +29,22 @@ class Agreement(Barrier):
         return dict(spec)
 
 
+class ReplicaVote(Operation):
+    """Gives the value of each rank that is not in join(), or nothing if all ranks sent the same."""
+
+    kind = "check of the replicas"
+    omits_equal_details = True
+
+    def __init__(self, value: Any) -> None:
+        self.detail = (value,)
+
+    def execute(self, communicator: Communicator, details: dict[int, Any]) -> dict[int, Any]:
+        return {} if self.common_detail(details) else {rank: value for rank, (value,) in details.items()}
+
+    def describe(self) -> str:
+        return "the check of the replicas in optimizer.step()"
+
+
 class AnnounceProcessSet(Barrier):
     """Makes the global set order its kernel launches against other sets', from the same operation on every rank."""
 

@@ -9,8 +9,9 @@ import torch
 import xxhash
 
 from horovod._core.engine import Operation
-from horovod._core.transport import Communicator, StreamOrder, Transport
+from horovod._core.transport import ACCELERATOR, Communicator, StreamOrder, Transport, has_backend
 from horovod._errors import ArgumentError, TensorTypeError
+from horovod._torch_private import version_of
 
 Form = tuple[str, str, tuple[int, ...]]  # a tensor's dtype, type of device and shape, as plain values
 
@@ -24,6 +25,7 @@ class TensorOperation(Operation):
 
     sources: list[torch.Tensor]
     has_large_payloads = False  # The control channel's `large_payload_bytes` applies to it.
+    holds_pickles = False  # Its CPU tensors will be unpickled. All ranks must agree on that.
 
     def _set_sources(self, tensors: Sequence[Any], name: str | None, in_place: bool = False) -> str:
         """Check and keep the caller's tensors and name. Return the words that name this operation in an error."""
@@ -32,11 +34,14 @@ class TensorOperation(Operation):
                 raise ArgumentError(f"{self.kind} needs a string as its name, and got {name!r}.")
             name = "".join(name)
         self.name = name or None
-        what = f"{self.kind} '{name}'" if name else self.kind
+        what = self._words_for_errors()
         self.sources = sources = sources_of(tensors, what, in_place)
-        if sources[0].is_cuda:
+        if not sources[0].is_cpu:
             self.order = StreamOrder.after_current([sources[0].device], sources)
         return what
+
+    def _words_for_errors(self) -> str:
+        return f"{self.kind} '{self.name}'" if self.name else self.kind
 
     def _set_targets(self, in_place: bool, what: str) -> None:
         """Allocate the result tensors. This happens on the caller's thread, so that they belong to its stream."""
@@ -65,8 +70,11 @@ class TensorOperation(Operation):
     def _transport(self, communicator: Communicator, payloads: Sequence[Any]) -> Transport:
         """Use the inline payloads if every rank sent one, and otherwise the transport of the tensors' device."""
         if None in payloads:
-            return communicator.transport(self.sources[0].device)
+            return self._transport_on(communicator, self.sources[0].device)
         return communicator.inline.holding(payloads)
+
+    def _transport_on(self, communicator: Communicator, device: torch.device) -> Transport:
+        return communicator.transport_for_pickles() if self.holds_pickles else communicator.transport(device)
 
     def _refuse_scalars(self, what: str) -> None:
         if any(source.ndim == 0 for source in self.sources):
@@ -76,9 +84,25 @@ class TensorOperation(Operation):
         return tuple((dtype, device, shape[1:]) for dtype, device, shape in map(form_of, self.sources))
 
 
+def is_usable_as_it_is(tensor: Any) -> bool:
+    """Whether it is a contiguous CPU tensor that usable() would return unchanged."""
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.requires_grad or tensor.is_nested:
+        return False
+    try:
+        # is_inference() would release the GIL, and so let the progress thread interrupt a burst.
+        version_of(tensor)
+        return tensor.is_contiguous() and tensor.data_ptr() != 0 and not tensor.is_quantized
+    except RuntimeError:  # An inference tensor has no version, and one of another layout has no address.
+        return False
+
+
 def usable(tensor: Any, what: str, in_place: bool = False) -> torch.Tensor:
     """Return an alias of `tensor` that any thread may read and write, outside autograd."""
-    if type(tensor) not in _ORDINARY or tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
+    if (
+        type(tensor) not in _ORDINARY
+        or tensor.layout is not torch.strided
+        or not (tensor.is_cpu or has_backend(tensor.device))
+    ):
         _refuse_unless_dense(tensor, what)
     if tensor.is_nested or tensor.dtype not in _DTYPE_NAMES:
         raise TensorTypeError(f"{what} got a {'nested' if tensor.is_nested else 'quantized'} tensor; pass a plain one.")
@@ -104,8 +128,11 @@ def _refuse_unless_dense(tensor: Any, what: str) -> None:
             f"{what} needs a dense tensor, and got layout {tensor.layout}. "
             "Call to_dense() on it, or use sparse_allreduce_async()."
         )
-    if not (tensor.is_cpu or tensor.is_cuda):
-        raise TensorTypeError(f"{what} got a tensor on device '{tensor.device}'. Move it to the CPU or a CUDA device.")
+    if not (tensor.is_cpu or has_backend(tensor.device)):
+        raise TensorTypeError(
+            f"{what} got a tensor on device '{tensor.device}', for which Roundel has no back end. Move it to the CPU "
+            f"or to '{ACCELERATOR}'."
+        )
     if torch.nn.parameter.is_lazy(tensor):
         raise TensorTypeError(f"{what} got a lazy parameter. Run one batch through the model first.")
     if tensor.numel() and not tensor.data_ptr():
@@ -137,7 +164,7 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
 
 
 def form_of(tensor: torch.Tensor) -> Form:
-    return _DTYPE_NAMES[tensor.dtype], "cpu" if tensor.is_cpu else "cuda", (*tensor.shape,)
+    return _DTYPE_NAMES[tensor.dtype], "cpu" if tensor.is_cpu else tensor.device.type, (*tensor.shape,)
 
 
 def loose_form_of(tensor: torch.Tensor) -> Form:

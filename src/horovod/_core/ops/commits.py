@@ -2,22 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 from horovod._core.engine import Operation
+from horovod._core.progress import progress
 from horovod._core.transport import Communicator
-
-
-@dataclasses.dataclass
-class _CommitTracker:
-    """How this rank's elastic commits compare with those of the other ranks."""
-
-    is_unannounced: bool = False  # This rank has committed, and will say so in its next HostUpdateCheck.
-    missed: int = 0  # the commits that others have made since this rank's last, while it waited in join()
-
-
-commit_tracker = _CommitTracker()
 
 
 class HostUpdateCheck(Operation):
@@ -28,16 +17,18 @@ class HostUpdateCheck(Operation):
 
     kind = "check_host_updates"
     omits_equal_details = True
+    _announced_commits = 0  # those of this process that an earlier check has told the others of
 
     def __init__(self, has_heard: bool, is_ready: bool) -> None:
-        self.detail, commit_tracker.is_unannounced = (has_heard, is_ready, commit_tracker.is_unannounced), False
+        self.detail = has_heard, is_ready, progress.commits > HostUpdateCheck._announced_commits
+        HostUpdateCheck._announced_commits = progress.commits
 
     def execute(self, communicator: Communicator, details: dict[int, Any]) -> bool:
         common = self.common_detail(details)
         have_heard, are_ready, have_saved = zip(*([common] if common else details.values()), strict=True)
         is_reset_due = any(have_heard) and all(are_ready)  # The other ranks save their state before a reset.
         if communicator.rank not in details and (is_reset_due or any(have_saved)):
-            commit_tracker.missed += 1
+            progress.missed_commits += 1
         return is_reset_due
 
 

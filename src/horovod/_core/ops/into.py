@@ -41,7 +41,7 @@ class _IntoOperation(TensorOperation):
         tensors = [*self.sources, *self.targets]
         if not tensors or tensors[0].device != tensors[-1].device:
             raise ArgumentError(f"{kind} needs one or more tensors, with its inputs and outputs on one device.")
-        if tensors[0].is_cuda:
+        if not tensors[0].is_cpu:
             self.order = StreamOrder.after_current([tensors[0].device], tensors)
 
     def _refuse_misfits(self, details: dict[int, Any]) -> None:
@@ -87,7 +87,7 @@ class AllgatherInto(_IntoOperation):
 
     def execute(self, communicator: Communicator, details: dict[int, Any]) -> list[torch.Tensor]:
         self._refuse_misfits(details)
-        transport = communicator.transport(self.sources[0].device)
+        transport = self._transport_on(communicator, self.sources[0].device)
         for source, target in zip(self.sources, self.targets, strict=True):
             if source.numel():
                 flat = flatten(source)
@@ -106,12 +106,12 @@ class AllgatherIntoLists(_IntoOperation):
 
     def __init__(self, communicator: Communicator, outputs: Sequence[Sequence[Any]], inputs: Sequence[Any]) -> None:
         size = communicator.size
-        if len(outputs) != len(inputs) or any(len(each) != size for each in outputs):
+        if len(outputs) != len(inputs) or any(len(output) != size for output in outputs):
             raise ArgumentError(f"all_gather needs a list of {size} outputs for each input, one for each rank.")
-        self._set_tensors("all_gather", inputs, [tensor for each in outputs for tensor in each])
+        self._set_tensors("all_gather", inputs, [tensor for output in outputs for tensor in output])
         self._parts = [self.targets[start : start + size] for start in range(0, len(self.targets), size)]
         forms = [tuple(map(loose_form_of, parts)) for parts in self._parts]
-        self.spec = tuple(form for each in forms for form in (each[:1] if len(set(each)) == 1 else each))
+        self.spec = tuple(form for group in forms for form in (group[:1] if len(set(group)) == 1 else group))
         for source, expected in zip(self.sources, forms, strict=True):
             own = expected[communicator.rank]
             if loose_form_of(source) != own or any(form[0] != own[0] for form in expected):
@@ -119,7 +119,7 @@ class AllgatherIntoLists(_IntoOperation):
 
     def execute(self, communicator: Communicator, details: dict[int, Any]) -> list[torch.Tensor]:
         self._refuse_misfits(details)
-        transport = communicator.transport(self.sources[0].device)
+        transport = self._transport_on(communicator, self.sources[0].device)
         for source, parts in zip(self.sources, self._parts, strict=True):
             if any(counts := [part.numel() for part in parts]):
                 transport.allgather(flatten(source), joined := source.new_empty(sum(counts)), counts)
@@ -141,7 +141,22 @@ def _copy_to_parts(joined: torch.Tensor, parts: Sequence[torch.Tensor]) -> None:
 
 
 def _concatenate(parts: Sequence[torch.Tensor]) -> torch.Tensor:
-    return flatten(parts[0]) if len(parts) == 1 else torch.cat([flatten(part) for part in parts])
+    whole = flatten(parts[0]) if len(parts) == 1 else _view_as_one(parts)
+    return torch.cat([flatten(part) for part in parts]) if whole is None else whole
+
+
+def _view_as_one(parts: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """Return a flat view of tensors of one dtype, if they lie end to end in one storage, as split() leaves them."""
+    filled = [part for part in parts if part.numel()]
+    if not filled:
+        return None
+    storage, start = filled[0].untyped_storage().data_ptr(), filled[0].storage_offset()
+    stop = start
+    for part in filled:
+        if part.storage_offset() != stop or part.untyped_storage().data_ptr() != storage or not is_plain_memory(part):
+            return None
+        stop += part.numel()
+    return filled[0].as_strided([stop - start], [1])
 
 
 class ReducescatterInto(_IntoOperation):
@@ -154,9 +169,9 @@ class ReducescatterInto(_IntoOperation):
         self, communicator: Communicator, outputs: Sequence[Any], inputs: Sequence[Sequence[Any]], reduction: Reduction
     ) -> None:
         size = communicator.size
-        if len(outputs) != len(inputs) or {len(each) for each in inputs} not in ({1}, {size}):
+        if len(outputs) != len(inputs) or {len(group) for group in inputs} not in ({1}, {size}):
             raise ArgumentError(f"reduce_scatter needs a list of {size} inputs for each output, one for each rank.")
-        self._set_tensors("reduce_scatter", [tensor for each in inputs for tensor in each], outputs)
+        self._set_tensors("reduce_scatter", [tensor for group in inputs for tensor in group], outputs)
         reduction.check(self.sources, self.kind)
         width = len(inputs[0])
         self._parts = [self.sources[start : start + width] for start in range(0, len(self.sources), width)]
@@ -195,8 +210,10 @@ class AlltoallInto(_IntoOperation):
         if len({tensor.dtype for tensor in (*self.sources, *self.targets)}) != 1:
             raise ArgumentError(f"{kind} needs all of its inputs and outputs to have one dtype.")
         me, self._first = communicator.rank, (self.sources or self.targets)[0]
-        self._sent = {(me, rank): loose_form_of(each) for rank, each in zip(outgoing, self.sources, strict=True)}
-        self._expected = {(rank, me): loose_form_of(each) for rank, each in zip(incoming, self.targets, strict=True)}
+        self._sent = {(me, rank): loose_form_of(tensor) for rank, tensor in zip(outgoing, self.sources, strict=True)}
+        self._expected = {
+            (rank, me): loose_form_of(tensor) for rank, tensor in zip(incoming, self.targets, strict=True)
+        }
         self._row, self._column = [0] * communicator.size, [0] * communicator.size
         for counts, ranks, tensors in ((self._row, outgoing, self.sources), (self._column, incoming, self.targets)):
             for rank, tensor in zip(ranks, tensors, strict=True):
@@ -215,16 +232,20 @@ class AlltoallInto(_IntoOperation):
                 counts = [{communicator.rank: count} for count in self._column]
                 counts[communicator.rank] = self._row
             source = _concatenate(self.sources) if self.sources else self._first.new_empty(0)
-            joined = self._first.new_empty(sum(self._column))
-            communicator.transport(self._first.device).alltoall(source, joined, counts)
-            if self.targets:
-                _copy_to_parts(joined, self.targets)
+            transport, whole = self._transport_on(communicator, self._first.device), _view_as_one(self.targets)
+            if whole is not None and not _overlap(source, whole):
+                transport.alltoall(source, whole, counts)
+            else:
+                joined = self._first.new_empty(sum(self._column))
+                transport.alltoall(source, joined, counts)
+                if self.targets:
+                    _copy_to_parts(joined, self.targets)
         return self.targets
 
     def _explain(self, communicator: Communicator) -> MismatchError:
         tables = communicator.allgather_object((self._sent, self._expected))
         sent, expected = (
-            {pair: form for each in side for pair, form in each.items()} for side in zip(*tables, strict=True)
+            {pair: form for table in side for pair, form in table.items()} for side in zip(*tables, strict=True)
         )
         pair = min(pair for pair in sent | expected if sent.get(pair) != expected.get(pair))
         return MismatchError(

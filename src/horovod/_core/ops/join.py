@@ -10,30 +10,36 @@ import torch
 from horovod._control import JOIN
 from horovod._core.engine import Key, Operation
 from horovod._core.ops.allreduce import Allreduce
-from horovod._core.ops.barrier import Barrier
+from horovod._core.ops.barrier import Barrier, ReplicaVote
 from horovod._core.ops.commits import CommitVote, HostUpdateCheck
-from horovod._core.transport import Communicator, StreamOrder
+from horovod._core.transport import ACCELERATOR, Communicator, StreamOrder, accelerator
 
 
 class Join(Operation):
-    """Waits until all ranks have joined. Its result is the rank that joined last.
+    """Waits until all ranks have joined. Its result has each rank's `progress`, in the order in which they joined.
 
-    `shadow_others` builds the shadow of any operation that the core does not know, such as an optimizer's.
+    `progress` holds plain values that show which steps this rank has taken. `shadow_others` builds the shadow of any
+    operation that the core does not know, such as an optimizer's.
     """
 
     kind = "join"
     rule = JOIN
 
     def __init__(
-        self, communicator: Communicator, gpu: int, shadow_others: Callable[[Key, Hashable], Operation] | None = None
+        self,
+        communicator: Communicator,
+        gpu: int,
+        progress: Any,
+        shadow_others: Callable[[Key, Hashable], Operation] | None = None,
     ) -> None:
         self._communicator, self._gpu, self._others = communicator, gpu, shadow_others
-        if torch.cuda.is_initialized():
-            self._gpu = gpu if gpu >= 0 else torch.cuda.current_device()
-            self.order = StreamOrder.after_current([self._device_for("cuda")])
+        self.detail = progress
+        if accelerator.is_initialized():
+            self._gpu = gpu if gpu >= 0 else accelerator.current_device()
+            self.order = StreamOrder.after_current([self._device_for(ACCELERATOR)])
 
-    def execute(self, communicator: Communicator, details: dict[int, Any]) -> int:
-        return next(reversed(details))
+    def execute(self, communicator: Communicator, details: dict[int, Any]) -> dict[int, Any]:
+        return details
 
     def shadow(self, key: Key, spec: Hashable) -> Operation:
         if key[0] == Allreduce.kind:
@@ -42,7 +48,8 @@ class Join(Operation):
             return HostUpdateCheck(has_heard=False, is_ready=True)
         if key[0] == CommitVote.kind:
             return CommitVote(())
-        return Barrier() if key[0] == Barrier.kind or self._others is None else self._others(key, spec)
+        is_barrier = key[0] in (Barrier.kind, ReplicaVote.kind)
+        return Barrier() if is_barrier or self._others is None else self._others(key, spec)
 
     def _device_for(self, kind: str) -> torch.device:
-        return torch.device(kind, self._gpu) if kind == "cuda" and self._gpu >= 0 else torch.device(kind)
+        return torch.device(kind, self._gpu) if kind == ACCELERATOR and self._gpu >= 0 else torch.device(kind)

@@ -130,7 +130,7 @@ class Reduction:
         if source.is_floating_point() or source.is_complex():
             width = 1 + source.is_complex()
             if width == 2:
-                source, target = (torch.view_as_real(each).view(-1) for each in (source, target))
+                source, target = (torch.view_as_real(tensor).view(-1) for tensor in (source, target))
             if self.prescale != 1:
                 source = torch.mul(source, self.prescale, out=target if may_be_in_place else None)
             collective(source, target, self.fold, divisor, width)
@@ -168,7 +168,7 @@ def reduction_of(op: Any, prescale: Any = 1.0, postscale: Any = 1.0) -> Reductio
         return _reduction(op, float(prescale), float(postscale))
     except (TypeError, ValueError):
         raise ArgumentError(
-            f"op must be one of {', '.join(f'hvd.{each.name}' for each in ReduceOp)}, and the scale factors must be "
+            f"op must be one of {', '.join(f'hvd.{known.name}' for known in ReduceOp)}, and the scale factors must be "
             f"finite numbers. Got op={op!r}, prescale_factor={prescale!r}, postscale_factor={postscale!r}."
         ) from None
 

@@ -10,6 +10,7 @@ from horovod._core.ops.base import TensorOperation, form_facts, loose_form_of, s
 from horovod._core.transport import Communicator, StreamOrder, flatten, move_one
 
 _INLINE_BYTES = 2**12  # It is fixed, because a pair may not know its control channel yet.
+OBJECT_TAG = -(2**31)  # Messages that hold pickles have this tag, so that both ends agree to check them.
 
 
 class SendRecv(TensorOperation):
@@ -24,8 +25,8 @@ class SendRecv(TensorOperation):
     def __init__(self, communicator: Communicator, tensor: Any, tag: int, is_send: bool) -> None:
         what = "send" if is_send else "recv"
         self.tag, self.is_send, self.sources = tag, is_send, sources_of([tensor], what, in_place=not is_send)
-        source = self.sources[0]
-        if source.is_cuda:
+        source, self.holds_pickles = self.sources[0], tag == OBJECT_TAG
+        if not source.is_cpu:
             self.order = StreamOrder.after_current([source.device], self.sources)
         if not is_send:
             self._set_targets(True, what)
@@ -45,7 +46,7 @@ class SendRecv(TensorOperation):
 
     def describe(self) -> str:
         peer = "any rank" if self.peer_rank is None else f"rank {self.peer_rank}"
-        return f"{POINT_TO_POINT[not self.is_send]}{peer} with tag {self.tag}"
+        return f"{POINT_TO_POINT[not self.is_send]}{peer} with {'objects' if self.holds_pickles else f'tag {self.tag}'}"
 
     @classmethod
     def facts(cls, spec: Any) -> dict[str, str]:

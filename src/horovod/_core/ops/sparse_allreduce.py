@@ -15,7 +15,7 @@ from horovod._errors import ArgumentError, TensorTypeError
 
 
 def _refuse_capture(tensor: torch.Tensor) -> None:
-    if tensor.is_cuda:
+    if not tensor.is_cpu:
         refuse_capture("A sparse reduction, whose size depends on the data,", "Use dense tensors and gradients.")
 
 

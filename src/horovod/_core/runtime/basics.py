@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from horovod._core.runtime.session import current
+from horovod._core.transport import accelerator
 
 
 def rank() -> int:
@@ -72,7 +73,7 @@ def nccl_built() -> int:
     """The version of this PyTorch's NCCL as NCCL codes it (22605 for 2.26.5), or 0 without one."""
     if not dist.is_nccl_available():
         return 0
-    major, minor, patch = torch.cuda.nccl.version()[:3]
+    major, minor, patch = accelerator.nccl.version()[:3]
     return int(major * 10000 + minor * 100 + patch)
 
 

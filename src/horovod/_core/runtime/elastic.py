@@ -47,10 +47,10 @@ def confirm_results() -> None:
     here.
     """
     engine = engine_of(global_process_set)
-    devices = engine.communicator.devices
-    if devices.is_asynchronous or devices.orders_launches:  # Both flags are the same on every rank.
-        for each in connected_engines():
-            each.wait_for_devices()
+    devices, current = engine.communicator.devices, session.current()
+    if devices.is_asynchronous or devices.orders_launches or current.default_group:  # All ranks agree on these.
+        for connection in [*connected_engines(), *current.groups]:
+            connection.wait_for_devices()
         engine.run(Barrier())
 
 

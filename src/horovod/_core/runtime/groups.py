@@ -52,7 +52,7 @@ class Group(JobEngine):
                     cause = f"{name_ranks(late)} failed to pass monitored_barrier in {seconds:g} s"
                     client.tell("leave_scope", scope=f"{rendezvous.key}/", cause=cause)
 
-        # The topic makes this barrier a scope of the store, so that the first rank to give up fails it for all.
+        # One rank's timeout fails this barrier on every rank, since it leaves the store's scope of this topic.
         dataclasses.replace(rendezvous, keep_waiting=keep_waiting).gather("#", None)
 
     def disown(self) -> None:

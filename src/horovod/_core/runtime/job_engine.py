@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-from collections.abc import Collection, Sequence
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from time import monotonic
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ class JobEngine(Engine):
         self.context, self.key, self.name = context, key, name
         self.timeout = math.inf  # the seconds for which an operation may wait
         self._is_connected = False
-        self._oldest: tuple[Operation | None, float] = None, 0.0
+        self._oldest: tuple[Callable[[], Operation | None], float] = lambda: None, 0.0  # The reference is weak.
         super().__init__(tuple(ranks), lambda _: self._open_communicator(None))
 
     def rendezvous(self, purpose: str = "") -> Rendezvous | None:
@@ -88,7 +89,9 @@ class JobEngine(Engine):
     def _check_timeout(self) -> None:
         """Time the oldest operation from the first long wait in which it is seen, which costs the usual one nothing."""
         oldest = next(iter(list(self._timed_operations())), None)
-        if oldest is not self._oldest[0]:
-            self._oldest = oldest, monotonic()
-        elif oldest and not self.failure and monotonic() - self._oldest[1] > (limit := oldest.timeout or self.timeout):
+        if oldest is None:
+            return
+        if oldest is not self._oldest[0]():
+            self._oldest = weakref.ref(oldest), monotonic()
+        elif not self.failure and monotonic() - self._oldest[1] > (limit := oldest.timeout or self.timeout):
             self.fail(self.timeout_error(oldest, limit))

@@ -9,16 +9,19 @@ import functools
 import logging
 import multiprocessing.util
 import os
+import sys
 import threading
+import traceback
 from collections.abc import Iterable
 from typing import Any
 
 from horovod import _logging
-from horovod._control import Placement
 from horovod._control.health import error_report
 from horovod._core.bootstrap import (
     Membership,
+    ParentWorker,
     close_coordinators,
+    comes_from_fork_server,
     export_placement,
     hold_rank,
     is_multiprocessing_child,
@@ -26,9 +29,10 @@ from horovod._core.bootstrap import (
     meet_next_generation,
     mpi,
     own_host,
-    parents_placement,
+    parent_worker,
+    release_rank,
 )
-from horovod._core.ops import commit_tracker
+from horovod._core.progress import progress
 from horovod._core.runtime import process_sets
 from horovod._core.runtime.process_set_table import disconnect
 from horovod._core.runtime.process_sets import ProcessSet, global_process_set, registered
@@ -42,11 +46,12 @@ from horovod._core.runtime.session import (
     is_initialized,
     set_current,
 )
-from horovod._errors import ArgumentError, HorovodInternalError
-from horovod._settings import Settings
+from horovod._errors import ArgumentError, HorovodInternalError, MismatchError
+from horovod._settings import NO_CHECKPOINTS, Settings
 
 _log = logging.getLogger(__name__)
 _lock = threading.RLock()
+_has_inherited_rank = False  # The current session comes from _inherit_rank().
 was_in_first_generation = False  # This worker has been in an elastic job's first generation.
 
 
@@ -58,6 +63,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     """
     _logging.configure()
     with _lock:
+        drop_inherited_rank()
         if is_initialized():
             return
         if isinstance(process_sets, str):
@@ -67,20 +73,23 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
                 )
             process_sets = None
         settings = Settings.from_environment()
-        shared = next((each for each in dormant if each.membership.launcher and each.is_usable), None)
+        shared = next(
+            (candidate for candidate in dormant if candidate.membership.launcher and candidate.is_usable), None
+        )
         if shared is not None and comm is None:
             dormant.remove(shared)
             shared.settings = settings
             export_placement(shared.membership)
             _begin(shared)
-        elif (parent := parents_placement()) is None:
+        elif (parent := parent_worker()) is None:
             _begin(Session(settings, meet(comm, settings)))
         elif is_multiprocessing_child():  # Like a forked one, it may ask for its rank, and runs no collectives.
             _begin_as_loader(settings, parent)
             return
         else:
             _log.warning(
-                "rank %d started this process, so hvd.init() makes it a job of its own, of size 1", parent.rank
+                "rank %d started this process, so hvd.init() makes it a job of its own, of size 1",
+                parent.placement.rank,
             )
             _begin(Session(settings := dataclasses.replace(settings, timeline=None), Membership()))
         try:
@@ -95,12 +104,31 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
         except BaseException:
             shutdown()
             raise
+        idle_flags = settings.flags_without_a_folder()
+        if idle_flags and current().placement.rank == 0:
+            _log.warning("WARNING: no checkpoint is kept, because %s needs a --checkpoint-dir", idle_flags[0])
         _log.info("rank %d of %d is initialized on %s", current().placement.rank, current().placement.size, own_host())
 
 
-def _begin_as_loader(settings: Settings, parent: Placement) -> None:
-    _begin(Session(settings, Membership(parent)))
-    global_process_set.ranks, process_sets.is_fork = list(range(parent.size)), True
+def _begin_as_loader(settings: Settings, parent: ParentWorker) -> None:
+    _begin(Session(settings, Membership(parent.placement, is_homogeneous=parent.is_homogeneous)))
+    global_process_set.ranks, process_sets.is_fork = list(range(parent.placement.size)), True
+
+
+def _inherit_rank() -> None:
+    """Give a worker's child its parent's rank without a call of init(), whichever way multiprocessing started it."""
+    global _has_inherited_rank
+    if is_multiprocessing_child() and (parent := parent_worker()):
+        _begin_as_loader(current().settings if is_initialized() else Settings.from_environment(), parent)
+        _has_inherited_rank = True
+
+
+def drop_inherited_rank() -> None:
+    """Call this before joining a job. Since its start, the child may have set the variables of a job of its own."""
+    global _has_inherited_rank
+    if _has_inherited_rank:
+        _has_inherited_rank = process_sets.is_fork = False
+        _begin(None)
 
 
 def _add_global_set() -> None:
@@ -117,7 +145,10 @@ def _begin(session: Session | None) -> None:
     global was_in_first_generation
     set_current(session)
     was_in_first_generation |= session is not None and session.membership.generation == 0
-    hold_rank(session.placement if session and session.membership.client else None)
+    if session and session.membership.client:
+        hold_rank(session.placement, session.membership.is_homogeneous)
+    else:
+        release_rank()
     process_sets.own_rank = session.placement.rank if session else None
     is_provisional = session is not None and session.membership.is_provisional
     process_sets.join_job = functools.partial(renew, has_state=False) if is_provisional else None
@@ -143,7 +174,7 @@ def _try_next_generation(has_state: bool) -> None:
         current().close_groups()
         if default_group := current().default_group:
             default_group.destroy()
-        membership = meet_next_generation(settings, has_state, commit_tracker.missed)
+        membership = meet_next_generation(settings, has_state, progress.missed_commits)
         _begin(Session(settings, membership, current().timeline))
         current().default_group = default_group
         current().sets.carry_over()
@@ -162,9 +193,10 @@ def _leave(how: str, may_stay_dormant: bool = False) -> None:
     with _lock:
         if not is_initialized():
             return
-        session = current()
+        session, mismatch = current(), None
         if not process_sets.is_fork:
             finish_gpu_work(process_sets.connected_engines())
+            mismatch = session.run_final_checks()
             if may_stay_dormant and session.default_group:
                 session.default_group.destroy()
             has_world = any(len(group.ranks) == session.placement.size for group in session.groups)
@@ -175,13 +207,32 @@ def _leave(how: str, may_stay_dormant: bool = False) -> None:
         for number in list(registered):
             session.sets.remove(number)
         _begin(None)
+    if mismatch is not None:
+        raise mismatch
 
 
 def _exit() -> None:
     error_report.report_if_crashed()
-    _leave("exited")
+    has_failed = hasattr(sys, "last_value")
+    if Session.expects_checkpoints and not (Session.has_checkpointer or has_failed or process_sets.is_fork):
+        _log.warning("WARNING: %s", NO_CHECKPOINTS)
+    try:
+        _leave("exited")
+    except MismatchError as error:
+        exit_with_failure(error)
     while dormant:
         dormant.pop().leave("exited")
+
+
+def exit_with_failure(error: Exception) -> None:
+    """End the process with a failure from an atexit handler, where an exception would leave the exit code at 0."""
+    if hasattr(sys, "last_value"):  # The script has failed already.
+        return
+    traceback.print_exception(error.with_traceback(None))
+    close_coordinators()
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    os._exit(1)
 
 
 def leave_when_child_ends() -> None:
@@ -203,7 +254,11 @@ def _disown_after_fork() -> None:
             group.disown()
         session.groups = []
     dormant.clear()
+    if comes_from_fork_server():  # The worker's rank may have changed since the server began. See [Note: Fork servers].
+        drop_inherited_rank()
+        _inherit_rank()
 
 
 os.register_at_fork(after_in_child=_disown_after_fork)
 atexit.register(_exit)
+_inherit_rank()

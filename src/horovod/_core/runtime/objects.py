@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import pickle
 from typing import Any
 
 import cloudpickle
 
 from horovod._core.ops import AllgatherBytes
 from horovod._core.runtime.process_sets import ProcessSet, engine_of, root_in
+from horovod._core.transport import unpickle_on_own_gpu
 
 
 def broadcast_object(value: Any, root_rank: int, name: str | None, process_set: ProcessSet) -> Any:
@@ -19,10 +19,10 @@ def broadcast_object(value: Any, root_rank: int, name: str | None, process_set: 
     parts = engine.run(
         AllgatherBytes(engine.communicator, "broadcast_object", data, name, {"the root rank": str(rank)})
     )
-    return value if is_root else pickle.loads(parts[index])
+    return value if is_root else unpickle_on_own_gpu(parts[index])
 
 
 def allgather_object(value: Any, name: str | None, process_set: ProcessSet) -> list[Any]:
     engine = engine_of(process_set)
     parts = engine.run(AllgatherBytes(engine.communicator, "allgather_object", cloudpickle.dumps(value), name, {}))
-    return [pickle.loads(part) for part in parts]
+    return [unpickle_on_own_gpu(part) for part in parts]

@@ -39,8 +39,10 @@ class ProcessSetTable:
         On a newcomer the global set does not count. A newcomer repeats the calls of the job's start, when the global
         set may have had another size.
         """
-        sets = [each for number, each in registered.items() if number or not self._membership.is_provisional]
-        return any(each.ranks == ranks for each in sets)
+        sets = [
+            process_set for number, process_set in registered.items() if number or not self._membership.is_provisional
+        ]
+        return any(process_set.ranks == ranks for process_set in sets)
 
     def connect(self, process_set: ProcessSet) -> None:
         key, ranks = f"{self._membership.key}/{next(self._serials)}", process_set.ranks or []
@@ -83,7 +85,7 @@ class ProcessSetTable:
         global_process_set.ranks = list(range(size := self._placement.size))
         self.connect(global_process_set)
         # A newcomer has not seen the sets that were added or removed since the start.
-        own = {number: each.ranks for number, each in registered.items() if number}
+        own = {number: process_set.ranks for number, process_set in registered.items() if number}
         agreed = dict(broadcast_object(own, 0, "process sets", global_process_set))
         for number, ranks in own.items():
             if agreed.get(number) != ranks or (ranks or [0])[-1] >= size:

@@ -77,7 +77,7 @@ def find_process_set(ranks: list[int] | None) -> ProcessSet:
     """Return the registered set with these ranks, or else a new one. None means the global set."""
     if ranks is None:
         return global_process_set
-    return next((each for each in registered.values() if each.ranks == ranks), None) or ProcessSet(ranks)
+    return next((known for known in registered.values() if known.ranks == ranks), None) or ProcessSet(ranks)
 
 
 find_process_set.__module__ = ProcessSet.__module__
@@ -128,7 +128,12 @@ def engine_of(process_set: ProcessSet) -> Group:
 
 def connected_engines() -> list[Engine]:
     """The engine of each process set that this rank is in, and of each of their pairs."""
-    return [engine for each in registered.values() if each._engine is not None for engine in each._engine.engines]
+    return [
+        engine
+        for process_set in registered.values()
+        if process_set._engine is not None
+        for engine in process_set._engine.engines
+    ]
 
 
 def root_in(engine: Engine, root_rank: Any) -> tuple[int, int]:

@@ -22,6 +22,7 @@ from horovod._core.runtime.job_engine import JobContext
 from horovod._core.runtime.process_set_table import ProcessSetTable
 from horovod._core.runtime.process_sets import NOT_INITIALIZED
 from horovod._core.transport import prepare_devices
+from horovod._errors import MismatchError
 from horovod._settings import Settings
 
 
@@ -35,8 +36,12 @@ class DefaultGroup(NamedTuple):
 class Session:
     """This process's state in one generation of a job."""
 
+    has_checkpointer = False  # Some state of this process keeps checkpoints.
+    expects_checkpoints = False  # This process has been rank 0 of a job with a folder for them.
+
     def __init__(self, settings: Settings, membership: Membership, timeline: Timeline | None = None) -> None:
         self.settings, self.membership, self.placement = settings, membership, membership.placement
+        Session.expects_checkpoints |= settings.checkpoint_dir is not None and self.placement.rank == 0
         client, title = membership.client, f"rank {self.placement.rank} on {own_host()}"
         self.timeline = timeline or Timeline(client, client.worker if client else 0, title, settings.is_reported)
         self.watchdog = watchdog_of(membership.client) if membership.client else None
@@ -49,6 +54,8 @@ class Session:
         self.sets = ProcessSetTable(self.context)
         self.groups: list[Group] = []  # the open groups of the torch.distributed back end
         self.serials = itertools.count()  # numbers the groups of hvd.init_process_group()
+        # Each raises MismatchError if the job's result is wrong. They run as this rank leaves, and do not communicate.
+        self.final_checks: list[Callable[[], None]] = []
         self.default_group: DefaultGroup | None = None
         if self.watchdog and not membership.is_provisional:
             limits = StallLimits(not settings.is_stall_check_off, settings.stall_warning, settings.stall_limit)
@@ -63,6 +70,14 @@ class Session:
         # In Horovod, DYNAMIC means that only start_timeline() starts it.
         if self.settings.timeline not in (None, "DYNAMIC"):
             self.timeline.start(str(self.settings.timeline), self.settings.marks_cycles)
+
+    def run_final_checks(self) -> MismatchError | None:
+        try:
+            while self.final_checks:
+                self.final_checks.pop()()
+        except MismatchError as error:
+            return error
+        return None
 
     def close_groups(self) -> None:
         while self.groups:

@@ -15,20 +15,31 @@ from horovod._core.transport.base import (
     even_shares,
     offsets,
 )
+from horovod._core.transport.call_log import CallLog, CallSite, Stage, Unfinished
 from horovod._core.transport.communicator import Communicator
 from horovod._core.transport.cuda import (
+    ACCELERATOR,
     CudaBackend,
     HostCopy,
+    LaunchRecorder,
+    OwnGpuUnpickler,
     SideStreams,
     StreamOrder,
     WriterStreams,
+    accelerator,
+    create_process_group,
     is_capturing,
+    nccl_settings,
     order_for,
+    own_gpu,
     refuse_capture,
+    unpickle_on_own_gpu,
 )
-from horovod._core.transport.devices import DeviceBackend, KernelLaunch, prepare_devices, register_device
+from horovod._core.transport.devices import DeviceBackend, has_backend, prepare_devices, register_device
 from horovod._core.transport.fusion import PlainTensors, flatten, is_plain_memory, move_one
+from horovod._core.transport.host_levels import HostLevels, LevelsByAlltoall
+from horovod._core.transport.private_store import private_store
 from horovod._core.transport.rendezvous import Rendezvous, Store
-from horovod._core.transport.torch_group import private_store
+from horovod._core.transport.torch_group import NO_TIMEOUT
 
-register_device("cuda", CudaBackend)
+register_device(ACCELERATOR, CudaBackend)

@@ -12,15 +12,17 @@ import torch
 
 from horovod._control import allow_more_open_files, name_ranks
 from horovod._control.health import GLOO_ON_ONE_HOST, LINK, SHARED_MEMORY
+from horovod._core.transport.authenticated import Authenticated
 from horovod._core.transport.base import CPU, MARSHAL_VERSION, ControlChannel, Transport
 from horovod._core.transport.devices import DeviceContext, Devices
 from horovod._core.transport.fusion import Fuser
 from horovod._core.transport.gloo import Gloo
 from horovod._core.transport.hierarchical import Hierarchical
+from horovod._core.transport.host_levels import HostLevels, LevelsByAlltoall, LevelsByFirstRanks, alltoall_on
 from horovod._core.transport.host_tree import connect_tree
 from horovod._core.transport.inline import InlineTransport
 from horovod._core.transport.rendezvous import Rendezvous
-from horovod._core.transport.shm import SharedMemory, segment_bytes, share_memory
+from horovod._core.transport.shm import SharedMemory, segment_sizes, share_memory
 from horovod._core.transport.single_rank import SingleRank
 
 _log = logging.getLogger(__name__)
@@ -38,7 +40,8 @@ class Communicator:
         """`choice` is the value of ROUNDEL_TRANSPORT, and `instrument` may wrap a transport in order to time it."""
         self._rendezvous, self._only_gloo, self._instrument = rendezvous, choice == "gloo", instrument
         self.path = SHARED_MEMORY
-        self.allreduce_plans: dict[Any, Any] = {}  # the cache of ops/allreduce.py
+        self.cached_allreduces: dict[Any, Any] = {}  # the cache of ops/allreduce.py
+        self.hosts = [[0]]  # the ranks that share memory, for each host
         with contextlib.ExitStack() as opened:
             if rendezvous is None or rendezvous.size == 1:
                 self.control = self._cpu = SingleRank()
@@ -58,16 +61,16 @@ class Communicator:
             _log.debug("rank %d reaches %s through the %s transport", rank, members, type(self._cpu).__name__)
 
     def _connect(self, rendezvous: Rendezvous, opened: contextlib.ExitStack) -> None:
-        hosts, segment = ([], None) if self._only_gloo else share_memory(rendezvous, segment_bytes)
+        hosts, segment = ([], None) if self._only_gloo else share_memory(rendezvous, segment_sizes)
         local = opened.enter_context(contextlib.closing(SharedMemory(segment) if segment else SingleRank()))
+        self.hosts = hosts or [[index] for index in range(rendezvous.size)]
         if len(hosts) == 1:
             self.control = self._cpu = local
             return
         self.path = LINK if len(set(rendezvous.gather("address", rendezvous.store.address))) > 1 else GLOO_ON_ONE_HOST
         # Gloo holds a socket for each peer, in the group of the hosts' first ranks and again in that of all ranks.
         allow_more_open_files(2 * rendezvous.size)
-        groups = hosts or [[index] for index in range(rendezvous.size)]
-        self.control = opened.enter_context(contextlib.closing(connect_tree(rendezvous, groups, local)))
+        self.control = opened.enter_context(contextlib.closing(connect_tree(rendezvous, self.hosts, local)))
         self._cpu = Hierarchical(rendezvous, hosts, local) if 0 < len(hosts) < rendezvous.size else Gloo(rendezvous)
         opened.callback(self._cpu.close)
         # Wait for all ranks, since one that exited now would make Gloo fail on another that is still connecting.
@@ -76,6 +79,19 @@ class Communicator:
     def transport(self, device: torch.device) -> Transport:
         """Return the transport for tensors on `device`. Call it only from inside an operation."""
         return self._instrument(self._cpu if device is CPU or device.type == "cpu" else self.devices.transport(device))
+
+    def host_levels(self, device: torch.device) -> HostLevels:
+        """Return the levels inside and between several hosts, for tensors on `device`. Call it inside an operation."""
+        if device.type != "cpu":
+            return LevelsByAlltoall(alltoall_on(self.transport(device)), self.hosts, self.rank)
+        if isinstance(self._cpu, Hierarchical):
+            return self._cpu.levels()
+        return LevelsByFirstRanks(SingleRank(), self.transport(CPU), self.rank, self.size)
+
+    def transport_for_pickles(self) -> Transport:
+        """Return the transport for CPU tensors that will be unpickled. See [Note: Authenticated bytes]."""
+        transport = self.transport(CPU)
+        return transport if self.is_one_host else Authenticated(transport, self.allgather_object)
 
     def allgather_object(self, value: Any) -> list[Any]:
         """Gather one plain value from every rank over the control channel. Call it only from inside an operation."""

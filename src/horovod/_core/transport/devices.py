@@ -1,31 +1,20 @@
 """The registry of transports for tensors that are not on the CPU, by type of device.
 
-Requests are always negotiated on the CPU. A device's backend only moves the tensors, and reports on the kernels that
-it has queued, so that the engine and the watchdog need not know which library it uses.
+Requests are always negotiated on the CPU. A device's backend only moves the tensors, and logs the kernels that it has
+queued, so that the engine and the watchdog need not know which library it uses.
 """
 
 from __future__ import annotations
 
 import abc
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from horovod._core.transport.base import Transport
+from horovod._core.transport.call_log import CallLog
 from horovod._core.transport.rendezvous import Rendezvous
-
-
-@dataclasses.dataclass(eq=False)
-class KernelLaunch:
-    """The kernels of one operation. The host goes on once they are queued, so only events show their progress."""
-
-    number: int  # the same on every rank
-    what: str
-    device: torch.device
-    reached: Any  # an event recorded after the kernels that write the inputs
-    finished: Any = None  # an event recorded after the operation's own kernels, once all are queued
 
 
 class DeviceContext(NamedTuple):
@@ -41,7 +30,8 @@ class DeviceContext(NamedTuple):
 class DeviceBackend(abc.ABC):
     """One process set's transport for one type of device. It must not touch the device before transport() is called."""
 
-    def __init__(self, context: DeviceContext) -> None:
+    def __init__(self, context: DeviceContext, log: CallLog) -> None:
+        self._log = log
         self._rendezvous, self._cpu, self._share, self._choice, self._is_elastic = context
 
     @classmethod  # noqa: B027
@@ -69,12 +59,12 @@ class DeviceBackend(abc.ABC):
         """Raise unless an operation can be captured in a graph. It is called before the request is sent."""
 
     @abc.abstractmethod
-    def oldest_unfinished(self) -> tuple[KernelLaunch, bool] | None:
-        """Return the first operation that the device has not finished, and whether it has begun. For the watchdog."""
+    def adopt(self, backend: Any) -> None:
+        """Take charge of the failures, the abort and the closing of a torch.distributed group's back end."""
 
     @abc.abstractmethod
-    def synchronize(self, keep_waiting: Callable[[], None]) -> None:
-        """Wait until the device has finished every operation so far, or `keep_waiting` raises."""
+    def note_capture(self) -> None:
+        """Note that a graph is about to hold one of its kernels."""
 
     @abc.abstractmethod
     def failure(self) -> str | None:
@@ -96,41 +86,60 @@ def register_device(device_type: str, backend: type[DeviceBackend]) -> None:
     _registry[device_type] = backend
 
 
+def has_backend(device: torch.device) -> bool:
+    return device.type in _registry
+
+
 def prepare_devices(address: str | None, rank: int, local_size: int, choice: str) -> None:
     for backend in _registry.values():
         backend.prepare(address, rank, local_size, choice)
 
 
 class Devices:
-    """One process set's backends, one for each registered type. Its methods apply DeviceBackend's to all of them."""
+    """One process set's backends, one for each registered type. Its methods apply DeviceBackend's to all of them.
+
+    Operations with different `stream_index` values get separate backends, so that their transfers can overlap.
+    """
 
     def __init__(self, context: DeviceContext) -> None:
-        self._by_type = {name: backend(context) for name, backend in _registry.items()}
-        self._backends = self._by_type.values()
+        self._context = context
+        # The log of the set's own calls has the empty key. Any other key is the name of a group, from name_group().
+        self.logs = {"": CallLog()}
+        self._by_key = {(name, 0): backend(context, self.logs[""]) for name, backend in _registry.items()}
+        self._backends = list(self._by_key.values())
         self.orders_launches = False  # is set once the job has more than one process set
         self.running = ""  # the description of the operation that is running
+        self.stream_index = 0  # that operation's
 
     @property
     def is_asynchronous(self) -> bool:
         return any(backend.is_asynchronous for backend in self._backends)
 
+    def backend(self, device_type: str, stream_index: int = 0) -> DeviceBackend:
+        key = device_type, stream_index
+        if key not in self._by_key:
+            rendezvous = self._context.rendezvous
+            if rendezvous is not None:
+                rendezvous = rendezvous.among(range(rendezvous.size), f"stream{stream_index}")
+            self._by_key[key] = _registry[device_type](self._context._replace(rendezvous=rendezvous), self.logs[""])
+            self._backends = list(self._by_key.values())
+        return self._by_key[key]
+
     def transport(self, device: torch.device) -> Transport:
-        return self._by_type[device.type].transport(device, self.running, self.orders_launches)
+        return self.backend(device.type, self.stream_index).transport(device, self.running, self.orders_launches)
 
     def end_operation(self) -> None:
         for backend in self._backends:
             backend.end_operation()
 
-    def check_capture(self) -> None:
-        for backend in self._backends:
-            backend.check_capture()
-
-    def oldest_unfinished(self) -> tuple[KernelLaunch, bool] | None:
-        return next(filter(None, (backend.oldest_unfinished() for backend in self._backends)), None)
+    def check_capture(self, stream_index: int) -> None:
+        for name in _registry:
+            self.backend(name, stream_index).check_capture()
 
     def synchronize(self, keep_waiting: Callable[[], None]) -> None:
-        for backend in self._backends:
-            backend.synchronize(keep_waiting)
+        """Wait until the devices have finished every call so far, or `keep_waiting` raises."""
+        for log in list(self.logs.values()):
+            log.wait(keep_waiting)
 
     def failure(self) -> str | None:
         return next(filter(None, (backend.failure() for backend in self._backends)), None)

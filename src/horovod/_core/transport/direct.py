@@ -52,12 +52,6 @@ class Direct:
         incoming.pop(me)[:] = outgoing.pop(me)
         self._transfer(outgoing, incoming)
 
-    def swap(self, source: torch.Tensor) -> torch.Tensor:
-        """In a group of two, return a copy of the other rank's tensor."""
-        (peer,), received = self._peers, torch.empty_like(source)
-        self._transfer({peer: _memory_of(source)}, {peer: _memory_of(received)})
-        return received
-
     def close(self) -> None:
         for link in self._links.values():
             link.close()

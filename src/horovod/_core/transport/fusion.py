@@ -133,8 +133,7 @@ class Fuser:
             move(group.flat, group.flat)
             if any(map(operator.is_not, inputs, outputs)):
                 group.bind(outputs)
-            with torch.inference_mode():  # In this mode, both inference tensors and others can be written.
-                group.unpack(outputs)
+            group.unpack(outputs)
             start = stop
 
 
@@ -275,5 +274,5 @@ def _copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> N
             target.copy_(source)
         return
     if dtype not in _COPIED_AS_THEY_ARE:
-        targets, sources = ([each.view(_INTEGERS[dtype.itemsize]) for each in side] for side in (targets, sources))
+        targets, sources = ([tensor.view(_INTEGERS[dtype.itemsize]) for tensor in side] for side in (targets, sources))
     copy_each(targets, sources)

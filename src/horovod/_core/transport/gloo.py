@@ -8,42 +8,31 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from horovod import _torch_private
 from horovod._control.rpc import TICK_SECONDS
-from horovod._core.transport.arithmetic import HALF_TYPES, ReduceOp, combine
 from horovod._core.transport.base import Work, as_bytes
 from horovod._core.transport.direct import Direct
+from horovod._core.transport.private_store import PrivateStore
 from horovod._core.transport.rendezvous import Rendezvous
-from horovod._core.transport.torch_group import GroupWork, TorchGroup, connect_interruptibly, leak
+from horovod._core.transport.torch_group import NO_TIMEOUT, GroupWork, TorchGroup, connect_interruptibly, leak
 from horovod._errors import HorovodInternalError
 
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=15)
 _TICK = datetime.timedelta(seconds=TICK_SECONDS)
 _UNUSED_TAG = 0x7EAD
 _SMALL_GROUP = 4  # Up to this size, each rank sends its part of an allgather to every other, and not round a ring.
-_MOST_BYTES_TO_SWAP = 2**20  # Above this the ring is as fast, and needs no second buffer.
 _FREE_PADDING_BYTES = 2**10  # Padding a part to this length costs less than a broadcast does.
 
 
-class _TorchStore(dist.Store):
-    """Presents a rendezvous as the store through which Gloo exchanges addresses.
-
-    Unlike a TCPStore, it is authenticated, and its waits can be interrupted.
-    """
+class _AddressStore(PrivateStore):
+    """The store through which Gloo exchanges addresses. It has no time limit, since the watchdog names a late rank."""
 
     def __init__(self, rendezvous: Rendezvous) -> None:
-        super().__init__()
-        self._rendezvous = rendezvous
+        super().__init__(rendezvous)
+        self.set_timeout(NO_TIMEOUT)
 
-    def set(self, key: str, value: Any) -> None:
-        self._rendezvous.set(f"gloo/{key}", bytes(value).hex())
-
-    def get(self, key: str) -> bytes:
-        return bytes.fromhex(self._rendezvous.get(f"gloo/{key}"))
-
-    def wait(self, keys: list[str], timeout: datetime.timedelta | None = None) -> None:
+    def wait(self, keys: Sequence[str], timeout: datetime.timedelta | None = None) -> None:
         """There is nothing to do, since get() waits."""
 
 
@@ -54,7 +43,7 @@ class Gloo(TorchGroup):
 
     def __init__(self, rendezvous: Rendezvous) -> None:
         self._rendezvous = rendezvous
-        self._store = _TorchStore(rendezvous)  # The group does not keep this Python object alive.
+        self._store = _AddressStore(rendezvous)  # See [Note: Private store].
         self._unfinished: list[Any] = []
         is_small = rendezvous.size <= _SMALL_GROUP
         self._direct = Direct(rendezvous.among(range(rendezvous.size), "direct")) if is_small else None
@@ -81,15 +70,6 @@ class Gloo(TorchGroup):
                 ) from None
 
         return connect_interruptibly(connect, rendezvous.keep_waiting, is_daemon=False)
-
-    def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
-        # Two ranks that swap whole tensors send as many bytes as the ring does, in one hop. A sum then has the ring's
-        # bits too, except in half precision, which the ring divides first.
-        can_swap = self.size == 2 and op == ReduceOp.Sum and source.dtype not in HALF_TYPES
-        if self._direct and can_swap and source.nbytes <= _MOST_BYTES_TO_SWAP:
-            combine((source, self._direct.swap(source)), target, op, divisor)
-        else:
-            super().allreduce(source, target, op, divisor)
 
     def broadcast(self, data: torch.Tensor, root: int) -> None:
         # Among more ranks, Gloo's tree puts fewer bytes on the root's link.

@@ -10,6 +10,7 @@ import torch
 from horovod._core.transport.arithmetic import ReduceOp
 from horovod._core.transport.base import COMPLETED, Transport, Work
 from horovod._core.transport.gloo import Gloo
+from horovod._core.transport.host_levels import HostLevels, LevelsByFirstRanks
 from horovod._core.transport.rendezvous import Rendezvous
 from horovod._core.transport.torch_group import NO_ARITHMETIC, allreduce_as_int32, split_divisor
 
@@ -52,6 +53,9 @@ class Hierarchical(Transport):
                 self._distribute(*in_flight.popleft())
         for chunk, work in in_flight:
             self._distribute(chunk, work)
+
+    def levels(self) -> HostLevels:
+        return LevelsByFirstRanks(self._local, self._cross, self._host, len(self._hosts))
 
     def _distribute(self, chunk: torch.Tensor, work: Work) -> None:
         """Wait for a chunk's reduction between the hosts, and give the result to this host's other ranks."""
@@ -96,7 +100,7 @@ class Hierarchical(Transport):
     def _counts_by_host(self, counts: Sequence[int]) -> tuple[list[int], list[int]]:
         """Return the counts of this host's ranks, and each host's total."""
         by_host = [[counts[rank] for rank in ranks] for ranks in self._hosts]
-        return by_host[self._host], [sum(each) for each in by_host]
+        return by_host[self._host], [sum(host_counts) for host_counts in by_host]
 
     def alltoall(self, source: torch.Tensor, target: torch.Tensor, counts: Sequence[Sequence[int]]) -> None:
         # Every byte has one receiver, so going through the first ranks would only add copies.

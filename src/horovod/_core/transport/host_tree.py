@@ -160,8 +160,9 @@ class _Leader(ControlChannel):
                 if not links.has_frame_from(peer):
                     links.send(peer, _WAKE_UP)
         here = self._local.exchange(message)
-        for follower in followers if may_listen else ():
-            links.take_wake_up(follower)
+        if may_listen:
+            for follower in followers:
+                links.take_wake_up(follower)
         table = links.spread(self._layout.table_of(self._host, here))
         if followers:
             self._local.exchange(encode(table))

@@ -29,6 +29,10 @@ class Store(abc.ABC):
     def get(self, key: str, keep_waiting: Callable[[], None]) -> Any:
         """Wait until `key` is set, and return its value."""
 
+    @abc.abstractmethod
+    def operate(self, key: str, operation: str, arguments: Sequence[Any], keep_waiting: Callable[[], None]) -> Any:
+        """Run one of the atomic operations of a PyTorch store, whose values are bytes in hexadecimal."""
+
     def gather(self, key: str, workers: Sequence[int], value: Any, keep_waiting: Callable[[], None]) -> list[Any]:
         """Return the value that each of `workers` gave for `key`. A store that can do it in one call overrides this."""
         self.set(f"{key}/{self.worker}", value)
@@ -62,6 +66,9 @@ class Rendezvous:
             ranks=[self.ranks[index] for index in indices],
         )
 
+    def waiting_with(self, keep_waiting: Callable[[], None]) -> Rendezvous:
+        return dataclasses.replace(self, keep_waiting=keep_waiting)
+
     def set(self, topic: str, value: Any) -> None:
         self.store.set(f"{self.key}/{topic}", value)
 
@@ -70,6 +77,9 @@ class Rendezvous:
 
     def gather(self, topic: str, value: Any) -> list[Any]:
         return self._wait_for(self.store.gather, topic, self.workers, value)
+
+    def operate(self, topic: str, operation: str, arguments: Sequence[Any]) -> Any:
+        return self._wait_for(self.store.operate, topic, operation, arguments)
 
     def _wait_for(self, call: Callable[..., Any], topic: str, *arguments: Any) -> Any:
         try:

@@ -7,7 +7,6 @@ import concurrent.futures
 import ctypes
 import datetime
 import os
-import secrets
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,17 +15,15 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from horovod._control.rpc import TICK_SECONDS, listen
+from horovod._control.rpc import TICK_SECONDS
 from horovod._core.transport.arithmetic import HALF_TYPES, ReduceOp, divide
 from horovod._core.transport.base import COMPLETED, Transport, Work, as_bytes
-from horovod._core.transport.rendezvous import Rendezvous
 
 T = TypeVar("T")
 
 # timedelta.max would overflow. Stalls are found by the watchdog, so a transport needs no time-out.
 NO_TIMEOUT = datetime.timedelta(days=365)
 NO_ARITHMETIC = (torch.int16, torch.bool)
-_STORE_TIMEOUT = datetime.timedelta(seconds=60)
 
 TORCH_OPS = {
     ReduceOp.Sum: dist.ReduceOp.SUM,
@@ -169,20 +166,3 @@ class TorchGroup(Transport):
     def _start(self, collective: Any, options: Any, *arguments: Any) -> Any:
         options.timeout = NO_TIMEOUT
         return collective(*arguments, options)
-
-
-def private_store(rendezvous: Rendezvous | None) -> dist.Store:
-    """A TCPStore on the first rank's own address. NCCL's threads poll their store, so it cannot be a Python one."""
-    if rendezvous is None or rendezvous.size == 1:
-        return dist.HashStore()
-    if rendezvous.index:
-        host, port, prefix = rendezvous.get("store")
-        return dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=_STORE_TIMEOUT))
-    host, prefix = rendezvous.store.address, secrets.token_hex(16)
-    listener = listen(host)
-    port = listener.getsockname()[1]
-    # PyTorch 2.4's libuv server cannot take a socket.
-    serving: Any = {"is_master": True, "master_listen_fd": listener.detach(), "use_libuv": False}
-    store = dist.TCPStore(host, port, timeout=_STORE_TIMEOUT, wait_for_workers=False, **serving)
-    rendezvous.set("store", [host, port, prefix])
-    return dist.PrefixStore(prefix, store)

@@ -54,7 +54,7 @@ def encode(table: Table) -> bytes:
     """Encode a table. A short message that fills several runs is written once, since marshal shares equal objects."""
     if len(table) > 1:
         shared = {run[2]: run[2] for run in table if len(run[2]) < _SHARED_BELOW}
-        table = [(start, stop, shared[each] if len(each) < _SHARED_BELOW else each) for start, stop, each in table]
+        table = [(start, stop, shared[parts] if len(parts) < _SHARED_BELOW else parts) for start, stop, parts in table]
     return marshal.dumps(table, 4)
 
 

@@ -11,6 +11,7 @@ from horovod._keras.arrays import Form, HostFunction, to_torch
 
 # From a host function's extra inputs, it reads a slice of the variables. None stands for a source that is no variable.
 Sampler = Callable[[list[torch.Tensor], slice], list[torch.Tensor | None]]
+Writer = Callable[[int, torch.Tensor], object]  # It overwrites the variable at a position.
 Unbundler = Callable[[Sequence[Any]], list[Any]]
 
 
@@ -55,7 +56,13 @@ class Backend:
         """Return extra inputs for a host function, and a function that turns them into samples of the variables'
         values.
         """
-        return [], lambda _, share: [None if each is None else to_torch(each) for each in variables[share]]
+        return [], lambda _, sample_slice: [
+            None if variable is None else to_torch(variable) for variable in variables[sample_slice]
+        ]
+
+    def writer(self, variables: Sequence[Any]) -> Writer | None:
+        """Return how a host function can overwrite one of the variables, or None if it cannot."""
+        return None
 
     def outside_graph(self, function: Callable[[], None]) -> None:
         function()

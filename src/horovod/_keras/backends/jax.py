@@ -49,7 +49,7 @@ class Jax(Backend):
         heads = [variable.value.ravel()[:_SAMPLED_ELEMENTS].astype("float32") for variable in variables]
         sizes = [1, *(head.size for head in heads)]
         joined = jnp.concatenate([jnp.zeros(1, "float32"), *heads])
-        return [joined], lambda extras, share: list(extras[0].split(sizes)[1:][share])
+        return [joined], lambda extras, sample_slice: list(extras[0].split(sizes)[1:][sample_slice])
 
     def settle(self) -> None:
         jax.effects_barrier()

@@ -8,8 +8,9 @@ from typing import Any
 
 from horovod._errors import ArgumentError, MismatchError
 from horovod._extras import require
-from horovod._keras.arrays import Form, HostFunction, call_on_arrays
-from horovod._keras.backends.base import Backend, Sampler, Unbundler
+from horovod._keras.arrays import Form, HostFunction, call_on_arrays, to_numpy
+from horovod._keras.backends.base import Backend, Sampler, Unbundler, Writer
+from horovod._patches.keras import order_gradient_graphs
 
 tf = require("tensorflow", extra="tensorflow")
 
@@ -55,29 +56,8 @@ def refuse_unsupported_graph() -> None:
 def _token() -> Any:
     with tf.init_scope(), tf.device("/cpu:0"):
         token = tf.Variable(False, trainable=False, name="horovod_token")
-    _order_gradient_graphs(token.handle)
+    order_gradient_graphs(tf, token.handle)
     return token
-
-
-def _order_gradient_graphs(handle: Any) -> None:
-    """Patch TensorFlow to chain the ops that use the token variable in the graph of a gradient.
-
-    TensorFlow orders the uses of a variable in a traced function, but not in its gradient, so two ranks could run two
-    collectives in opposite orders. No public hook sees that graph being built.
-    """
-    create = tf.__internal__.FuncGraph._create_op_internal
-
-    @functools.wraps(create)
-    def create_in_order(graph: Any, *args: Any, **kwargs: Any) -> Any:
-        operation = create(graph, *args, **kwargs)
-        if not graph._add_control_dependencies:
-            captured = graph.function_captures.by_val_internal.get(id(handle))
-            if captured is not None and any(each is captured for each in operation.inputs):
-                operation._add_control_inputs(graph.control_outputs[-1:])
-                graph.control_outputs.append(operation)
-        return operation
-
-    tf.__internal__.FuncGraph._create_op_internal = create_in_order
 
 
 def _handle_in(graph: Any) -> Any:
@@ -171,7 +151,12 @@ class TensorFlow(Backend):
         return id(_unwrapped(variable))
 
     def sampler(self, variables: Sequence[Any]) -> tuple[list[Any], Sampler]:
-        return super().sampler([each if isinstance(each, tf.Variable) else None for each in map(_unwrapped, variables)])
+        return super().sampler(
+            [variable if isinstance(variable, tf.Variable) else None for variable in map(_unwrapped, variables)]
+        )
+
+    def writer(self, variables: Sequence[Any]) -> Writer | None:
+        return lambda at, values: _unwrapped(variables[at]).assign(to_numpy(values))
 
     def outside_graph(self, function: Callable[[], None]) -> None:
         with tf.init_scope():

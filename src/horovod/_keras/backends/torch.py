@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from horovod._keras.arrays import Form, HostFunction, to_torch
-from horovod._keras.backends.base import Backend, Sampler
+from horovod._keras.backends.base import Backend, Sampler, Writer
 
 
 class Torch(Backend):
     def run(self, function: HostFunction, inputs: Sequence[Any], forms: Sequence[Form]) -> list[Any]:
         if torch.compiler.is_compiling():
-            return list(torch.compiler.disable(function)([each.detach() for each in inputs]))
-        return list(function([each.detach() for each in inputs]))
+            return list(torch.compiler.disable(function)([tensor.detach() for tensor in inputs]))
+        return list(function([tensor.detach() for tensor in inputs]))
 
     def convert(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -32,7 +32,10 @@ class Torch(Backend):
         return torch.zeros_like(variable.value)
 
     def sampler(self, variables: Sequence[Any]) -> tuple[list[Any], Sampler]:
-        return [], lambda _, share: [variable.value.detach() for variable in variables[share]]
+        return [], lambda _, sample_slice: [variable.value.detach() for variable in variables[sample_slice]]
+
+    def writer(self, variables: Sequence[Any]) -> Writer | None:
+        return lambda at, values: variables[at].value.detach().copy_(values)
 
 
 BACKEND = Torch()

@@ -75,7 +75,9 @@ def is_stopped_descendant(pid: int) -> bool:
     import psutil
 
     try:
-        return any(each.pid == pid and each.status() == psutil.STATUS_STOPPED for each in _descendants())
+        return any(
+            descendant.pid == pid and descendant.status() == psutil.STATUS_STOPPED for descendant in _descendants()
+        )
     except psutil.Error:
         return False
 

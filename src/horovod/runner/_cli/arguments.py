@@ -12,16 +12,22 @@ from typing import Any
 
 from horovod._installation import HOROVOD_VERSION
 from horovod._logging import launcher_logger
-from horovod._settings import NUMBER, SWITCH, TIME_LIMIT, Parser, whole_number
+from horovod._settings import FOLDER, NUMBER, SWITCH, TIME_LIMIT, Parser, whole_number
 from horovod.runner._cli.tunables import TUNABLES, to_variables
-from horovod.runner._driver import SAVE_SECONDS
 from horovod.runner._hosts import MOST_RANKS
 
 EXAMPLE = "horovodrun -np 2 python train.py"
 _EFFECTS = {
-    "checks": "warn of mistakes such as replicas that differ (on by default)",
+    "checks": "check for mistakes such as replicas that differ (on by default)",
     "checkpoint-dir": "keep the last commit of hvd.elastic.run in this folder, and resume from it",
     "checkpoint-every": "the seconds between checkpoints (default 300)",
+    "keep-checkpoints": "how many of the newest checkpoints to keep (default 2)",
+    "keep-best": "also keep the checkpoint with the best value in the state, such as val_loss:min",
+    "start-afresh": "begin a new run in the folder, and leave its checkpoints as they are",
+    "resume-from": "begin a new run from this checkpoint",
+    "weights-from": "begin a new run with only the weights of this checkpoint",
+    "changed-settings": "at a resume, use the script's changed settings (new) or the checkpoint's (saved)",
+    "grace-seconds": "how long the workers have to save when the job is stopped (default 30)",
     "detect-nan": "end the job at the first NaN or infinite gradient, with its rank, parameter and step",
     "fusion-threshold-mb": "the size of a bucket of gradients",
     "autotune": "try several ways of bucketing, and keep the quickest",
@@ -69,8 +75,11 @@ _SECONDS: dict[str, Any] = {"type": _typed(TIME_LIMIT), "metavar": "SECONDS"}
 _FLAG: dict[str, Any] = {"action": "store_true"}
 
 
-# A short form that named one flag before these were added still names that flag.
-_LATER_FLAGS = re.compile(r"--((no-)?(checks|detect-nan)|checkpoint-.*|grace-seconds|max-restarts|output-ranks)")
+# Horovod has none of these, so a short form that names one of Horovod's flags means that flag.
+_OWN_FLAGS = re.compile(
+    r"--((no-)?(checks|detect-nan|start-afresh)|checkpoint-.*|grace-seconds|max-restarts|output-ranks|resume-from"
+    r"|changed-settings|list-checkpoints)"
+)
 
 
 def _spelled_out(parser: argparse.ArgumentParser, words: list[str]) -> list[str]:
@@ -78,7 +87,7 @@ def _spelled_out(parser: argparse.ArgumentParser, words: list[str]) -> list[str]
     while unknown := parser.parse_known_args(words)[1]:
         start, equals, value = unknown[0].partition("=")
         flags = {action: flag for flag, action in parser._option_string_actions.items() if flag.startswith(start)}
-        found = [flag for flag in flags.values() if not _LATER_FLAGS.fullmatch(flag)] or list(flags.values())
+        found = [flag for flag in flags.values() if not _OWN_FLAGS.fullmatch(flag)] or list(flags.values())
         if not start.startswith("--") or not found or start in found:
             break
         if len(found) > 1:
@@ -90,7 +99,7 @@ def _spelled_out(parser: argparse.ArgumentParser, words: list[str]) -> list[str]
 def parse_command_line(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser = build_parser()
     options = parser.parse_args(_spelled_out(parser, list(sys.argv[1:] if words is None else words)))
-    if options.check_build or options.status:
+    if options.check_build or options.status or options.list_checkpoints:
         return options
     if options.command[:1] == ["--"]:
         del options.command[0]
@@ -121,10 +130,10 @@ def build_parser() -> argparse.ArgumentParser:
     add("-v", "--version", action="version", version=HOROVOD_VERSION, help="print the Horovod API level")
     add("-cb", "--check-build", **_FLAG, help="list the frameworks and transports that can be used")
     add("--status", **_FLAG, help="show each rank of your running jobs on this host")
+    add("--list-checkpoints", type=_typed(FOLDER), metavar="FOLDER", help="show each checkpoint, and check its files")
     add("--report", **_FLAG, help="end with a table of where the time went, and what would help most")
     add("--config-file", metavar="FILE", help="YAML settings; flags win over it")
     add("--start-timeout", **_SECONDS, help="how long to wait for hosts, and then for hvd.init()")
-    add("--grace-seconds", **_SECONDS, default=SAVE_SECONDS, help="the time to save after SIGTERM (default 30)")
     restarts = {"type": _typed(whole_number()), "default": 0, "metavar": "N"}
     add("--max-restarts", **restarts, help="how often to start the whole job again after a failure (default 0)")
     ranks = {"type": _typed(Parser(_rank_list, "ranks such as 0 or 0,4-7")), "metavar": "RANK,..."}

@@ -78,12 +78,13 @@ def _compose(text: str, source: str) -> tuple[yaml.Node | None, set[yaml.Node]]:
 
 def _leaves(text: str, source: str) -> Iterator[tuple[str, int, yaml.Node]]:
     root, aliased = _compose(text, source)
-    for section, line, node in entries(root, source) if isinstance(root, yaml.MappingNode) else ():
-        section = section[:_LONGEST_KEY]
-        if not isinstance(node, yaml.MappingNode):
-            yield section, line, node
-        elif section in _SECTIONS or node not in aliased:  # Any other section only holds an anchor.
-            yield from ((f"{section}.{key[:_LONGEST_KEY]}", at, value) for key, at, value in entries(node, source))
+    if isinstance(root, yaml.MappingNode):
+        for section, line, node in entries(root, source):
+            section = section[:_LONGEST_KEY]
+            if not isinstance(node, yaml.MappingNode):
+                yield section, line, node
+            elif section in _SECTIONS or node not in aliased:  # Any other section only holds an anchor.
+                yield from ((f"{section}.{key[:_LONGEST_KEY]}", at, value) for key, at, value in entries(node, source))
 
 
 def _is_null(node: yaml.Node) -> bool:

@@ -10,12 +10,13 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
+from horovod import _variables
 from horovod._control import new_secret
 from horovod._control.coordinator import Coordinator
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
 from horovod._logging import log_level
-from horovod._settings import REPORT, SWITCH, TIME_LIMIT, read_variable
+from horovod._settings import REPORT, TIME_LIMIT, Settings, read_variable, variable_of
 from horovod.runner._cli.tunables import to_variables
 from horovod.runner._driver import FixedSupervisor, Job, Supervisor
 from horovod.runner._hosts import ListedHosts
@@ -37,14 +38,15 @@ def describe_job(options: Namespace) -> Job:
         raise ArgumentError("the working directory no longer exists; change to one that does") from None
     variables = to_variables(vars(options))
     if options.verbose and not options.log_level and log_level(os.environ) > logging.INFO:
-        variables["HOROVOD_LOG_LEVEL"] = "INFO"
+        variables[_variables.LOG_LEVEL] = "INFO"
     if options.report:
         variables[REPORT] = "1"
     if options.tcp_flag:
         variables["NCCL_IB_DISABLE"] = "1"
-    if timeout := options.start_timeout or read_variable("HOROVOD_START_TIMEOUT", TIME_LIMIT):
-        variables["HOROVOD_START_TIMEOUT"] = str(timeout)
-    interfaces = ",".join(options.nics or []) or os.environ.get("HOROVOD_GLOO_IFACE", "")
+    if timeout := options.start_timeout or read_variable(variable_of("start_timeout"), TIME_LIMIT):
+        variables[variable_of("start_timeout")] = str(timeout)
+    settings = Settings.from_environment(os.environ | variables)
+    interfaces = ",".join(options.nics or []) or os.environ.get(variable_of("interfaces"), "")
     return Job(
         options.command,
         options.num_proc,
@@ -54,7 +56,9 @@ def describe_job(options: Namespace) -> Job:
         timeout or None,
         shlex.join(options.command),
         is_elastic,
-        not read_variable("HOROVOD_STALL_CHECK_DISABLE", SWITCH, os.environ | variables),
+        not settings.is_stall_check_off,
+        settings.grace_seconds,
+        settings.checkpoint_dir is not None,
     )
 
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-SAVE_SECONDS = 30.0
+from horovod._settings import GRACE_SECONDS
+
+# After a failure, a worker with no checkpoint to write has this long to exit after SIGTERM.
+_TERMINATE_SECONDS = 3.0
 
 
 class Job(NamedTuple):
@@ -17,10 +20,17 @@ class Job(NamedTuple):
     title: str = ""  # for --status
     is_elastic: bool = False
     checks_stalls: bool = True
-    save_seconds: float = SAVE_SECONDS  # how long the workers have after a signal to the launcher
+    save_seconds: float = GRACE_SECONDS  # how long the workers have after a signal to the launcher
+    keeps_checkpoints: bool = False
     is_interactive: bool = False  # The launcher's standard input goes to rank 0, and to breakpoints.
     is_restart: bool = False
     may_restart: bool = False
+    unsent_variables: frozenset[str] = frozenset()  # The hosts get these by another way.
+
+    @property
+    def terminate_seconds(self) -> float:
+        """The time between SIGTERM and SIGKILL, when the launcher ends a worker because of a failure."""
+        return max(self.save_seconds, _TERMINATE_SECONDS) if self.keeps_checkpoints else _TERMINATE_SECONDS
 
 
 class JobResult(NamedTuple):

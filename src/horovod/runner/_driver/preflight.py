@@ -37,7 +37,8 @@ class Preflight:
             addresses = [credentials.host]
         else:
             chosen = [address_of(job.interfaces)] if job.interfaces and not problem else []
-            addresses = outward_addresses([*chosen, *self._hints(hosts)])
+            # On a machine with no network, an ssh alias can only lead back to it, as to one of its containers.
+            addresses = outward_addresses([*chosen, *self._hints(hosts)]) or [LOOPBACK]
         self._untried = addresses[1:]
         self._ask(addresses[:1])
 
@@ -53,14 +54,16 @@ class Preflight:
         self._failures += [f"\n  {host.name} to {address}: {error}" for address, error in answer.errors.items()]
         if len(self._answers) < len(self._remote):
             return
-        shared = [each for each in self._asked if all(each in answer.sources for answer in self._answers.values())]
+        shared = [
+            address for address in self._asked if all(address in answer.sources for answer in self._answers.values())
+        ]
         if shared:
             self.address = shared[0]
         elif self._untried:
             self._ask(self._untried)
             self._untried = []
         else:
-            failures = "".join(self._failures) or " it has no address but loopback"
+            failures = "".join(self._failures)
             raise StartError(
                 f"no address of this host is reached by all others, on port {self._credentials.port}:{failures}\n"
                 "  fix: let the hosts open TCP connections to each other on any port, or launch from one of them"

@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from horovod import _variables
 from horovod._control import ELASTIC_WORKER, Credentials, Placement, place
 from horovod._errors import ArgumentError
+from horovod._settings import variable_of
 from horovod.runner._agent import AgentReady, Start
 from horovod.runner._debugger import HOOK
 from horovod.runner._driver.job import Job, StartError
@@ -42,17 +44,18 @@ def start_requests(
     """Yield the request that starts each rank. The three sequences have one item for each rank."""
     ranks_per_machine = Counter(host.facts.machine for host in hosts)
     master = hosts[0].address, hosts[0].facts.free_port
+    variables = {name: value for name, value in job.variables.items() if name not in job.unsent_variables}
     for (info, facts, _), own_credentials, placement in zip(hosts, credentials, placements, strict=True):
         environment = {
             **info.environment,
-            **job.variables,
-            **({"HOROVOD_GLOO_IFACE": interfaces} if job.interfaces else {}),
+            **variables,
+            **({variable_of("interfaces"): interfaces} if job.interfaces else {}),
             **placement.to_environment(),
             **placement.to_torchrun_environment(),
             **info.redact(own_credentials).to_environment(),
-            "HOROVOD_HOSTNAME": info.name,
+            _variables.HOSTNAME: info.name,
             # Unset these, so that a job that an elastic worker starts does not inherit them.
-            **dict.fromkeys([ELASTIC_WORKER, "HOROVOD_ELASTIC"]),
+            **dict.fromkeys([ELASTIC_WORKER, _variables.ELASTIC]),
         }
         defaults = worker_defaults(facts.cores, ranks_per_machine[facts.machine], master, interfaces)
         if job.is_interactive:

@@ -10,6 +10,7 @@ import signal
 import threading
 import time
 
+from horovod import _variables
 from horovod._control import rpc
 from horovod._control.coordinator import Coordinator
 from horovod._control.rpc import LOOPBACK, every_address, is_loopback, is_this_host
@@ -109,7 +110,7 @@ def connect_to_leader(
 def localize(request: AgentMessage, job: Job, secret: str) -> AgentMessage:
     """Rewrite a request to use this host's own command, directory and secret."""
     if isinstance(request, Start):
-        environment = job.variables | request.environment | {"ROUNDEL_SECRET": secret}
+        environment = job.variables | request.environment | {_variables.SECRET: secret}
         return request._replace(command=job.command, directory=job.directory, environment=environment)
     return request._replace(paths=[], secret=secret) if isinstance(request, PreflightRequest) else request
 

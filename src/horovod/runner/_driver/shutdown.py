@@ -8,12 +8,11 @@ from collections.abc import Callable
 
 from horovod._control import EventLoop, Timer, name_ranks
 from horovod._control.health import Fault
-from horovod.runner._driver.job import SAVE_SECONDS, JobResult
+from horovod.runner._driver.job import Job, JobResult
 from horovod.runner._driver.worker_registry import WorkerRegistry
 
-# After a failure, the other ranks get a moment to report their own errors, and another to exit after SIGTERM.
+# After a failure, the other ranks get a moment to report their own errors.
 ERROR_REPORT_SECONDS = 1.0
-TERMINATE_SECONDS = 3.0
 # Under a wrapper that forwards signals, one Ctrl-C arrives twice.
 _ECHO_SECONDS = 0.1
 _LEFT_EARLY = (
@@ -30,10 +29,10 @@ class Shutdown:
         loop: EventLoop,
         blame: Callable[[int], Fault],
         log: logging.Logger,
-        save_seconds: float = SAVE_SECONDS,
+        job: Job,
     ) -> None:
         self._registry, self._loop, self._blame, self._log = registry, loop, blame, log
-        self._save_seconds = save_seconds
+        self._save_seconds, self._terminate_seconds = job.save_seconds, job.terminate_seconds
         self._cause: JobResult | None = None
         self._root_cause: Fault | None = None
         self._timer: Timer | None = None
@@ -93,7 +92,7 @@ class Shutdown:
         # A failed worker that is already exiting is spared, so that we learn its real exit code.
         spared = {self._root_cause.worker} if self._root_cause and not self._root_cause.error else set()
         self._registry.signal(self._registry.running - spared, signal.SIGTERM)
-        self._next(TERMINATE_SECONDS, self._kill)
+        self._next(self._terminate_seconds, self._kill)
 
     def _kill(self) -> None:
         self._registry.signal(self._registry.running, signal.SIGKILL)

@@ -11,7 +11,7 @@ from horovod._control import Credentials, EventLoop, new_job_id
 from horovod._control.coordinator import Coordinator
 from horovod._control.health import Error, Event, Failed, Fault, Notice, Silent
 from horovod._logging import TRACE
-from horovod._settings import REPORT
+from horovod._settings import NO_CHECKPOINTS, REPORT, variable_of
 from horovod.runner._agent import (
     WARNING_SIGNALS,
     AgentMessage,
@@ -55,11 +55,13 @@ class Supervisor(abc.ABC):
         self._registry = WorkerRegistry(
             console, lambda host, report: loop.call_soon(lambda: self._on_report(host, report))
         )
-        self._shutdown = Shutdown(self._registry, loop, self._blame, self._log, job.save_seconds)
+        self._shutdown = Shutdown(self._registry, loop, self._blame, self._log, job)
         self._warnings = WarningRounds()
         self._is_interrupted = False  # A signal sets this even if it comes too late for the loop.
         self._keyboard: Keyboard | None = None
         coordinator.on_event = lambda event: loop.call_soon(lambda: self._on_event(event))
+        if timeline := job.variables.get(variable_of("timeline")):
+            coordinator.allow_timeline(timeline)
         self._notices: set[str] = set()  # those that have been printed
         self.members: list[int] = []  # the workers in rank order
 
@@ -90,6 +92,8 @@ class Supervisor(abc.ABC):
         for warning in self._coordinator.finish_checks():
             if warning not in self._notices:
                 self._log.warning(warning)
+        if self._job.keeps_checkpoints and not result.exit_code and not self._coordinator.has_met_a_worker:
+            self._log.warning(NO_CHECKPOINTS)
         self._console.finish()
         if REPORT in self._job.variables and self.members:
             self._console.print(self._coordinator.describe_usage())

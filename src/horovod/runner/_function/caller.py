@@ -6,20 +6,24 @@ import contextlib
 import functools
 import os
 import pickle
+import re
+import shlex
 import signal
 import sys
 import threading
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import cloudpickle
+import xxhash
 
 from horovod._control import rpc
 from horovod._control.coordinator import Coordinator
 from horovod._control.health import Error
 from horovod._errors import ArgumentError
 from horovod._installation import PACKAGE_PARENT
+from horovod._settings import RUN_COMMAND, variable_of
 from horovod.runner._cli import build_parser, describe_job, open_supervisor
 from horovod.runner._driver import JobResult, Supervisor
 from horovod.runner._function.worker import Failure, rebuild_error
@@ -32,6 +36,11 @@ _WORKER = (
     "import sys; sys.path = [*filter(None, sys.path), sys.argv.pop()]; "
     "from horovod.runner._function.worker import main; main()"
 )
+
+
+class Parcel(NamedTuple):
+    pickled_call: bytes
+    variables: dict[str, str]
 
 
 class FunctionJob:
@@ -58,8 +67,18 @@ class FunctionJob:
         if job.size > MOST_RANKS:
             raise ArgumentError(f"{caller} can start at most {MOST_RANKS:,} ranks, not {job.size:,}")
         title = f"{caller}({getattr(func, '__name__', type(func).__name__)})"
-        self.job = job._replace(title=title, variables=job.variables | as_variables(env))
+        self._own_variables = as_variables(env)
+        self.job = job._replace(title=title, variables=job.variables | self._own_variables)
         self._pickled_call = _pickle_call(caller, func, args, kwargs)
+        if job.keeps_checkpoints or variable_of("checkpoint_dir") in self._own_variables:
+            self.job.variables[RUN_COMMAND] = _describe_call(title, func, args, kwargs)
+
+    def take_parcel(self) -> Parcel:
+        """Return what may hold credentials, for the caller to deliver. The job's own links will not carry it."""
+        parcel = Parcel(self._pickled_call, self._own_variables)
+        self._pickled_call = b""
+        self.job = self.job._replace(unsent_variables=frozenset(self._own_variables))
+        return parcel
 
     def run(self, supervised: Supervised, search_path: Sequence[str] = ()) -> list[Any]:
         """Run the job, and return its results in rank order or raise its first failure."""
@@ -111,6 +130,14 @@ def _collect_results(supervisor: Supervisor, result: JobResult, outcomes: dict[i
     return results
 
 
+def _describe_call(title: str, func: Callable[..., Any], args: Any, kwargs: Any) -> str:
+    """Return what stands for a command line in checkpoints. The arguments are hashed, since they may be secret."""
+    captured = _variables(func) if isinstance(func, types.FunctionType) else []
+    scalars = [(name, value) for name, value in captured if isinstance(value, int | float | str)]
+    text = re.sub(r" at 0x[0-9a-f]+", "", repr((args, kwargs, scalars)))
+    return f"{shlex.join(sys.argv)}: {title} with arguments {xxhash.xxh32_hexdigest(ascii(text).encode())}"
+
+
 def _pickle_call(caller: str, func: Callable[..., Any], args: Any, kwargs: Any) -> bytes:
     if not callable(func):
         raise ArgumentError(f"{caller} needs a function, not {type(func).__name__}; pass `train`, not `train()`")
@@ -125,25 +152,27 @@ def _pickle_call(caller: str, func: Callable[..., Any], args: Any, kwargs: Any) 
 
 def _culprit(func: Any, args: Any, kwargs: Any) -> str:
     """Name the argument, or the variable that the function uses, that cannot be pickled."""
-    places = {f"args[{at}]": each for at, each in enumerate(args)} if isinstance(args, list | tuple) else {}
-    places |= {f"kwargs[{key!r}]": each for key, each in kwargs.items()} if isinstance(kwargs, dict) else {}
+    places = {f"args[{at}]": value for at, value in enumerate(args)} if isinstance(args, list | tuple) else {}
+    places |= {f"kwargs[{key!r}]": value for key, value in kwargs.items()} if isinstance(kwargs, dict) else {}
     name, places = "the function and its arguments", places | {"the function": func}
     seen = set()
-    while culprits := [(label, each) for label, each in places.items() if id(each) not in seen and not _pickles(each)]:
+    while culprits := [
+        (label, place) for label, place in places.items() if id(place) not in seen and not _pickles(place)
+    ]:
         name, value = culprits[0]
         seen.add(id(value))
         if isinstance(value, types.FunctionType):
-            places = {f"the variable {key!r} that {value.__name__}() uses": each for key, each in _variables(value)}
+            places = {f"the variable {key!r} that {value.__name__}() uses": item for key, item in _variables(value)}
         elif isinstance(value, dict):
-            places = {f"item {key!r} of {name}": each for key, each in value.items()}
+            places = {f"item {key!r} of {name}": item for key, item in value.items()}
         elif isinstance(value, functools.partial):
             places = {
-                f"argument {key!r} of {name}": each for key, each in (*enumerate(value.args), *value.keywords.items())
+                f"argument {key!r} of {name}": item for key, item in (*enumerate(value.args), *value.keywords.items())
             }
             places["the function"] = value.func
         else:
             attributes = getattr(getattr(value, "__self__", value), "__dict__", {})
-            places = {f"attribute {key!r} of {name}": each for key, each in attributes.items()}
+            places = {f"attribute {key!r} of {name}": attribute for key, attribute in attributes.items()}
     return name
 
 
@@ -154,7 +183,7 @@ def _variables(function: types.FunctionType) -> list[tuple[str, Any]]:
         with contextlib.suppress(ValueError):  # not yet assigned
             found.append((name, cell.cell_contents))
     for code in codes:
-        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
         found += [(name, function.__globals__[name]) for name in code.co_names if name in function.__globals__]
     return found
 

@@ -7,6 +7,7 @@ import os
 import pickle
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -15,6 +16,8 @@ import cloudpickle
 import horovod.common.exceptions  # noqa: F401
 from horovod._control import Credentials, own_worker_number, rpc
 from horovod._control.health import Error, error_report
+
+CALL_FILE = "ROUNDEL_CALL_FILE"  # names the file with the pickled call, if the launcher sends none
 
 
 class Failure(NamedTuple):
@@ -65,7 +68,7 @@ def main() -> None:
         sys.path[:] = dict.fromkeys([*search_path, *sys.path])
         outcome: bytes | Failure
         try:
-            function, args, kwargs = pickle.loads(call)
+            function, args, kwargs = pickle.loads(call or Path(os.environ.pop(CALL_FILE)).read_bytes())
             del call  # It may be large.
             outcome = cloudpickle.dumps(function(*args, **kwargs))
         except SystemExit as error:

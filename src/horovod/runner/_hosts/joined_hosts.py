@@ -10,6 +10,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import NamedTuple
 
+from horovod import _variables
 from horovod._control import rpc
 from horovod._control.coordinator import Coordinator
 from horovod._control.rpc import local_end
@@ -47,7 +48,7 @@ class JoinOptions(NamedTuple):
         elif rank is not None and rank >= count:
             raise ArgumentError(f"--host-rank {rank} is too high for {count} hosts; count them from 0")
         file = options.secret_file
-        secret = (read_text(file, "secret file") if file else os.environ.get("ROUNDEL_SECRET", "")).strip()
+        secret = (read_text(file, "secret file") if file else os.environ.get(_variables.SECRET, "")).strip()
         if len(secret) < _SHORTEST_SECRET or not secret.isprintable():
             raise ArgumentError(
                 f"--coordinator needs a secret of at least {_SHORTEST_SECRET} characters, the same on every host, "

@@ -83,7 +83,8 @@ def remote_among(names: list[str]) -> set[str]:
 # These variables describe one host or one login, or hold a shell function, and would be wrong on another host.
 _HOST_SPECIFIC = re.compile(
     r"_|HOME|USER|LOGNAME|MAIL|SHELL|SHLVL|OLDPWD|HOST|HOSTNAME|DISPLAY|XAUTHORITY|TMPDIR|TMUX.*|KRB5CCNAME"
-    r"|SSH_.*|XDG_(RUNTIME_DIR|SESSION_.*)|DBUS_.*|BASH_FUNC_.*|NVIDIA_VISIBLE_DEVICES|SLURMD_NODENAME"
+    r"|SSH_.*|XDG_(RUNTIME_DIR|SESSION_.*)|DBUS_.*|BASH_FUNC_.*|SLURMD_NODENAME"
+    r"|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
 )
 
 

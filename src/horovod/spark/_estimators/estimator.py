@@ -88,9 +88,9 @@ class HorovodEstimator(Stage, pyspark.ml.Estimator):
             fix = "Lower num_proc, or give it more rows." if training.rows else "Check its source and its filters."
             raise ArgumentError(f"{source} has {training.rows or 'no'} rows to train on, for {size} ranks. {fix}")
         validation = _open_validation(values, store, validation_url, training) if values.validation else None
-        for table in filter(None, (training, validation)):
-            table.check(pyspark.SparkContext._active_spark_context)
         self._check_data(values, training)
+        for table in filter(None, (training, validation)):
+            table.check(pyspark.SparkContext._active_spark_context, self._dtypes(values))
         run_id = values.run_id or f"{self._framework}_{int(time.time())}_{secrets.token_hex(3)}"
         run = Run(
             self._pickle(values), values.use_gpu, values.mp_start_method, store, run_id, training, validation, seed
@@ -136,6 +136,10 @@ class HorovodEstimator(Stage, pyspark.ml.Estimator):
 
     def _check_data(self, values: SimpleNamespace, table: Table) -> None:
         """Raise if the columns do not fit the model. It runs before any rank starts."""
+
+    def _dtypes(self, values: SimpleNamespace) -> dict[str, str]:
+        """Name the type to which each column's integers are converted, where that is known."""
+        return {}
 
     def _environment(self) -> dict[str, str]:
         return {}

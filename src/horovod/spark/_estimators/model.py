@@ -13,7 +13,7 @@ from horovod._errors import ArgumentError
 from horovod._extras import require
 from horovod.common.util import env
 from horovod.spark._estimators.params import Stage
-from horovod.spark._tables import VECTOR, Column, quoted, require_columns, to_array
+from horovod.spark._tables import VECTOR, Column, quoted, require_columns, require_exact, to_array
 
 # isort: split
 import pyarrow as pa
@@ -49,6 +49,10 @@ class HorovodModel(Stage, pyspark.ml.Model):
         """Return a function that can be pickled, and that runs the model on the CPU."""
         raise NotImplementedError
 
+    def _dtypes(self) -> dict[str, str]:
+        """Name the type to which each feature's integers are converted, where that is known."""
+        return {}
+
     def _environment(self) -> dict[str, str]:
         return {}
 
@@ -60,13 +64,15 @@ class HorovodModel(Stage, pyspark.ml.Model):
             raise ArgumentError(
                 f"setOutputCols needs a list of {len(labels)} names, one for each of the labels {labels}."
             )
-        columns = {name: Column(*each) for name, each in (self.getOrDefault("_metadata") or {}).items()}
+        columns = {name: Column(*fields) for name, fields in (self.getOrDefault("_metadata") or {}).items()}
         inputs, predictor = [_without_nulls(df, name) for name in names], self._predictor()
         sample = predictor(_sample(df, names, inputs, columns))
         if len(sample) < len(labels):
             raise ArgumentError(f"The model has {len(sample)} outputs, and needs one for each of the labels {labels}.")
         shapes = [columns[name].shape if name in columns else None for name in names]
-        predict = _predict_with(self._pickle(predictor), self._environment(), names, shapes, len(labels))
+        predict = _predict_with(
+            self._pickle(predictor), self._environment(), names, shapes, self._dtypes(), len(labels)
+        )
         df = df.withColumn(_RESULTS, predict(*inputs))
         for at, (label, output) in enumerate(zip(labels, outputs, strict=True)):
             kind = columns[label].kind if label in columns else "float64"
@@ -91,15 +97,26 @@ def _has_null(column: Any, kind: Any) -> Any:
 def _sample(df: Any, names: Sequence[str], inputs: Sequence[Any], columns: Mapping[str, Column]) -> list[np.ndarray]:
     """Return a row of features, whose outputs show the new columns' types. Only a hand-built Model must read one."""
     if all(name in columns for name in names):
-        kinds = (np.int64 if "int" in df.schema[name].dataType.simpleString() else np.float64 for name in names)
+        kinds = (np.int64 if _holds_integers(df.schema[name].dataType) else np.float64 for name in names)
         return [np.zeros((1, *columns[name].shape), kind) for name, kind in zip(names, kinds, strict=True)]
     if (row := df.select(*inputs).first()) is None:
         raise ArgumentError("The DataFrame has no rows, and a Model that fit() did not make needs one.")
     return [to_array(pa.array([value]), name) for name, value in zip(names, row, strict=True)]
 
 
+def _holds_integers(kind: Any) -> bool:
+    if isinstance(kind, types.ArrayType):
+        return _holds_integers(kind.elementType)
+    return isinstance(kind, types.IntegralType) or (isinstance(kind, types.DecimalType) and kind.scale == 0)
+
+
 def _predict_with(
-    pickled: bytes, environment: dict[str, str], names: Sequence[str], shapes: Sequence[Any], outputs: int
+    pickled: bytes,
+    environment: dict[str, str],
+    names: Sequence[str],
+    shapes: Sequence[Any],
+    dtypes: Mapping[str, str],
+    outputs: int,
 ) -> Any:
     import pandas
 
@@ -110,10 +127,15 @@ def _predict_with(
         for series in batches:
             series = series if isinstance(series, tuple) else (series,)
             for start in range(0, len(series[0]), _BATCH_ROWS):
-                parts = (pa.array(each.iloc[start : start + _BATCH_ROWS], from_pandas=False) for each in series)
-                results = predictor([to_array(*each) for each in zip(parts, names, shapes, strict=True)])[:outputs]
-                rows = (list(np.asarray(each, np.float64).reshape(len(each), -1)) for each in results)
-                yield pandas.DataFrame({str(at): each for at, each in enumerate(rows)})
+                parts = (
+                    pa.array(one_series.iloc[start : start + _BATCH_ROWS], from_pandas=False) for one_series in series
+                )
+                arrays = [to_array(*column) for column in zip(parts, names, shapes, strict=True)]
+                for array, name in zip(arrays, names, strict=True):
+                    require_exact(array, name, dtypes.get(name))
+                results = predictor(arrays)[:outputs]
+                rows = (list(np.asarray(result, np.float64).reshape(len(result), -1)) for result in results)
+                yield pandas.DataFrame({str(at): row for at, row in enumerate(rows)})
 
     # Spark tells the kinds of pandas UDF apart by their annotations.
     arguments: Any = pandas.Series if len(names) == 1 else typing.Tuple[pandas.Series, ...]  # noqa: UP006

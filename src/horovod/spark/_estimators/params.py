@@ -58,7 +58,7 @@ class Stage(Params, MLReadable, MLWritable):
         """Set parameters by name, and return this object. None means the default."""
         for name, value in params.items():
             if not self.hasParam(name):
-                close = difflib.get_close_matches(name, [each.name for each in self.params], 1)
+                close = difflib.get_close_matches(name, [parameter.name for parameter in self.params], 1)
                 hint = f" Did you mean {close[0]!r}?" if close else ""
                 raise TypeError(f"{type(self).__name__} has no parameter {name!r}.{hint}")
             if value is None:

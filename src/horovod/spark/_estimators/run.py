@@ -66,11 +66,12 @@ class Run:
     def upload(self) -> None:
         """Copy the local folder to the store. Each file is renamed into place, so a kill leaves the earlier one."""
         fs, root = self.store.fs, self.store.get_localized_path(self.store.get_run_path(self.run_id))
-        for path in filter(Path.is_file, self.folder.rglob("*")) if self.store.saving_runs() else ():
-            target = posixpath.join(root, path.relative_to(self.folder).as_posix())
-            fs.makedirs(posixpath.dirname(target), exist_ok=True)
-            fs.put_file(str(path), f"{target}.partial")
-            fs.mv(f"{target}.partial", target)
+        if self.store.saving_runs():
+            for path in filter(Path.is_file, self.folder.rglob("*")):
+                target = posixpath.join(root, path.relative_to(self.folder).as_posix())
+                fs.makedirs(posixpath.dirname(target), exist_ok=True)
+                fs.put_file(str(path), f"{target}.partial")
+                fs.mv(f"{target}.partial", target)
 
 
 def train_rank(train: Callable[[Run], bytes | None], run: Run) -> bytes | None:

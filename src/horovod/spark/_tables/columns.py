@@ -15,6 +15,7 @@ from horovod._errors import ArgumentError
 VECTOR = "vector"
 _VECTOR_FIELDS = ["type", "size", "indices", "values"]  # Spark stores a dense or sparse vector as this struct.
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 
 class Column(NamedTuple):
@@ -41,6 +42,25 @@ def to_array(values: pa.Array, name: str, shape: Sequence[int] | None = None) ->
     return array
 
 
+def require_exact(array: np.ndarray, name: str, dtype: str | None) -> None:
+    """Raise if a column has an integer outside the range in which `dtype`, the model's type for it, has them all."""
+    if dtype is None or array.dtype.kind not in "iu" or not array.size:
+        return
+    if dtype in _SIGNIFICANT_BITS:
+        lowest, highest = -(2 ** _SIGNIFICANT_BITS[dtype]), 2 ** _SIGNIFICANT_BITS[dtype]
+    elif dtype.startswith(("int", "uint")):
+        lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
+    else:
+        return
+    for value in (int(array.min()), int(array.max())):
+        if not lowest <= value <= highest:
+            raise ArgumentError(
+                f"Column {name!r} has the integer {value}, and the model takes it as {dtype}, which is exact only from "
+                f"{lowest} to {highest}. For ids, number them from 0 or give the model a wider type. If rounding does "
+                'no harm, say so by casting the column to "double".'
+            )
+
+
 def _convert(values: pa.Array, name: str) -> np.ndarray:
     kind = values.type
     if values.null_count:
@@ -52,13 +72,25 @@ def _convert(values: pa.Array, name: str) -> np.ndarray:
         inner = _convert(values.flatten(), name)
         return inner.reshape(len(values), width, *inner.shape[1:])
     if pa.types.is_decimal(kind):
-        return _convert(values.cast(pa.float64()), name)
+        return _convert(_from_decimals(values, name), name)
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         return np.asarray(values.to_numpy(zero_copy_only=False))
     raise ArgumentError(
         f"Column {name!r} has type {kind}, and training needs numbers, arrays of numbers or vectors. "
         "Encode it first, as with pyspark.ml.feature.StringIndexer, or decode it in a transformation_fn."
     )
+
+
+def _from_decimals(values: pa.Array, name: str) -> pa.Array:
+    """Decimals without a fraction are integers. Databases often give ids that type."""
+    if values.type.scale > 0:
+        return values.cast(pa.float64())
+    try:
+        return values.cast(pa.int64())
+    except pa.ArrowInvalid:
+        raise ArgumentError(
+            f'Column {name!r} has an integer that int64 cannot hold. If rounding does no harm, cast it to "double".'
+        ) from None
 
 
 def _densify(vectors: pa.StructArray, name: str) -> np.ndarray:

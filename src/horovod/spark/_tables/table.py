@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import posixpath
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +12,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from horovod._errors import ArgumentError
-from horovod.spark._tables.columns import Column, column_of, is_vector, to_array
+from horovod.spark._tables.columns import Column, column_of, is_vector, require_exact, to_array
+from horovod.spark._tables.files import data_files
 
 _READ_BYTES = 2**20  # A read takes about this much, however large the row group is.
 _MOST_ROWS_IN_A_READ = 2**13
 _MOST_BYTES_TO_CHECK_HERE = 2**28
+# A file's footer describes all of its row groups. It is kept if it has more, and otherwise parsed again for each.
+_MOST_GROUPS_TO_PARSE_AGAIN = 8
 
 
 class RowGroup(NamedTuple):
@@ -35,6 +37,10 @@ class Table:
     names: list[str]  # of the columns in use
     transform: Callable[[Any], Any] | None  # is applied to each pandas DataFrame that is read
     columns: dict[str, Column] = dataclasses.field(default_factory=dict)
+    _footers: dict[str, pq.FileMetaData] = dataclasses.field(default_factory=dict, init=False)  # by path
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_footers": {}}
 
     @property
     def rows(self) -> int:
@@ -47,15 +53,34 @@ class Table:
 
     def _read_arrow(self, group: RowGroup, start: int, stop: int) -> Iterator[dict[str, pa.Array]]:
         # A sparse vector, or a value that repeats, is far larger in memory than in the file.
-        row_bytes = max(group.nbytes / group.rows, sum(8 * np.prod(each.shape) for each in self.columns.values()), 1)
+        row_bytes = max(
+            group.nbytes / group.rows, sum(8 * np.prod(column.shape) for column in self.columns.values()), 1
+        )
         rows, done = min(_MOST_ROWS_IN_A_READ, max(1, int(_READ_BYTES / row_bytes))) if self.columns else 1, 0
-        with self.fs.open(group.path) as file:
-            parquet = pq.ParquetFile(file, buffer_size=_READ_BYTES, pre_buffer=False)
-            for records in parquet.iter_batches(rows, [group.number], self.names, use_threads=False):
-                if len(wanted := records[max(0, start - done) : stop - done]):
-                    yield self._transformed(wanted) if self.transform else {name: wanted[name] for name in self.names}
-                if (done := done + len(records)) >= stop:
-                    return
+        for records in self._records(group, rows):
+            if len(wanted := records[max(0, start - done) : stop - done]):
+                yield self._transformed(wanted) if self.transform else {name: wanted[name] for name in self.names}
+            if (done := done + len(records)) >= stop:
+                return
+
+    def _records(self, group: RowGroup, rows: int) -> Iterator[pa.RecordBatch]:
+        try:
+            with self.fs.open(group.path) as file:
+                parquet = pq.ParquetFile(
+                    file,
+                    metadata=self._footers.get(group.path),
+                    buffer_size=_READ_BYTES,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                )
+                if parquet.num_row_groups > _MOST_GROUPS_TO_PARSE_AGAIN:
+                    self._footers.setdefault(group.path, parquet.metadata)
+                yield from parquet.iter_batches(rows, [group.number], self.names, use_threads=False)
+        except (OSError, pa.ArrowInvalid) as error:
+            raise ArgumentError(
+                f"Row group {group.number} of {group.path} cannot be read ({error}). If the file is damaged, write it "
+                "again."
+            ) from error
 
     def _transformed(self, records: pa.RecordBatch) -> dict[str, pa.Array]:
         import pandas
@@ -76,9 +101,12 @@ class Table:
             for name in self.names
         }
 
-    def check(self, spark_context: Any) -> None:
-        """Raise if any row is unusable, so that training does not stop at it later. Spark reads a large table."""
-        find_problem = functools.partial(_find_problem, dataclasses.replace(self, row_groups=[]))
+    def check(self, spark_context: Any, dtypes: Mapping[str, str] | None = None) -> None:
+        """Raise if any row is unusable, so that training does not stop at it later. Spark reads a large table.
+
+        `dtypes` names the type in which the model takes each column.
+        """
+        find_problem = functools.partial(_find_problem, dataclasses.replace(self, row_groups=[]), dtypes or {})
         problems: Iterable[str] = map(find_problem, self.row_groups)
         if spark_context and sum(group.nbytes for group in self.row_groups) > _MOST_BYTES_TO_CHECK_HERE:
             problems = spark_context.parallelize(self.row_groups).map(find_problem).collect()
@@ -90,10 +118,11 @@ def _has_nulls(values: pa.Array) -> bool:
     return bool(values.null_count) or (isinstance(values, pa.ListArray) and _has_nulls(values.flatten()))
 
 
-def _find_problem(table: Table, group: RowGroup) -> str:
+def _find_problem(table: Table, dtypes: Mapping[str, str], group: RowGroup) -> str:
     try:
-        for _ in table.read(group, 0, group.rows):
-            pass
+        for arrays in table.read(group, 0, group.rows):
+            for name, array in arrays.items():
+                require_exact(array, name, dtypes.get(name))
     except ArgumentError as error:
         return str(error)
     return ""
@@ -101,12 +130,9 @@ def _find_problem(table: Table, group: RowGroup) -> str:
 
 def open_table(store: Any, url: str, names: Sequence[str], transform: Callable[[Any], Any] | None) -> Table:
     """List the row groups under a URL, and take each column's shape from the first row. There may be no rows."""
-    fs, root = store.fs, store.get_localized_path(url)
-    table = Table(url, fs, [], list(dict.fromkeys(names)), transform)
-    for path in sorted(fs.find(root)):
-        # Spark and Hadoop leave markers and checksums beside the data.
-        if not any(part.startswith(("_", ".")) for part in path.removeprefix(root).split(posixpath.sep)):
-            table.row_groups += _row_groups_of(fs, path, table.names)
+    table = Table(url, store.fs, [], list(dict.fromkeys(names)), transform)
+    for path in data_files(store, url):
+        table.row_groups += _row_groups_of(table.fs, path, table.names)
     if table.row_groups:
         (first,) = table._read_arrow(table.row_groups[0], 0, 1)
         table.columns = {name: column_of(values, name) for name, values in first.items()}
@@ -119,7 +145,9 @@ def _row_groups_of(fs: Any, path: str, names: Sequence[str]) -> list[RowGroup]:
             parquet = pq.ParquetFile(file)
     except pa.ArrowInvalid as error:
         raise ArgumentError(f"{path} is not a Parquet file ({error}). Remove it from the data's folder.") from None
+    except OSError as error:
+        raise ArgumentError(f"{path} cannot be read ({error}). If the file is damaged, write it again.") from error
     if missing := [name for name in names if name not in parquet.schema_arrow.names]:
         raise ArgumentError(f"{path} has no column {missing[0]!r}. Its columns are {parquet.schema_arrow.names}.")
     groups = enumerate(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
-    return [RowGroup(path, number, each.num_rows, each.total_byte_size) for number, each in groups if each.num_rows]
+    return [RowGroup(path, number, group.num_rows, group.total_byte_size) for number, group in groups if group.num_rows]

@@ -3,31 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 import horovod.keras as hvd
-from horovod._errors import ArgumentError
+from horovod._core import accelerator
 from horovod._keras.library import keras
 from horovod.spark._estimators import Run
 from horovod.spark._tables import Shard, reshaped
+from horovod.spark.keras._columns import as_floats_of, inputs_for, is_functional, packed, unpacked
 from horovod.spark.keras._pickling import dumps
-
-
-def inputs_for(model: Any, arrays: Sequence[np.ndarray], names: Sequence[str]) -> Any:
-    """Give each feature the shape of its input. A subclassed model has no such shapes, and gets them as they are."""
-    shapes: list[Any] = [tuple(each.shape) for each in getattr(model, "inputs", None) or ()] or [None] * len(names)
-    if len(shapes) != len(names):
-        raise ArgumentError(f"The model has {len(shapes)} inputs, and needs one for each of the columns {names}.")
-    return _one_or_tuple([reshaped(*each) for each in zip(arrays, shapes, names, strict=True)], model)
-
-
-def _one_or_tuple(arrays: Sequence[np.ndarray], model: Any) -> Any:
-    arrays = [each.astype(model.dtype) if each.dtype.kind in "fb" else each for each in arrays]
-    return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
 class _Batches(keras.utils.Sequence):
@@ -40,20 +26,24 @@ class _Batches(keras.utils.Sequence):
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         batch, params = self._shard.batch(self.epoch, index), self._params
-        inputs = inputs_for(self._model, [batch[name] for name in params.feature_cols], params.feature_cols)
-        labels = _one_or_tuple(
-            [self._label(batch[name], name, at) for at, name in enumerate(params.label_cols)], self._model
-        )
+        features = [batch[name] for name in params.feature_cols]
+        inputs = inputs_for(self._model, features, params.feature_cols, params.input_keys)
+        labels = self._for_outputs([self._label(batch[name], name, at) for at, name in enumerate(params.label_cols)])
         if (weight := params.sample_weight_col) is None:
             return inputs, labels
         weights = reshaped(batch[weight], [-1], weight).astype(float)
-        return inputs, labels, _one_or_tuple([weights] * len(params.label_cols), self._model)
+        return inputs, labels, self._for_outputs([weights] * len(params.label_cols))
+
+    def _for_outputs(self, arrays: list[np.ndarray]) -> Any:
+        return packed([as_floats_of(self._model, array) for array in arrays], self._params.output_keys)
 
     def _label(self, array: np.ndarray, name: str, at: int) -> np.ndarray:
         """Without `label_shapes`, a label with as many values as its output takes that output's shape."""
         if self._params.label_shapes:
             return reshaped(array, self._params.label_shapes[at], name)
         outputs = getattr(self._model, "outputs", None) or ()
+        if is_functional(self._model):
+            outputs = unpacked(self._model.output, self._params.output_keys)
         shape = tuple(outputs[at].shape)[1:] if at < len(outputs) else (None,)
         return array.reshape(-1, *shape) if None not in shape and np.prod(shape) == array[0].size else array
 
@@ -100,12 +90,13 @@ def train(run: Run) -> bytes | None:
     if rate is not None:
         optimizer.learning_rate = float(optimizer.learning_rate.numpy()) / hvd.size()
     trained = {"model": model, "custom_objects": params.custom_objects, "history": history.history}
+    trained["_keys"] = params.input_keys, params.output_keys
     return dumps(trained, params.custom_objects)
 
 
 def _show_one_gpu(run: Run) -> None:
     """Hide every GPU but this rank's. Keras's back ends all read the variable when they make their first tensor."""
-    gpu = run.gpu(hvd.local_rank(), torch.cuda.device_count())
+    gpu = run.gpu(hvd.local_rank(), accelerator.device_count())
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     os.environ["CUDA_VISIBLE_DEVICES"] = "" if gpu is None else visible.split(",")[gpu] if visible else str(gpu)
 

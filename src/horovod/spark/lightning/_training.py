@@ -11,6 +11,8 @@ import cloudpickle
 import torch
 
 import horovod.torch as hvd
+from horovod._core import ACCELERATOR, accelerator
+from horovod._settings import variable_of
 from horovod.lightning import HorovodStrategy
 from horovod.lightning._packages import PACKAGES
 from horovod.spark._estimators import Run
@@ -22,12 +24,12 @@ _SUFFIX = ".ckpt"
 
 def package_of(model: Any) -> Any:
     """Return the Lightning package whose LightningModule this is, or None for a plain module."""
-    return next((each for each in PACKAGES.values() if isinstance(model, each.LightningModule)), None)
+    return next((package for package in PACKAGES.values() if isinstance(model, package.LightningModule)), None)
 
 
 def train(run: Run) -> bytes | None:
     params = run.params
-    os.environ.update({"ROUNDEL_DETECT_NAN": "1"} if params.terminate_on_nan else {})
+    os.environ.update({variable_of("detects_nan"): "1"} if params.terminate_on_nan else {})
     hvd.init()
     if params.random_seed is not None:
         torch.manual_seed(params.random_seed + hvd.rank())
@@ -40,7 +42,7 @@ def train(run: Run) -> bytes | None:
 
     def convert(batch: Batch) -> Any:
         return (
-            batch if module is not model else {name: to_tensor(each, name, model, True) for name, each in batch.items()}
+            batch if module is not model else {name: to_tensor(column, model, True) for name, column in batch.items()}
         )
 
     saver = _checkpoint_callback(package, run)
@@ -81,7 +83,7 @@ def _callbacks_of(params: Any) -> list[Any]:
 def _checkpoint_callback(package: Any, run: Run) -> Any:
     """Return the script's own ModelCheckpoint, or a new one, set to keep one file in the run's folder."""
     kind = package.callbacks.ModelCheckpoint
-    saver = next((each for each in _callbacks_of(run.params) if isinstance(each, kind)), None) or kind()
+    saver = next((callback for callback in _callbacks_of(run.params) if isinstance(callback, kind)), None) or kind()
     saver.dirpath, saver.filename = str(run.folder), run.checkpoint().name
     run.checkpoint(_SUFFIX).unlink(missing_ok=True)  # Lightning would number the new file after the resumed one.
     return saver
@@ -94,18 +96,18 @@ def _trainer_arguments(package: Any, run: Run, saver: Any) -> dict[str, Any]:
         def on_fit_start(self, trainer: Any, _: Any) -> None:
             for optimizer in trainer.optimizers:
                 scale_learning_rate(optimizer.param_groups, hvd.size())
-            for each in trainer.lr_scheduler_configs:
-                _scale_scheduler(each.scheduler)
+            for config in trainer.lr_scheduler_configs:
+                _scale_scheduler(config.scheduler)
 
         def on_train_epoch_start(self, trainer: Any, _: Any) -> None:
             if hvd.rank() == 0:  # Lightning saves after all other callbacks, so the last epoch's file goes now.
                 run.upload()
 
-    gpu = None if params.num_gpus == 0 else run.gpu(hvd.local_rank(), torch.cuda.device_count())
+    gpu = None if params.num_gpus == 0 else run.gpu(hvd.local_rank(), accelerator.device_count())
     logs = str(run.folder / run.store.get_logs_subdir())
     own = {
         "strategy": HorovodStrategy(compression=params.gradient_compression or hvd.Compression.none),
-        "accelerator": "cpu" if gpu is None else "cuda",
+        "accelerator": "cpu" if gpu is None else ACCELERATOR,
         "devices": 1 if gpu is None else [gpu],
         "max_epochs": params.epochs,
         "accumulate_grad_batches": params.backward_passes_per_step,
@@ -118,7 +120,7 @@ def _trainer_arguments(package: Any, run: Run, saver: Any) -> dict[str, Any]:
         "enable_progress_bar": params.verbose > 0,
         "enable_model_summary": params.verbose > 0,
     }
-    callbacks = [each for each in _callbacks_of(params) if each is not saver]
+    callbacks = [callback for callback in _callbacks_of(params) if callback is not saver]
     return own | dict(params.trainer_args or {}) | {"callbacks": [*callbacks, saver, EstimatorCallback()]}
 
 
@@ -127,9 +129,10 @@ def _scale_scheduler(scheduler: Any) -> None:
     for name, value in vars(scheduler).items():
         if name in ("base_lrs", "max_lrs"):
             setattr(scheduler, name, [rate * hvd.size() for rate in value])
-        for inner in value if isinstance(value, list | tuple) else ():
-            if isinstance(inner, torch.optim.lr_scheduler.LRScheduler):
-                _scale_scheduler(inner)
+        if isinstance(value, list | tuple):
+            for inner in value:
+                if isinstance(inner, torch.optim.lr_scheduler.LRScheduler):
+                    _scale_scheduler(inner)
 
 
 def _wrap(package: Any, run: Run, model: torch.nn.Module, optimizer: Any) -> Any:

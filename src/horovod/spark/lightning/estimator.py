@@ -43,6 +43,10 @@ class TorchEstimator(plain.TorchEstimator):
                 f"`{given[0]}` is not used with Lightning. Put it into a LightningModule's own methods."
             )
 
+    def _dtypes(self, values: SimpleNamespace) -> dict[str, str]:
+        """A LightningModule gets integers as they are."""
+        return {} if package_of(values.model) else super()._dtypes(values)
+
 
 class TorchModel(plain.TorchModel):
     """A trained LightningModule, as a Spark transformer. It predicts with forward()."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -31,15 +30,17 @@ def as_list(outputs: Any) -> list[Any]:
     return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
 
 
-def to_tensor(array: np.ndarray, name: str, model: torch.nn.Module, keeps_integers: bool = False) -> torch.Tensor:
-    """Return a column on the model's device, as float32, or as float64 for a model that has that type."""
-    first = next(model.parameters(), torch.empty(0))
-    dtype = torch.float64 if first.dtype == torch.float64 else torch.float32
+def float_type_of(model: torch.nn.Module) -> str:
+    """Return the type in which a model gets its columns: float32, or float64 if it has that type."""
+    return "float64" if next(model.parameters(), torch.empty(0)).dtype == torch.float64 else "float32"
+
+
+def to_tensor(array: np.ndarray, model: torch.nn.Module, keeps_integers: bool = False) -> torch.Tensor:
+    """Return a column on the model's device. The caller has checked that the model's type holds its integers."""
+    device = next(model.parameters(), torch.empty(0)).device
     if array.dtype.kind != "f" and keeps_integers:
-        return torch.tensor(array, device=first.device)
-    if array.dtype.kind == "i" and dtype == torch.float32 and np.abs(array).max(initial=0) > 2**24:
-        warnings.warn(f"Column {name!r} has integers that float32 must round. Use a float64 model.", stacklevel=1)
-    return torch.tensor(array, dtype=dtype, device=first.device)
+        return torch.tensor(array, device=device)
+    return torch.tensor(array, dtype=getattr(torch, float_type_of(model)), device=device)
 
 
 def shaped_inputs(arrays: Sequence[np.ndarray], names: Sequence[str], input_shapes: Any) -> list[np.ndarray]:
@@ -75,9 +76,9 @@ class Objective:
         inputs = shaped_inputs([batch[name] for name in names], names, self._params.input_shapes)
         shapes = zip(labels, self._label_shapes, strict=True)
         return (
-            [to_tensor(array, name, model) for array, name in zip(inputs, names, strict=True)],
-            [to_tensor(reshaped(batch[name], shape, name), name, model) for name, shape in shapes],
-            to_tensor(reshaped(batch[weight], [-1], weight), weight, model) if weight else None,
+            [to_tensor(array, model) for array in inputs],
+            [to_tensor(reshaped(batch[name], shape, name), model) for name, shape in shapes],
+            to_tensor(reshaped(batch[weight], [-1], weight), model) if weight else None,
         )
 
     def align(self, outputs: Any, labels: Sequence[torch.Tensor]) -> tuple[list[Any], list[torch.Tensor]]:
@@ -110,7 +111,9 @@ def _loss_of(loss: Any, output: torch.Tensor, label: torch.Tensor, sample_weight
 
 def optimizer_for(model: torch.nn.Module, optimizer: Any) -> torch.optim.Optimizer:
     """Return the optimizer, or a new one with its settings if it belongs to another model, as in a parameter grid."""
-    if {id(each) for group in optimizer.param_groups for each in group["params"]} & set(map(id, model.parameters())):
+    if {id(parameter) for group in optimizer.param_groups for parameter in group["params"]} & set(
+        map(id, model.parameters())
+    ):
         return optimizer
     if len(optimizer.param_groups) > 1:
         raise ArgumentError("The optimizer has several parameter groups, of another model. Build it on this model's.")

@@ -12,6 +12,7 @@ import cloudpickle
 import torch
 
 import horovod.torch as hvd
+from horovod._core import ACCELERATOR, accelerator
 from horovod._errors import ArgumentError
 from horovod.spark._estimators import Run
 from horovod.spark._tables import Batch
@@ -28,9 +29,9 @@ def train(run: Run) -> bytes | None:
     optimizer = optimizer_for(model, params.optimizer)
     if hvd.rank() == 0:
         _resume(run, model, optimizer)
-    if (gpu := run.gpu(hvd.local_rank(), torch.cuda.device_count())) is not None:
-        torch.cuda.set_device(gpu)
-        _move(model, optimizer, "cuda")
+    if (gpu := run.gpu(hvd.local_rank(), accelerator.device_count())) is not None:
+        accelerator.set_device(gpu)
+        _move(model, optimizer, ACCELERATOR)
     # A copy is trained, so that the model and the optimizer that go back to the driver are not distributed ones.
     model, distributed = copy.deepcopy((model, optimizer))
     trainer = _Trainer(run, model, distributed)

@@ -14,7 +14,15 @@ import torch
 from horovod._errors import ArgumentError
 from horovod.spark._estimators import HorovodEstimator, HorovodModel, Predictor
 from horovod.spark._tables import Table
-from horovod.spark.torch._objective import Objective, as_list, one_for_each, optimizer_for, shaped_inputs, to_tensor
+from horovod.spark.torch._objective import (
+    Objective,
+    as_list,
+    float_type_of,
+    one_for_each,
+    optimizer_for,
+    shaped_inputs,
+    to_tensor,
+)
 from horovod.spark.torch._training import train
 
 __all__ = ["TorchEstimator", "TorchModel"]
@@ -42,6 +50,9 @@ class TorchEstimator(HorovodEstimator):
         rows = [np.zeros((1, *table.columns[name].shape)) for name in values.feature_cols]
         shaped_inputs(rows, values.feature_cols, values.input_shapes)
 
+    def _dtypes(self, values: SimpleNamespace) -> dict[str, str]:
+        return dict.fromkeys([*values.feature_cols, *values.label_cols], float_type_of(values.model))
+
 
 class TorchModel(HorovodModel):
     """A trained torch.nn.Module, as a Spark transformer. getModel() and getOptimizer() return PyTorch's objects."""
@@ -54,6 +65,9 @@ class TorchModel(HorovodModel):
             _predict, model, self.getFeatureColumns(), self.getInputShapes(), self._keeps_integers()
         )
 
+    def _dtypes(self) -> dict[str, str]:
+        return {} if self._keeps_integers() else dict.fromkeys(self.getFeatureColumns(), float_type_of(self.getModel()))
+
     def _keeps_integers(self) -> bool:
         return False
 
@@ -62,6 +76,6 @@ class TorchModel(HorovodModel):
 def _predict(
     model: torch.nn.Module, names: Sequence[str], input_shapes: Any, keeps_integers: bool, arrays: Sequence[np.ndarray]
 ) -> list[np.ndarray]:
-    inputs = zip(shaped_inputs(arrays, names, input_shapes), names, strict=True)
-    outputs = as_list(model(*(to_tensor(array, name, model, keeps_integers) for array, name in inputs)))
+    inputs = shaped_inputs(arrays, names, input_shapes)
+    outputs = as_list(model(*(to_tensor(array, model, keeps_integers) for array in inputs)))
     return [output.double().reshape(len(arrays[0]), -1).numpy() for output in outputs]

@@ -35,7 +35,7 @@ def tensors_in(value: Any) -> list[Any]:
 def lists_in(value: Sequence[Any]) -> list[list[Any]]:
     """Return a list of tensors, or a list of such lists, as the latter."""
     is_flat = bool(value) and isinstance(value[0], torch.Tensor)
-    return [tensors_in(each) for each in ([value] if is_flat else value)]
+    return [tensors_in(item) for item in ([value] if is_flat else value)]
 
 
 def only_tensor(value: Any, call: str) -> Any:
@@ -47,10 +47,6 @@ def only_tensor(value: Any, call: str) -> Any:
 def op_in(options: Any) -> Any:
     """Return the dist.ReduceOp of a call. A group's own methods also take it in place of their options."""
     return _KINDS.SUM if options is None else getattr(options, "reduceOp", options)
-
-
-def plain_op(op: Any) -> ReduceOp | None:
-    return _OPS.get(getattr(op, "op", op))
 
 
 def reduction_for(op: Any, tensors: Sequence[Any], call: str) -> Reduction:

@@ -1,4 +1,4 @@
-"""The calls of torch.distributed, as operations for a group's engine. Ranks are counted within the group.
+"""The calls of torch.distributed on CPU tensors, as operations for a group's engine. Ranks count within the group.
 
 [Note: Order of calls]
 Calls on one tensor take effect in the order in which they were made, even if nobody waits in between. So the back end's
@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import datetime
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from horovod import _torch_private
 from horovod._core import (
+    OBJECT_TAG,
     AllgatherInto,
     AllgatherIntoLists,
     Allreduce,
@@ -28,6 +29,7 @@ from horovod._core import (
     Reduce,
     ReducescatterInto,
     SparseAllreduce,
+    TensorOperation,
     loose_form_of,
 )
 from horovod._errors import ArgumentError
@@ -36,13 +38,13 @@ from horovod.torch._backend.arguments import (
     one_for_each_rank,
     only_tensor,
     op_in,
-    plain_op,
     reduction_for,
     root_rank_of,
     split_rows,
     tensors_in,
 )
-from horovod.torch._backend.futures import running_callback
+from horovod.torch._backend.futures import Name, running_callback
+from horovod.torch._backend.objects import is_part_of_object_call
 from horovod.torch._backend.work import CombinedWork, FinishedWork, Work
 
 
@@ -55,12 +57,26 @@ class _SparseAllreduceInPlace(SparseAllreduce):
         return [self.target]
 
 
+def _refuse_gpu() -> NoReturn:
+    raise ArgumentError(
+        'This group has no back end for CUDA tensors. Ask for "roundel" with a PyTorch that has NCCL, or for '
+        '"cpu:roundel,cuda:gloo".'
+    )
+
+
+def _check_if_pickled(operation: TensorOperation) -> None:
+    if is_part_of_object_call((operation.sources or operation.targets)[0]):
+        operation.holds_pickles = True
+        operation.kind += " of objects"  # A checked call must never be matched with an unchecked one.
+
+
 class Collectives(_torch_private.BackendAliases):
     """The methods that PyTorch calls on a process group, and on the back end of each of its devices."""
 
     def attach(self, group: Group) -> None:
         self._group, self._rank, self._size = group, group.ranks.index(group.own_rank), len(group.ranks)
         self._coalesced: list[Work] | None = None
+        self._crosses_hosts = not group.communicator.is_one_host
         # On one host a transfer takes a core from the backward pass, so overlapping the two gains nothing.
         overlap = group.context.settings.overlap
         self._defers = overlap == "never" or (overlap == "auto" and group.communicator.is_one_host)
@@ -68,8 +84,6 @@ class Collectives(_torch_private.BackendAliases):
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
         is_idle = not self._group.pending
         tensors, communicator, op = tensors_in(tensors), self._group.communicator, op_in(op or opts)
-        if len(tensors) == 1 and (planned := Allreduce.from_plan(communicator, tensors[0], None, plain_op(op), True)):
-            return self._start_with_payload(planned, tensors, opts, is_idle)
         tensor = only_tensor(tensors, "all_reduce")
         reduction = reduction_for(op, tensors, "all_reduce")
         if not getattr(tensor, "is_sparse", False):
@@ -102,7 +116,7 @@ class Collectives(_torch_private.BackendAliases):
     def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:
         outputs = lists_in(output_tensors)
         operation = AllgatherIntoLists(self._group.communicator, outputs, tensors_in(input_tensors))
-        return self._start(operation, [tensor for each in outputs for tensor in each], opts)
+        return self._start(operation, [tensor for output in outputs for tensor in output], opts)
 
     def allgather_coalesced(self, output_lists: Any, input_list: Any, opts: Any = None) -> Work:
         """This call lists its outputs by rank first, and allgather() by input first."""
@@ -119,12 +133,12 @@ class Collectives(_torch_private.BackendAliases):
 
     def reduce_scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None, op: Any = None) -> Work:
         inputs = lists_in(input_tensors)
-        for each in inputs:
-            one_for_each_rank(each, self._size, "reduce_scatter")
+        for group in inputs:
+            one_for_each_rank(group, self._size, "reduce_scatter")
         return self._reduce_scatter(tensors_in(output_tensors), inputs, opts, op_in(op or opts))
 
     def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> Work:
-        return self._reduce_scatter(tensors_in(output), [[each] for each in tensors_in(input)], opts, op_in(opts))
+        return self._reduce_scatter(tensors_in(output), [[tensor] for tensor in tensors_in(input)], opts, op_in(opts))
 
     def _reduce_scatter(self, outputs: list[Any], inputs: list[list[Any]], opts: Any, op: Any) -> Work:
         reduction = reduction_for(op, outputs, "reduce_scatter")
@@ -193,16 +207,24 @@ class Collectives(_torch_private.BackendAliases):
         return self._send_or_receive(only_tensor(tensors, "recv"), src, tag, False)
 
     def _send_or_receive(self, tensor: Any, peer: int, tag: int, is_send: bool) -> Work:
+        if not getattr(tensor, "is_cpu", True):
+            _refuse_gpu()
+        if self._crosses_hosts and is_part_of_object_call(tensor):
+            tag = OBJECT_TAG
         pair, operation = self._group.point_to_point.prepare(tensor, peer, tag, is_send)
-        if _torch_private.is_in_blocking_send_or_recv(depth=3):
+        if _torch_private.is_in_blocking_send_or_recv():
             pair.run(operation)
-            return FinishedWork(pair, operation, [tensor])
+            return FinishedWork(pair, operation, [tensor], self._group)
         pair.submit(operation)
-        return self._record(Work(pair, operation, [tensor]))
+        return self._record(Work(pair, operation, [tensor], self._group))
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
-        tensor, owner = only_tensor(tensors, "recv"), self._group.point_to_point
-        return self._record(Work(owner, owner.receive_from_any(tensor, tag), [tensor]))
+        tensor, engine = only_tensor(tensors, "recv"), self._group.point_to_point
+        if not getattr(tensor, "is_cpu", True):
+            _refuse_gpu()
+        if self._crosses_hosts and is_part_of_object_call(tensor):
+            tag = OBJECT_TAG
+        return self._record(Work(engine, engine.receive_from_any(tensor, tag), [tensor], self._group))
 
     recvAnysource = recv_anysource
 
@@ -226,16 +248,22 @@ class Collectives(_torch_private.BackendAliases):
         """Run or submit an operation, as its options ask."""
         # In PyTorch 2.7 most options lack asyncOp, and the caller of a blocking call waits for its Work.
         group, is_async = self._group, getattr(opts, "asyncOp", True)
+        if operation.order is not None:
+            _refuse_gpu()
         operation.batch, operation.can_linger = None, False
-        if (names := running_callback.names) is not None:
-            operation.name = next(names)
+        if self._crosses_hosts and isinstance(operation, TensorOperation):
+            _check_if_pickled(operation)
+        origin: Group | Name = group
+        if running_callback.names is not None:
+            origin = next(running_callback.names)
+            operation.name = origin.for_call_in(group)
         if is_async:
-            if self._defers and operation.order is None and _torch_private.current_graph_task() >= 0:
+            if self._defers and _torch_private.current_graph_task() >= 0:
                 operation.can_linger = operation.is_deferred = True
             group.submit(operation)
-            return self._record(Work(group, operation, outputs))
+            return self._record(Work(group, operation, outputs, origin))
         group.run(operation)
-        return FinishedWork(group, operation, outputs)
+        return FinishedWork(group, operation, outputs, origin)
 
     def _record(self, work: Work) -> Work:
         if self._coalesced is not None:

@@ -1,4 +1,4 @@
-"""The handles that the back end's calls return."""
+"""The handles that the back end's calls on CPU tensors return."""
 
 from __future__ import annotations
 
@@ -12,32 +12,36 @@ import torch
 import torch.distributed as dist
 
 from horovod import _torch_private
-from horovod._core import Engine, Operation, PointToPoint
-from horovod.torch._backend.futures import Future
+from horovod._control import start_thread
+from horovod._core import Engine, Group, Operation, PointToPoint
+from horovod.torch._backend.futures import Future, Name
 
 
 class Work(_torch_private.WorkAliases, dist.Work):
     """One operation of the back end. `owner` can wait for it, and `outputs` are the caller's tensors that it fills."""
 
-    def __init__(self, owner: Engine | PointToPoint, operation: Operation, outputs: list[torch.Tensor]) -> None:
+    def __init__(
+        self, engine: Engine | PointToPoint, operation: Operation, outputs: list[torch.Tensor], origin: Group | Name
+    ) -> None:
+        """`origin` is the group of the call, or its name if a callback made it."""
         dist.Work.__init__(self)
-        self._owner, self._operation, self._outputs = owner, operation, outputs
-        self._triggers: list[torch.futures.Future[None]] = []  # one for each future that is not complete yet
+        self._engine, self._operation, self._outputs, self._origin = engine, operation, outputs, origin
+        self._futures: list[Future] = []  # those that are not complete yet
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         """Wait for the result, or raise its error. After a timeout the operation goes on."""
         if timeout and not self._operation.done:
             self._wait_at_most(timeout.total_seconds())
         try:
-            self._owner.wait(self._operation)
+            self._engine.wait(self._operation)
         finally:
-            if self._triggers and self._operation.done:
+            if self._futures and self._operation.done:
                 self._complete_futures()
         return True
 
     def is_completed(self) -> bool:
         self.hurry()
-        return self._owner.poll(self._operation)
+        return self._engine.poll(self._operation)
 
     def is_success(self) -> bool:
         return self._operation.done and self._operation.error is None
@@ -56,15 +60,12 @@ class Work(_torch_private.WorkAliases, dist.Work):
 
     def hurry(self) -> None:
         if self._operation.is_deferred and not self._operation.posted:
-            self._owner.flush()
+            self._engine.flush()
 
     def get_future(self) -> Future:
-        devices: list[Any] = list({tensor.device for tensor in self._outputs if tensor.is_cuda})
-        future = Future(self, self._operation.key, devices)
-        # On a GPU, the trigger gives its callback a stream of its own, which collect() orders after the collective.
-        trigger: torch.futures.Future[None] = torch.futures.Future(devices=devices)
-        trigger.add_done_callback(lambda _: future.complete_with(self._collect))
-        self._triggers.append(trigger)
+        origin = self._origin
+        future = Future(self, origin if isinstance(origin, Name) else Name(origin, (self._operation.key,)))
+        self._futures.append(future)
         self._operation.on_done = self._complete_futures_in_background
         if self._operation.done:
             self._complete_futures()
@@ -76,17 +77,19 @@ class Work(_torch_private.WorkAliases, dist.Work):
 
     def _complete_futures(self) -> None:
         self._operation.on_done = None
-        with contextlib.suppress(IndexError):  # Several threads may get here, and each trigger is taken by one.
+        with contextlib.suppress(IndexError):  # Several threads may get here, and each future is taken by one.
             while True:
-                self._triggers.pop().set_result(None)
+                self._futures.pop().complete_with(self._collect)
 
     def _complete_futures_in_background(self) -> None:
         with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
-            threading.Thread(target=self._complete_futures, name="roundel-future", daemon=False).start()
+            start_thread("roundel-future", self._complete_futures, is_daemon=False)
 
     def _wait_at_most(self, seconds: float) -> None:
         is_done = threading.Event()
-        self.get_future().add_done_callback(lambda _: is_done.set())
+        self.hurry()
+        # The base class's method leaves the numbering of the script's callbacks alone.
+        torch.futures.Future.add_done_callback(self.get_future(), lambda _: is_done.set())
         if not is_done.wait(seconds):
             raise RuntimeError(f"Timed out after {seconds:g} s in {self._operation.describe()}.")
 
@@ -95,8 +98,6 @@ class FinishedWork(Work):
     """The handle of a blocking call. PyTorch waits for it at once, which should cost nothing."""
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        if self._operation.order is not None:  # The caller may be on another stream by now.
-            self._operation.collect()
         return True
 
 
@@ -115,4 +116,4 @@ class CombinedWork(dist.Work):
 
     def get_future(self) -> Any:
         everything = torch.futures.collect_all([work.get_future() for work in self._works])
-        return everything.then(lambda done: [tensor for each in done.value() for tensor in each.value()])
+        return everything.then(lambda done: [tensor for future in done.value() for tensor in future.value()])

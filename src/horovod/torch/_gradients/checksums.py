@@ -5,26 +5,38 @@ Clipping changes a reduced gradient in the same way on every rank, and then noth
 must be averaged, or the replicas would drift apart. On the CPU the ranks compare a checksum at every step.
 
 Reading a checksum from a GPU would stall the host, so that is done only until the edits have been alike for three
-steps. After that each step starts a copy of the gradients' norms to the host, and the ranks compare those when they
-have arrived, a step or two later. A difference is then too late to mend, and raises on every rank.
+steps. After that the GPUs compare checksums among themselves, in one small allreduce, and set a flag if they differ.
+The flag reaches the host a step or two later. A difference is then too late to mend, and raises on every rank. A rank
+also reads the flag when it leaves the job, which covers the last steps, and the replays of a CUDA graph.
 """
 
 from __future__ import annotations
 
-import collections
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
 import torch
 
-from horovod._core import HostCopy, hash_tensor, is_capturing, refuse_capture
-from horovod._torch_private import norms_of
+from horovod._core import (
+    Communicator,
+    HostCopy,
+    ReduceOp,
+    Reduction,
+    accelerator,
+    hash_tensor,
+    is_capturing,
+    refuse_capture,
+    session,
+)
+from horovod._errors import MismatchError
 
 DEFERRED = -1  # in place of a checksum
-Norms = tuple[int, tuple[int, ...], tuple[float, ...]]  # the number of a check, its parameters, and their norms
 
 _EXACT_STEPS = 3
-_TOLERANCE = 1e-4  # different kinds of GPU may round a norm differently
+# The bits are summed along the rows and the columns of a table. With an odd width, negating whole rows shows too.
+_ROW_WORDS = 1021
+_BATCH_BYTES = 2**13 * _ROW_WORDS * 4  # About 32 MB are copied at a time, which bounds the temporary memory.
+_MAX = Reduction(ReduceOp.Max)
 
 
 def checksum(tensor: torch.Tensor) -> int:
@@ -39,16 +51,51 @@ def is_slow_to_read(tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu and not tensor.is_sparse
 
 
+def sums_of_bits(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Return checksums of tensors on one device, as int32 values there. It takes a few kernels for each 32 MB.
+
+    Integer sums wrap around and do not depend on the order of addition, so equal bits give equal sums on any GPU.
+    """
+    sums: list[torch.Tensor] = []
+    for pieces in _batches(tensors):
+        length, row_length = sum(map(len, pieces)), _ROW_WORDS * 4
+        padding = pieces[0].new_zeros(-length % row_length)  # After it, the bytes fill whole rows for any dtype.
+        table = torch.cat([*pieces, padding]).view(torch.int32).view(-1, _ROW_WORDS)
+        sums += table.sum(0, dtype=torch.int32), table.sum(1, dtype=torch.int32)
+    return torch.cat(sums)
+
+
+def _batches(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Cut the tensors into flat pieces, and group those by dtype, up to the size of a batch."""
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        limit, length = _BATCH_BYTES // dtype.itemsize, 0
+        batch: list[torch.Tensor] = []
+        for flat in [tensor.reshape(-1) for tensor in tensors if tensor.dtype == dtype]:
+            for piece in flat.split(limit) if len(flat) > limit else [flat]:
+                if length + len(piece) > limit:
+                    yield batch
+                    batch, length = [], 0
+                batch.append(piece)
+                length += len(piece)
+        yield batch
+
+
+def refuse_late_difference(name: str | None) -> NoReturn:
+    raise MismatchError(
+        f"In a recent step the ranks changed {f'the gradient of {name!r}' if name else 'a gradient'} in different ways "
+        "after it was reduced, so their weights now differ. On a GPU that is noticed too late to average the changes. "
+        "Call optimizer.synchronize() after such an edit, and step inside skip_synchronize()."
+    )
+
+
 class EditChecks:
     """One process set's state for [Note: Edited gradients]. Every rank makes the same choices."""
 
     def __init__(self) -> None:
         self._alike_steps = 0
         self._has_differed = False
-        self._started = 0
-        self._on_their_way: collections.deque[tuple[int, tuple[int, ...], HostCopy]] = collections.deque()
-        self._first_heard: dict[tuple[int, tuple[int, ...]], tuple[tuple[float, ...], int]] = {}
-        self._awaited: dict[int, int] = {}  # how many ranks take part in each check
+        self._flag: torch.Tensor | None = None  # on the GPU; true once the deferred checksums have differed
+        self._flag_copy: HostCopy | None = None
 
     def checksums(self, gradients: Sequence[torch.Tensor], is_exact: bool) -> list[int]:
         if not any(map(is_slow_to_read, gradients)):
@@ -56,43 +103,48 @@ class EditChecks:
         if is_exact or self._has_differed:
             refuse_capture("A comparison of edited gradients", "Edit them alike on all ranks, after synchronize().")
         elif self._alike_steps >= _EXACT_STEPS or is_capturing():
-            return [DEFERRED if is_slow_to_read(each) else checksum(each) for each in gradients]
+            return [DEFERRED if is_slow_to_read(gradient) else checksum(gradient) for gradient in gradients]
         return list(map(checksum, gradients))
 
-    def note_exact_result(self, were_alike: bool) -> None:
+    def note_exact_result(self, were_alike: bool, device: torch.device) -> None:
         self._alike_steps += were_alike
         self._has_differed |= not were_alike
+        self._flag_on(device)  # It is made now, because a graph that made it would clear it at each replay.
 
-    def start(self, gradients: dict[int, torch.Tensor], ranks: int) -> None:
-        """Every rank calls this in the same step. `gradients` is empty on one that has joined, and is not counted."""
-        if is_capturing():
-            return
-        self._started += 1
-        self._awaited[self._started] = ranks
-        self._awaited.pop(self._started - 1000, None)
-        kinds: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-        for number, gradient in gradients.items():
-            kinds.setdefault((gradient.device, gradient.dtype), []).append(number)
-        for (_, dtype), numbers in kinds.items():
-            norms = norms_of([gradients[number] for number in numbers], torch.promote_types(dtype, torch.float32))
-            self._on_their_way.append((self._started, tuple(numbers), HostCopy(torch.stack(list(norms)))))
+    def _flag_on(self, device: torch.device) -> torch.Tensor:
+        if self._flag is None:
+            self._flag = torch.zeros((), dtype=torch.bool, device=device)
+            session.current().final_checks.append(self._check_finally)
+        return self._flag
 
-    def arrived(self) -> tuple[Norms, ...]:
-        """This rank's norms that have reached the host since the last call."""
-        found = []
-        while self._on_their_way and not is_capturing() and (values := self._on_their_way[0][2].values()) is not None:
-            check, numbers, _ = self._on_their_way.popleft()
-            found.append((check, numbers, tuple(values)))
-        return tuple(found)
+    def compare_on_gpu(self, communicator: Communicator, gradients: Sequence[torch.Tensor], is_joined: bool) -> None:
+        """Every rank calls this in the same step. One that has joined passes any tensors of the right forms."""
+        devices = list(dict.fromkeys(gradient.device for gradient in gradients))
+        sums = [sums_of_bits([gradient for gradient in gradients if gradient.device == device]) for device in devices]
+        own = torch.cat([part.to(devices[0]) for part in sums])
+        # The complement reverses the order of integers, so one maximum gives both the largest sum and the smallest.
+        extremes = torch.stack([own, ~own])
+        if is_joined:
+            extremes.fill_(_MAX.neutral(torch.int32))
+        _MAX.allreduce(communicator, [extremes], [extremes])
+        flag = self._flag_on(devices[0])
+        flag.logical_or_((extremes[0] != ~extremes[1]).any().to(flag.device))
+        if self._flag_copy is None and not is_capturing():
+            self._flag_copy = HostCopy(flag.reshape(1))
 
-    def first_difference(self, everyones: Sequence[Norms]) -> int | None:
-        """Compare what the ranks have sent with what came before. Returns a parameter that differed, if any."""
-        for check, numbers, norms in everyones:
-            first, heard = self._first_heard.pop((check, numbers), (norms, 0))
-            if heard + 1 < self._awaited.get(check, 0):
-                self._first_heard[check, numbers] = first, heard + 1
-            for number, one, other in zip(numbers, first, norms, strict=True) if first != norms else ():
-                if (math.isfinite(one) or math.isfinite(other)) and not math.isclose(one, other, rel_tol=_TOLERANCE):
-                    self._has_differed = True
-                    return number
-        return None
+    def has_seen_difference(self) -> bool:
+        """Whether a set flag has reached the host. It never waits."""
+        if self._flag_copy is None or is_capturing() or (values := self._flag_copy.values()) is None:
+            return False
+        self._flag_copy = None
+        return bool(values[0])
+
+    def note_difference(self) -> None:
+        """All ranks are about to raise. If the script goes on, its edits are compared exactly, and averaged."""
+        self._has_differed, self._flag, self._flag_copy = True, None, None
+
+    def _check_finally(self) -> None:
+        if self._flag is not None:
+            accelerator.synchronize(self._flag.device)
+            if self._flag.item():
+                refuse_late_difference(None)

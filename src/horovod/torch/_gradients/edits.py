@@ -14,15 +14,13 @@ most likely made for another purpose and about to be cleared. It stays local, an
 from __future__ import annotations
 
 import dataclasses
-import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import NoReturn
-
-import torch
 
 from horovod._control import JOIN, name_ranks
 from horovod._core import Communicator, ReduceOp, user_line
 from horovod._errors import MismatchError
+from horovod.torch._gradients.early_edits import has_nonzero
 from horovod.torch._gradients.metadata import SyncMetadata
 from horovod.torch._gradients.state import ParameterState, TrackedOptimizer
 
@@ -38,9 +36,9 @@ class Repairs:
 def diverged(active: Sequence[SyncMetadata]) -> dict[int, bool]:
     """The reduced gradients on which the ranks no longer agree, and for each whether some rank replaced it."""
     first = active[0]
-    if all(each.kept == first.kept and each.edited == first.edited for each in active):
+    if all(peer.kept == first.kept and peer.edited == first.edited for peer in active):
         return {}
-    views = [dict.fromkeys(each.kept, (None, False)) | {n: rest for n, *rest in each.edited} for each in active]
+    views = [dict.fromkeys(peer.kept, (None, False)) | {n: metadata for n, *metadata in peer.edited} for peer in active]
     found = {}
     for number in dict.fromkeys(number for view in views for number in view):
         seen = [view.get(number, ("none", False)) for view in views]
@@ -63,47 +61,78 @@ class StepComparison:
     ) -> None:
         self._communicator, self._ranks, self._states = communicator, ranks, states
         self._leaders, self._everyone, self._local = leaders, everyone, local
-        self._active = {at: each for at, each in enumerate(everyone) if each.rule != JOIN}
+        self._active = {at: peer for at, peer in enumerate(everyone) if peer.rule != JOIN}
         self.diverged = diverged(list(self._active.values()))
 
-    def refuse_discards(self, owner: TrackedOptimizer | None) -> None:
-        """See [Note: Discarded passes]. `owner` is None on a rank that has joined."""
-        if len({each.discarded for each in self._active.values()}) > 1:
-            times = {at: dict(each.discarded) for at, each in self._active.items()}
-            edited = {at: {number for number, _, _ in each.edited} for at, each in self._active.items()}
-            for number in sorted({number for each in times.values() for number in each}):
-                latest = max(each.get(number, 0) for each in times.values())
+    def refuse_early_edits(self) -> None:
+        """See [Note: Early edits]. Clipping after edits that differ between ranks has also seen only one rank's."""
+        refusals = {at: peer.refusal for at, peer in self._active.items() if peer.refusal}
+        clipped = [n for peer in self._active.values() for n in peer.clipped_after_edit if n in self.diverged]
+        if refusals:
+            first = next(iter(refusals.values()))
+            ranks = [self._ranks[at] for at, refusal in refusals.items() if refusal == first]
+            subject = f"each of {name_ranks(ranks)}" if len(ranks) > 1 else name_ranks(ranks)
+            raise MismatchError(f"No step was taken, because {subject} {first}")
+        if unrepaired := [number for number in clipped if number not in self._leaders]:
+            raise MismatchError(
+                f"No step was taken, because the ranks changed the gradient of {self._states[unrepaired[0]].name!r} in "
+                "different ways, and then each clipped its own. Call optimizer.synchronize() on every rank before the "
+                "clipping, which averages the changes."
+            )
+
+    def refuse_edited_sums(self) -> None:
+        """Unequal edits of an average can be averaged again. In a sum, the ranks' own parts are lost."""
+        numbers = [n for n in self.diverged if n not in self._leaders and n not in self._local]
+        summed = [self._states[n] for n in numbers if self._states[n].optimizer.options.op == ReduceOp.Sum]
+        if not summed:
+            return
+        is_active = self._communicator.rank in self._active
+        own = next((state.name for state in summed if is_active and state.is_fresh()), None)
+        if name := next(filter(None, self._communicator.allgather_object(own)), None):
+            raise MismatchError(
+                f"No step was taken, because the ranks changed the gradient of {name!r} in different ways after it was "
+                "summed, and their own parts cannot be told from the sum. Add such terms to the loss, or use "
+                "op=hvd.Average."
+            )
+
+    def refuse_discards(self, optimizer: TrackedOptimizer | None) -> None:
+        """See [Note: Discarded passes]. `optimizer` is None on a rank that has joined."""
+        if len({peer.discarded for peer in self._active.values()}) > 1:
+            times = {at: dict(peer.discarded) for at, peer in self._active.items()}
+            edited = {at: {number for number, _, _ in peer.edited} for at, peer in self._active.items()}
+            for number in sorted({number for time in times.values() for number in time}):
+                latest = max(time.get(number, 0) for time in times.values())
                 discarders = [at for at in times if times[at].get(number) == latest]
                 # A rank that has not added to a gradient since sees its own change as an edit.
                 editors = [at for at in times if number in self._local and number in edited[at]]
-                self._refuse_unless_harmless(number, {*discarders, *editors}, owner)
+                self._refuse_unless_harmless(number, {*discarders, *editors}, optimizer)
         if self.diverged:
-            self._refuse_zeroing(owner)
+            self._refuse_zeroing(optimizer)
 
-    def _refuse_zeroing(self, owner: TrackedOptimizer | None) -> None:
+    def _refuse_zeroing(self, optimizer: TrackedOptimizer | None) -> None:
         """model.zero_grad(set_to_none=False) looks like any other edit, until the values are read."""
         edited = [number for number, _, _ in self._everyone[self._communicator.rank].edited if number in self.diverged]
         gradients = [self._states[number].gradient() for number in edited if self._states[number].is_fresh()]
-        has_zeroed = any(each is not None for each in gradients) and not _has_nonzero(gradients)
-        if owner is not None and has_zeroed:
-            owner.discard_lines = owner.backward_line, user_line()
+        has_zeroed = any(gradient is not None for gradient in gradients) and not has_nonzero(gradients)
+        if optimizer is not None and has_zeroed:
+            optimizer.discard_lines = optimizer.backward_line, user_line()
         numbers = self._communicator.allgather_object(edited[0] if has_zeroed else None)
         if zeroers := {at for at, number in enumerate(numbers) if number is not None}:
-            self._refuse_unless_harmless(numbers[min(zeroers)], zeroers, owner)
+            self._refuse_unless_harmless(numbers[min(zeroers)], zeroers, optimizer)
 
-    def _refuse_unless_harmless(self, number: int, discarders: set[int], owner: TrackedOptimizer | None) -> None:
+    def _refuse_unless_harmless(self, number: int, discarders: set[int], optimizer: TrackedOptimizer | None) -> None:
         keepers = [at for at in self._active if at not in discarders]
         # Ranks that made no pass, and received the gradient inside step(), take the leader's final one in any case.
         follow_a_discarder = self._leaders.get(number) in discarders and number not in self._local
         if keepers and not (follow_a_discarder and not any(self._active[at].has_made_a_pass for at in keepers)):
-            self._refuse(number, discarders, keepers, owner)
+            self._refuse(number, discarders, keepers, optimizer)
 
     def _refuse(
-        self, number: int, discarders: set[int], keepers: list[int], owner: TrackedOptimizer | None
+        self, number: int, discarders: set[int], keepers: list[int], optimizer: TrackedOptimizer | None
     ) -> NoReturn:
-        if owner is not None:  # a script that goes on starts afresh
-            owner.cleared_at = owner.reduced_at
-        made_at, found_at = self._communicator.allgather_object(owner and owner.discard_lines)[min(discarders)]
+        if optimizer is not None:  # a script that goes on starts afresh
+            optimizer.cleared_at = optimizer.reduced_at
+        made_at, found_at = self._communicator.allgather_object(optimizer and optimizer.discard_lines)[min(discarders)]
         raise MismatchError(
             f"{name_ranks(self._ranks[at] for at in discarders)} cleared or changed the gradient of "
             f"{self._states[number].name!r} after it had been reduced, as zero_grad() does, and "
@@ -116,8 +145,8 @@ class StepComparison:
     def repairs(self) -> Repairs:
         """Equal edits need no repair. Unequal ones are averaged, unless all ranks copy a leader's gradient."""
         repairs, own = Repairs(), self._communicator.rank
-        held = [set(each.kept) for each in self._everyone]
-        for number in dict.fromkeys(n for each in self._everyone for n in each.kept if n not in self._local):
+        held = [set(peer.kept) for peer in self._everyone]
+        for number in dict.fromkeys(n for peer in self._everyone for n in peer.kept if n not in self._local):
             state, leader = self._states[number], self._leaders.pop(number, None)
             if leader is not None and number in held[leader]:
                 repairs.weights[number] = float(leader == own)
@@ -125,7 +154,6 @@ class StepComparison:
                 if own in self._active:
                     state.parameter().grad = None
             elif number in self.diverged:
-                _warn_if_summed(state)
                 if self.diverged[number]:
                     state.treat_as_own()
                     repairs.assigned.append(number)
@@ -139,26 +167,9 @@ def note_changes_before_shadowing(changed: Sequence[ParameterState]) -> None:
 
     Autograd has added nothing here, so the values show whether they were cleared, or only edited, as by clipping.
     """
-    edited = [each for each in changed if each.gradient() is not None and each.gradient() is each.reduced()]
-    if len(edited) == len(changed) and _has_nonzero([each.gradient() for each in edited]):
-        warnings.warn(
-            "This rank edited its gradients, as clipping does, and then another rank made a further backward pass, so "
-            "the edit saw only some of the step's passes. Call optimizer.synchronize() on every rank before the edit.",
-            stacklevel=2,
-        )
+    edited = [state for state in changed if state.gradient() is not None and state.gradient() is state.reduced()]
+    if len(edited) == len(changed) and has_nonzero([state.gradient() for state in edited]):
+        changed[0].note_early_edit()
     else:
         for state in changed:
             state.note_discard()
-
-
-def _has_nonzero(gradients: Iterable[torch.Tensor | None]) -> bool:
-    return any((each.coalesce().values() if each.is_sparse else each).any() for each in gradients if each is not None)
-
-
-def _warn_if_summed(state: ParameterState) -> None:
-    if state.owner.options.op == ReduceOp.Sum and state.is_fresh():
-        warnings.warn(
-            f"The ranks changed the gradient of {state.name!r} in different ways after it was summed, and their "
-            "own parts cannot be told from the sum. Add such terms to the loss, or use op=hvd.Average.",
-            stacklevel=2,
-        )

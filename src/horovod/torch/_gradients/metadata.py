@@ -1,18 +1,29 @@
-"""What a rank tells the others about its gradients when a backward pass or a step is not the usual one."""
+"""What a rank tells the others about its gradients: a summary in the usual pass or step, and all in any other."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Sequence
+import bisect
+import itertools
+import marshal
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+import xxhash
 
 from horovod._control import match_rule
 from horovod._core import overlaps_itself
 from horovod._torch_private import version_of
 from horovod.torch._gradients.checksums import EditChecks
-from horovod.torch._gradients.state import LOCAL, REDUCED, ParameterState, TrackedOptimizer, dense_gradients
+from horovod.torch._gradients.early_edits import was_clipped_after_an_edit
+from horovod.torch._gradients.state import (
+    IN_FLIGHT,
+    LOCAL,
+    ParameterState,
+    TrackedOptimizer,
+    dense_gradients,
+    records_among,
+)
 
 # The three requests through which gradients travel. A rank that waits in a later one shadows the earlier ones.
 BUCKET = match_rule(1, withdrawable=True)
@@ -27,7 +38,9 @@ class SyncMetadata(NamedTuple):
     has_new_layout: bool = False  # an optimizer was wrapped, or a parameter was resized, cast or moved
     dense: tuple[int, ...] = ()  # the gradients that are still local
     sparse: tuple[tuple[int, int], ...] = ()  # the same for sparse ones, each with its sparse_dim
-    is_on_old_results: bool = False  # the pass added to gradients that have been stepped with, and were not cleared
+    accumulated_on_stale_grads: bool = (
+        False  # the pass added to gradients that have been stepped with, and were not cleared
+    )
     # The rest is filled in at step() only.
     kept: tuple[int, ...] = ()  # the gradients that were reduced before
     kept_sparse: tuple[tuple[int, int], ...] = ()
@@ -35,6 +48,52 @@ class SyncMetadata(NamedTuple):
     edited: tuple[tuple[int, int, bool], ...] = ()
     discarded: tuple[tuple[int, int], ...] = ()  # pairs of a number and the time of its last discarded reduction
     has_made_a_pass: bool = False
+    clipped_after_edit: tuple[
+        int, ...
+    ] = ()  # the edited gradients that were clipped after an earlier edit; general path only
+    refusal: str | None = None  # why this rank's step must not be taken
+
+    def digest(self) -> int:
+        """Equal metadata has the same digest in every process, which Python's hash() does not give for text or None."""
+        return xxhash.xxh3_64_intdigest(marshal.dumps(tuple(self), 2))  # Later versions encode shared objects apart.
+
+
+class StepExtras(NamedTuple):
+    """What travels with a step's request, and may differ between ranks even in the usual step."""
+
+    loss: float | None = None  # of a closure
+    has_loss_on_gpu: bool = False
+    seconds: float = 0.0  # since the last step, while autotuning
+    have_edits_differed: bool = False  # in an earlier step on a GPU; see [Note: Edited gradients]
+    learning_rates: tuple[float | None, ...] = ()  # of the optimizer's groups
+
+
+class ExtrasByRank(Mapping[int, StepExtras]):
+    """The StepExtras of each rank that has not joined. If all ranks sent the same, `sent` holds it only once."""
+
+    def __init__(self, ranks: Sequence[int], sent: list[StepExtras]) -> None:
+        self.ranks, self.sent = ranks, sent
+        self.copies = len(ranks) // len(sent)  # the number of ranks that each item of `sent` stands for
+
+    def __len__(self) -> int:
+        return len(self.ranks)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.ranks)
+
+    def __getitem__(self, rank: int) -> StepExtras:
+        at = bisect.bisect_left(self.ranks, rank)
+        if at == len(self.ranks) or self.ranks[at] != rank:
+            raise KeyError(rank)
+        return self.sent[at // self.copies]
+
+
+class Summary(NamedTuple):
+    """What the ranks compare to learn that a pass or a step is the usual one. See [Note: The usual step]."""
+
+    sync_count: int
+    plan_number: int
+    metadata_digest: int
 
 
 def with_local(metadata: SyncMetadata, states: Sequence[ParameterState]) -> SyncMetadata:
@@ -52,23 +111,26 @@ def with_local(metadata: SyncMetadata, states: Sequence[ParameterState]) -> Sync
 
 
 def describe_step(
-    owner: TrackedOptimizer, checks: EditChecks, is_exact: bool
+    optimizer: TrackedOptimizer, checks: EditChecks, is_exact: bool
 ) -> tuple[SyncMetadata, list[ParameterState]]:
     """Sort an optimizer's gradients into those that were reduced, and the local ones, which are returned."""
     local, assigned, kept, kept_sparse = [], [], [], []
-    suspects: list[tuple[int, torch.Tensor, bool]] = []
-    cleared_at = owner.cleared_at
-    for state in owner.states:
-        gradient, is_fresh = state.parameter().grad, state.reduced_at > cleared_at
+    suspects: list[tuple[ParameterState, torch.Tensor, bool]] = []
+    cleared_at = optimizer.cleared_at
+    untouched = {record for record in records_among(optimizer.states) if record.is_untouched_result()}
+    others = [state for state in optimizer.states if state.record not in untouched]
+    for state in others:
+        record = state.record  # It is read directly, since a clipped step comes here for every gradient.
+        gradient, is_fresh = state.parameter().grad, record.reduced_at > cleared_at
         if gradient is None:
             if is_fresh:
                 state.note_discard()
             continue
-        if state.status is not REDUCED and state.is_local():
+        if record.status is LOCAL or record.status is IN_FLIGHT:
             local.append(state)
             continue
-        is_same = gradient is state.reduced()
-        is_untouched = is_same and version_of(gradient) == state.version
+        is_same = gradient is record.reduced[state.index]()
+        is_untouched = is_same and version_of(gradient) == record.versions[state.index]
         if not (is_fresh or is_untouched):
             assigned.append(state)
             continue
@@ -76,16 +138,20 @@ def describe_step(
         if gradient.is_sparse:
             kept_sparse.append((state.number, gradient.sparse_dim()))
         if not (is_fresh and is_untouched):  # a write through `.data` leaves no mark, so an old one is suspect too
-            suspects.append((state.number, gradient, not (is_fresh and is_same)))
+            suspects.append((state, gradient, not (is_fresh and is_same)))
+    for state in assigned:
+        if was_clipped_after_an_edit(state):
+            state.note_early_edit()
     _make_writable(assigned)
     checksums = checks.checksums([gradient for _, gradient, _ in suspects], is_exact)
     metadata = SyncMetadata(
         STEP,
-        kept=tuple(kept),
+        kept=tuple(sorted(itertools.chain(kept, *[record.numbers for record in untouched]))),
         kept_sparse=tuple(kept_sparse),
-        edited=tuple([(n, mark, is_new) for (n, _, is_new), mark in zip(suspects, checksums, strict=True)]),
-        discarded=tuple(sorted(owner.discarded.items())),
-        has_made_a_pass=owner.passes > 0,
+        edited=tuple([(s.number, mark, is_new) for (s, _, is_new), mark in zip(suspects, checksums, strict=True)]),
+        discarded=tuple(sorted(optimizer.discarded.items())),
+        has_made_a_pass=optimizer.passes > 0,
+        refusal=optimizer.refusal or None,
     )
     return metadata, local + assigned
 
@@ -102,27 +168,15 @@ def _make_writable(assigned: Sequence[ParameterState]) -> None:
             addresses.add(gradient.data_ptr())
 
 
-def warn_of_early_edits(states: Sequence[ParameterState]) -> None:
-    for state in states:
-        gradient = state.gradient() if state.status is LOCAL and state.version >= 0 else None
-        if gradient is not None and version_of(gradient) != state.version and (gradient.is_sparse or gradient.any()):
-            warnings.warn(
-                f"The gradient of {state.name!r} was edited before it was reduced, so clipping or unscaling saw this "
-                "rank's part only. That happens after fewer passes than backward_passes_per_step, or when another "
-                "rank skips backward() and runs a collective. Call optimizer.synchronize() on every rank first.",
-                stacklevel=2,
-            )
-            return
-
-
 def union_of_local(everyone: Sequence[SyncMetadata]) -> tuple[tuple[int, ...], dict[int, int]]:
     """The dense gradients to reduce, in the order in which autograd produced them, and the sparse ones.
 
     A gradient that is dense on any rank is reduced as a dense one.
     """
-    lists = list(dict.fromkeys(each.dense for each in everyone if each.dense))
-    dense = lists[0] if len(lists) == 1 else tuple(dict.fromkeys(number for each in lists for number in each))
-    sparse = {number: dim for each in everyone for number, dim in each.sparse}
-    for number in dense if sparse else ():
-        sparse.pop(number, None)
+    lists = list(dict.fromkeys(peer.dense for peer in everyone if peer.dense))
+    dense = lists[0] if len(lists) == 1 else tuple(dict.fromkeys(number for numbers in lists for number in numbers))
+    sparse = {number: dim for peer in everyone for number, dim in peer.sparse}
+    if sparse:
+        for number in dense:
+            sparse.pop(number, None)
     return dense, sparse

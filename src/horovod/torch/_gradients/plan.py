@@ -12,18 +12,19 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from horovod._control.health import SHARED_MEMORY
-from horovod._core import FUSE_BELOW, Communicator, PlainTensors, WriterStreams, differences, is_plain_memory
+from horovod._core import FUSE_BELOW, Communicator, PlainTensors, differences, is_plain_memory
 from horovod._errors import MismatchError
 from horovod._torch_private import matcher_of
+from horovod.torch._compressors import ErrorFeedback, Int4, Int8, PowerSGD
 from horovod.torch._gradients.autotune import Autotuner
 from horovod.torch._gradients.state import ParameterState, dense_gradients
-from horovod.torch.compression import PowerSGD
 
 Form = tuple[torch.Size, torch.dtype, torch.device]
 
 _BUCKETS = 8  # for a model between the bounds below. All but the last can be reduced during the pass.
 _LEAST_BYTES = 2**20
-_MOST_BYTES = {"cpu": 2**22, "cuda": 2**25}
+_MOST_BYTES, _MOST_BYTES_ON_GPU = 2**22, 2**25
+_POWERSGD_BUCKETS = 4
 _MOST_PLANS = 64
 _dtype_of, _requires_grad = operator.attrgetter("dtype"), operator.attrgetter("requires_grad")
 
@@ -36,21 +37,24 @@ class Bucket:
         self.device: torch.device = states[0].parameter().device
         self._forms = self._present_forms()
         self._are_as_before: Callable[..., bool] | None = None  # recognizes gradients like the last usual ones
-        # For a bucket that is reduced during the backward pass:
-        self.missing = 0  # the gradients that this pass has yet to produce
-        self.streams: WriterStreams | None = None  # on a GPU
+        self.members = frozenset(states)
+        self.expected = len(states)  # the accumulations that a pass makes, if the bucket is reduced while it goes on
 
     def _present_forms(self) -> tuple[tuple[torch.dtype, ...], tuple[int, ...], set[int]] | None:
         parameters = [state.parameter() for state in self.states]
         if any(parameter is None for parameter in parameters):
             return None
         dtypes = [getattr(parameter, "grad_dtype", None) or parameter.dtype for parameter in parameters]
-        return tuple(dtypes), tuple([each.numel() for each in parameters]), {each.get_device() for each in parameters}
+        return (
+            tuple(dtypes),
+            tuple([parameter.numel() for parameter in parameters]),
+            {parameter.get_device() for parameter in parameters},
+        )
 
     def has_changed(self) -> bool:
         return self._forms != self._present_forms()
 
-    def usual_gradients(self) -> list[torch.Tensor] | None:
+    def planned_gradients(self) -> list[torch.Tensor] | None:
         """The gradients, if all are there with the sizes, dtypes and device that were agreed, and have no graph."""
         if self._forms is None:
             return None
@@ -69,19 +73,19 @@ class Bucket:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class BucketPlan:
     """A set of gradients that every rank has produced together before, so that its number can stand for them."""
 
     number: int
     states: Sequence[ParameterState]
     buckets: Sequence[Bucket]
 
-    def usual_gradients(self) -> list[list[torch.Tensor]] | None:
-        gradients = [bucket.usual_gradients() for bucket in self.buckets]
+    def planned_gradients(self) -> list[list[torch.Tensor]] | None:
+        gradients = [bucket.planned_gradients() for bucket in self.buckets]
         return None if None in gradients else gradients  # type: ignore[return-value]
 
 
-NOTHING_LOCAL = Plan(0, (), ())
+NOTHING_LOCAL = BucketPlan(0, (), ())
 
 
 class BucketLayout:
@@ -107,7 +111,7 @@ class BucketLayout:
         states = self._states
         return any(_form(states[n].parameter()) != form for n, form in self.verified.items() if n in states)
 
-    def plan_for(self, states: Sequence[ParameterState]) -> Plan | None:
+    def plan_for(self, states: Sequence[ParameterState]) -> BucketPlan | None:
         return self._plans.get(frozenset(states))
 
     def add_plan(self, numbers: tuple[int, ...]) -> None:
@@ -115,7 +119,7 @@ class BucketLayout:
         if frozenset(states) not in self._plans:
             if len(self._plans) > _MOST_PLANS:
                 self._plans = {frozenset(): NOTHING_LOCAL}
-            self._plans[frozenset(states)] = Plan(next(self._plan_numbers), states, self.buckets_for(numbers))
+            self._plans[frozenset(states)] = BucketPlan(next(self._plan_numbers), states, self.buckets_for(numbers))
 
     def _buckets_for(self, numbers: tuple[int, ...]) -> list[Bucket]:
         return [Bucket(-1, states) for states in _split([self._states[n] for n in numbers], self._bucket_bytes)]
@@ -132,8 +136,8 @@ class BucketLayout:
             if state is not None and descriptions.count(descriptions[0]) == len(descriptions):
                 state.dim_order = orders[0] if len(set(orders)) == 1 else ()
                 continue
-            name = next(each["the name"] for each in descriptions if each)
-            sides = [(each, [rank]) for rank, each in zip(self._ranks, descriptions, strict=True)]
+            name = next(description["the name"] for description in descriptions if description)
+            sides = [(description, [rank]) for rank, description in zip(self._ranks, descriptions, strict=True)]
             faults.append(f"At {name!r}, {differences(sides, most=2)}.")
         if faults:
             raise MismatchError(
@@ -152,7 +156,7 @@ class BucketLayout:
     def _describe(self, state: ParameterState | None) -> dict[str, str]:
         if state is None or (parameter := state.parameter()) is None:
             return {}
-        options, compression = state.owner.options, state.owner.options.compression
+        options, compression = state.optimizer.options, state.optimizer.options.compression
         named = getattr(compression, "__name__", type(compression).__name__)
         return {
             "the name": state.name,
@@ -160,7 +164,7 @@ class BucketLayout:
             "the dtype": str(parameter.dtype),
             "the device": parameter.device.type,
             "the op": options.op.name,
-            "the compression": repr(compression) if isinstance(compression, PowerSGD) else named,
+            "the compression": repr(compression) if isinstance(compression, ErrorFeedback) else named,
             "gradient_predivide_factor": str(options.predivide),
             "sparse_as_dense": str(options.sparse_as_dense),
             "shard_state": str(options.shard_state),
@@ -184,10 +188,11 @@ def _dim_order(state: ParameterState | None) -> tuple[int, ...]:
 def _suitable_bytes(states: Sequence[ParameterState], communicator: Communicator) -> int:
     """The size of a bucket follows from sizes and not from times, so that every run adds in the same order."""
     parameters = [state.parameter() for state in states]
-    device = "cuda" if any(parameter.is_cuda for parameter in parameters) else "cpu"
-    if device == "cpu" and communicator.path == SHARED_MEMORY:  # a smaller one would cost more to start than to send
-        return _MOST_BYTES[device]
-    return max(_LEAST_BYTES, min(_MOST_BYTES[device], sum(parameter.nbytes for parameter in parameters) // _BUCKETS))
+    is_on_cpu = all(parameter.is_cpu for parameter in parameters)
+    if is_on_cpu and communicator.path == SHARED_MEMORY:  # a smaller one would cost more to start than to send
+        return _MOST_BYTES
+    part = sum(parameter.nbytes for parameter in parameters) // _BUCKETS
+    return max(_LEAST_BYTES, min(_MOST_BYTES if is_on_cpu else _MOST_BYTES_ON_GPU, part))
 
 
 def _split(states: Sequence[ParameterState], bucket_bytes: int) -> Iterator[list[ParameterState]]:
@@ -195,26 +200,34 @@ def _split(states: Sequence[ParameterState], bucket_bytes: int) -> Iterator[list
     kinds: dict[object, list[ParameterState]] = {}
     for state in states:
         parameter = state.parameter()
-        group = state.owner.options.group_of.get(id(parameter))
-        kinds.setdefault((state.owner, parameter.device, group), []).append(state)
+        group = state.optimizer.options.group_of.get(id(parameter))
+        kinds.setdefault((state.optimizer, parameter.device, group), []).append(state)
     for members in kinds.values():
-        options = members[0].owner.options
-        # PowerSGD's factors are so small that a round trip for each bucket would cost more than it hides.
-        if id(members[0].parameter()) in options.group_of or isinstance(options.compression, PowerSGD):
+        options = members[0].optimizer.options
+        if id(members[0].parameter()) in options.group_of:
             yield members
+        elif isinstance(options.compression, PowerSGD) and not options.group_count:
+            # Its factors are so small that a round trip for each usual bucket would cost more than it hides.
+            total = sum(state.parameter().nbytes for state in members)
+            yield from _by_size(members, max(bucket_bytes, total // _POWERSGD_BUCKETS), small_below=0)
         elif options.group_count:
             length = -(-len(members) // options.group_count)
             yield from (members[start : start + length] for start in range(0, len(members), length))
+        elif isinstance(options.compression, Int8 | Int4):
+            yield from _by_size(members, bucket_bytes * torch.float32.itemsize)  # The size counts what is sent.
         else:
             yield from _by_size(members, bucket_bytes)
 
 
-def _by_size(states: list[ParameterState], bucket_bytes: int) -> Iterator[list[ParameterState]]:
+def _by_size(
+    states: list[ParameterState], bucket_bytes: int, small_below: int = FUSE_BELOW
+) -> Iterator[list[ParameterState]]:
     """Small tensors fill buckets of their own. Beside large ones, a few would cost each bucket another transfer."""
     filling: dict[bool, tuple[list[ParameterState], int]] = {}
     for state in states:
         nbytes = state.parameter().nbytes
-        run, used = filling.pop(is_small := nbytes < FUSE_BELOW, ([], 0))
+        is_small = nbytes < small_below
+        run, used = filling.pop(is_small, ([], 0))
         run.append(state)
         if used + nbytes >= bucket_bytes:
             yield run

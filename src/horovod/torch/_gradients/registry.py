@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 import time
-import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
 from horovod._torch_private import forget_hooks, use_count_of
-from horovod.torch._gradients import hooks
+from horovod.torch._gradients import early_edits, hooks
 from horovod.torch._gradients.plan import Form
 from horovod.torch._gradients.state import ParameterState, ReduceOptions, TrackedOptimizer
 
@@ -26,69 +26,82 @@ class ParameterRegistry:
     its number while it lives, so that the moment at which a rank frees an optimizer makes no difference.
     """
 
-    def __init__(self, hook: Callable[[], Callable[..., None]], guard: Callable[[ParameterState], None]) -> None:
-        """`hook` gives the function to run after autograd adds to a gradient. `guard` adds the one to run before."""
-        self._hook, self._guard = hook, guard
+    def __init__(self, hook: Callable[[torch.Tensor], None], arm: Callable[[Sequence[ParameterState]], None]) -> None:
+        """`hook` runs after autograd adds to a gradient. `arm` arms the guards that run before."""
+        self._hook, self._arm = hook, arm
+        self.hook_version = 0  # It grows whenever a parameter gains or loses its hooks.
         self.by_id: dict[int, ParameterState] = {}
         self.by_number: dict[int, ParameterState] = {}
         self._numbers = itertools.count()
         self._freed: list[ParameterState] = []  # of the parameters that were freed since this rank's last step
         self._placeholders: list[torch.Tensor] = []
-        self.owners: list[TrackedOptimizer] = []  # the live ones, oldest first
+        self.optimizers: list[TrackedOptimizer] = []  # the live ones, oldest first
         self.handovers = 0  # counts the parameters that an optimizer has lost to another
         self.has_new_layout = False  # a parameter has changed hands since the ranks last reduced together
         self.history_starts_at = 0  # the ranks may have seen different reductions before this time
         _registries.add(self)
-        hooks.wrap_swap_tensors(_while_swapping)
 
     def add_optimizer(self, options: ReduceOptions, lifetime: object) -> TrackedOptimizer:
         """Start tracking an optimizer. Its hooks are removed when `lifetime` is freed."""
-        self.owners.append(owner := TrackedOptimizer(options, cleared_at=self.history_starts_at))
-        weakref.finalize(lifetime, self._remove_optimizer, owner).atexit = False
-        return owner
+        self.optimizers.append(optimizer := TrackedOptimizer(options, cleared_at=self.history_starts_at))
+        weakref.finalize(lifetime, self._remove_optimizer, optimizer).atexit = False
+        return optimizer
 
-    def _remove_optimizer(self, owner: TrackedOptimizer) -> None:
-        self.owners.remove(owner)
-        self._release(owner, owner.states)
+    def _remove_optimizer(self, optimizer: TrackedOptimizer) -> None:
+        self.optimizers.remove(optimizer)
+        self._release(optimizer, optimizer.states)
 
-    def _release(self, owner: TrackedOptimizer, states: Iterable[ParameterState]) -> None:
+    def _release(self, optimizer: TrackedOptimizer, states: Iterable[ParameterState]) -> None:
         """Hand parameters to the newest other optimizer that holds them, or else remove their hooks."""
-        heirs = {state: other for other in self.owners.copy() if other is not owner for state in other.states}
-        for state in [state for state in states if state.owner is owner and state.hooks]:
+        heirs = {state: other for other in self.optimizers.copy() if other is not optimizer for state in other.states}
+        for state in [state for state in states if state.optimizer is optimizer and state.hooks]:
             if state in heirs:
-                state.owner, self.has_new_layout = heirs[state], True
+                state.hand_over(heirs[state])
+                self.has_new_layout = True
             else:
-                _remove_hooks(state)
+                self.remove_hooks(state)
 
-    def adopt(self, owner: TrackedOptimizer, named: Sequence[tuple[str, torch.Tensor]], is_copy: bool = False) -> None:
+    def adopt(
+        self, optimizer: TrackedOptimizer, named: Sequence[tuple[str, torch.Tensor]], is_copy: bool = False
+    ) -> None:
         """Make these the optimizer's parameters. It never communicates.
 
         A copy's parameters are numbered only when it is first used, since one rank alone may have made it.
         """
         stop_tracking([parameter for _, parameter in named], but_for=self)
-        states = {self._state_of(parameter, name, owner): None for name, parameter in named}
-        self._release(owner, [state for state in owner.states if state not in states])
-        owner.states = list(states)
+        states = {self._state_of(parameter, name, optimizer): None for name, parameter in named}
+        self._release(optimizer, [state for state in optimizer.states if state not in states])
+        optimizer.states = list(states)
         for state in states:
-            if state.owner is not owner:
-                state.owner, self.has_new_layout = owner, True
+            if state.optimizer is not optimizer:
+                state.hand_over(optimizer)
+                self.has_new_layout = True
                 self.handovers += 1
             self._add_hook(state)
-        owner.is_numbered = False
+        optimizer.is_numbered = False
         if not is_copy:
-            self.number(owner)
+            self.number(optimizer)
 
-    def number(self, owner: TrackedOptimizer) -> None:
-        for state in owner.states:
+    def adopt_without_hooks(
+        self, optimizer: TrackedOptimizer, named: Sequence[tuple[str, torch.Tensor]], is_copy: bool
+    ) -> None:
+        """Only number the parameters, for an optimizer whose gradients stay local."""
+        optimizer.states = list({self._state_of(parameter, name, optimizer): None for name, parameter in named})
+        optimizer.is_numbered = False
+        if not is_copy:
+            self.number(optimizer)
+
+    def number(self, optimizer: TrackedOptimizer) -> None:
+        for state in optimizer.states:
             if state.number < 0:
                 state.number = next(self._numbers)
                 self.by_number[state.number] = state
-        owner.states.sort(key=lambda state: state.number)
-        owner.is_numbered = True
+        optimizer.states.sort(key=lambda state: state.number)
+        optimizer.is_numbered = True
 
-    def _state_of(self, parameter: torch.Tensor, name: str, owner: TrackedOptimizer) -> ParameterState:
+    def _state_of(self, parameter: torch.Tensor, name: str, optimizer: TrackedOptimizer) -> ParameterState:
         if id(parameter) not in self.by_id:
-            self.by_id[id(parameter)] = ParameterState(name, owner)
+            self.by_id[id(parameter)] = ParameterState(name, optimizer)
             self._refer_to(parameter)
         return self.by_id[id(parameter)]
 
@@ -113,21 +126,28 @@ class ParameterRegistry:
         self._placeholders.clear()
         self._freed.clear()
 
+    def parameters(self) -> Iterator[torch.Tensor | None]:
+        return map(operator.methodcaller("parameter"), list(self.by_number.values()))
+
     def _add_hook(self, state: ParameterState) -> None:
-        parameter = state.parameter()
-        if "after" not in state.hooks and (parameter.dtype.is_floating_point or parameter.dtype.is_complex):
-            state.hooks["after"] = hooks.after_accumulating(parameter, types.MethodType(self._hook(), state))
-            if state.share != 1:
-                self._guard(state)
+        if "after" not in state.hooks:
+            hooks.add(state, "after", self._hook)
+            self.hook_version += 1
+            if state.local_scale != 1:
+                self._arm([state])
+
+    def remove_hooks(self, state: ParameterState) -> None:
+        self.hook_version += bool(state.hooks)
+        hooks.remove_all(state)
 
     @contextlib.contextmanager
     def letting_go_of(self, tensor: torch.Tensor) -> Iterator[None]:
         """Hold no reference to a parameter or a gradient while its contents are swapped, and hook it again after."""
         state = self.by_id.get(id(tensor))
-        holders = [] if state else [each for each in list(self.by_id.values()) if each.reduced() is tensor]
+        holders = [] if state else [known for known in list(self.by_id.values()) if known.reduced() is tensor]
         was_hooked = state is not None and bool(state.hooks)
         if state is not None:
-            _remove_hooks(state)
+            self.remove_hooks(state)
             state.parameter = lambda: None
         for holder in holders:
             holder.follow(None)
@@ -147,22 +167,20 @@ class ParameterRegistry:
                 self._add_hook(state)
 
 
-def _remove_hooks(state: ParameterState) -> None:
-    while state.hooks:
-        state.hooks.popitem()[1].remove()
-
-
 def stop_tracking(parameters: Sequence[torch.Tensor], but_for: ParameterRegistry | None = None) -> None:
     """Remove the hooks of earlier wraps, whose optimizers put them back if they are used again."""
-    for registry in [each for each in _registries if each is not but_for]:
+    for registry in [registry for registry in _registries if registry is not but_for]:
         for state in filter(None, map(registry.by_id.get, map(id, parameters))):
             registry.handovers += bool(state.hooks)
-            _remove_hooks(state)
+            registry.remove_hooks(state)
 
 
 @contextlib.contextmanager
-def _while_swapping(tensor: torch.Tensor) -> Iterator[None]:
+def while_swapping(tensor: torch.Tensor) -> Iterator[None]:
+    if weakref.getweakrefcount(tensor):
+        early_edits.drop_references()
     with contextlib.ExitStack() as stack:
-        for registry in list(_registries) if weakref.getweakrefcount(tensor) else ():
-            stack.enter_context(registry.letting_go_of(tensor))
+        if weakref.getweakrefcount(tensor):
+            for registry in list(_registries):
+                stack.enter_context(registry.letting_go_of(tensor))
         yield

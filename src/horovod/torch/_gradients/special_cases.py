@@ -16,11 +16,16 @@ from horovod.torch.compression import BF16Compressor, FP16Compressor, _while_com
 _NARROW_TYPES = {FP16Compressor: torch.float16, BF16Compressor: torch.bfloat16}
 
 
+def zeros_for(state: ParameterState) -> torch.Tensor:
+    parameter = state.parameter()
+    return torch.zeros_like(parameter, dtype=getattr(parameter, "grad_dtype", None))
+
+
 def writable_gradient(state: ParameterState, is_joined: bool) -> torch.Tensor:
     """This rank's part, in a dense tensor that is to hold the result. A missing gradient counts as zero."""
     parameter = state.parameter()
     if is_joined or (gradient := parameter.grad) is None:
-        gradient = torch.zeros_like(parameter, dtype=getattr(parameter, "grad_dtype", None))
+        gradient = zeros_for(state)
     elif gradient.is_sparse:
         gradient = gradient.to_dense()
     elif gradient.requires_grad or not gradient.data_ptr():  # the second is autograd's shorthand for zeros
@@ -45,7 +50,7 @@ def reduce_sparse(communicator: Communicator, gradient: torch.Tensor, op: Reduce
     return sum_sparse(communicator, gradient, Reduction(op).divisor(communicator.size))
 
 
-def in_memory_order(states: Sequence[ParameterState], gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+def in_memory_order(states: Sequence[ParameterState], gradients: Sequence[Any]) -> list[torch.Tensor]:
     """A channels-last gradient is contiguous once it is permuted, and then needs no copy of its own."""
     pairs = zip(states, gradients, strict=True)
     return [gradient.permute(state.dim_order) if state.dim_order else gradient for state, gradient in pairs]
@@ -114,5 +119,5 @@ class ReducedWithGraph(torch.autograd.Function):
         return (
             None,
             None,
-            *[each if wanted else None for each, wanted in zip(results, ctx.needs_input_grad[2:], strict=True)],
+            *[gradient if wanted else None for gradient, wanted in zip(results, ctx.needs_input_grad[2:], strict=True)],
         )

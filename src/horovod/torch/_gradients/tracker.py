@@ -1,46 +1,45 @@
-"""This rank's half of reducing gradients: the hooks on parameters, and the waits in backward() and step()."""
+"""This rank's half of reducing gradients: what happens at the end of backward(), in zero_grad() and in step()."""
 
 from __future__ import annotations
 
-import collections
-import functools
-import threading
+import contextlib
+import operator
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from horovod._control import JOIN, usable_cores
-from horovod._control.health import LINK
-from horovod._core import (
-    Engine,
-    Key,
-    Operation,
-    ProcessSet,
-    Steps,
-    StreamOrder,
-    WriterStreams,
-    engine_if_member,
-    order_for,
-    session,
-    user_line,
-)
-from horovod.torch._gradients import hooks, sync
+from horovod._control import JOIN
+from horovod._core import Engine, Key, Operation, ProcessSet, engine_if_member, order_for, progress, session, user_line
+from horovod._torch_private import current_graph_task
+from horovod.torch._gradients import early_edits
 from horovod.torch._gradients.autotune import Autotuner
-from horovod.torch._gradients.metadata import PASS, STEP, SyncMetadata, describe_step, warn_of_early_edits, with_local
-from horovod.torch._gradients.plan import Bucket, BucketLayout
-from horovod.torch._gradients.registry import ParameterRegistry
-from horovod.torch._gradients.state import ParameterState, TrackedOptimizer
-from horovod.torch._gradients.sync import (
-    BackwardSync,
-    BucketReduction,
+from horovod.torch._gradients.hooks import Guards
+from horovod.torch._gradients.metadata import (
+    PASS,
+    STEP,
     ExtrasByRank,
-    GradientSync,
-    PlannedSync,
     StepExtras,
-    StepSync,
+    SyncMetadata,
+    describe_step,
+    with_local,
 )
-from horovod.torch.compression import PowerSGD
+from horovod.torch._gradients.operations import BackwardSync, StepSync, shadow
+from horovod.torch._gradients.overlap import Overlap
+from horovod.torch._gradients.passes import PassLog
+from horovod.torch._gradients.plan import BucketLayout
+from horovod.torch._gradients.registry import ParameterRegistry
+from horovod.torch._gradients.state import (
+    ParameterState,
+    TrackedOptimizer,
+    end_flight,
+    local_among,
+    mark_left_local,
+    mark_stepped,
+)
+from horovod.torch._gradients.sync import GradientSync, PlannedSync
+
+_optimizer_of = operator.attrgetter("optimizer")
 
 
 class GradientTracker:
@@ -48,24 +47,23 @@ class GradientTracker:
 
     def __init__(self, process_set: ProcessSet) -> None:
         self._process_set = process_set
-        self.steps_at_last_pass = -1  # Steps.taken, which counts for all optimizers, when the last pass ended
-        self._watcher = hooks.PassWatcher(self.engine, self._pass_ended)
-        self._touched: list[ParameterState] = []  # the hooks of this pass append a state for each accumulation
-        self._full: list[Bucket] = []  # buckets that have all their gradients, and are not yet submitted
-        self.registry = ParameterRegistry(functools.cache(self._make_hook), self._guard)
-        self._noted = 0  # how many of the touched states have been marked local
-        self._note_lock = threading.Lock()
-        self._unreduced: dict[ParameterState, None] = {}  # touched since the ranks last reduced together
-        self._is_on_old_results = False  # the pass added to gradients of the last step, which were not cleared
-        self._has_added_to_early_results = False  # autograd added to a gradient after its bucket was reduced
-        self._in_flight: list[tuple[Operation, Bucket]] = []
+        self._passes = PassLog(self._pass_started, self._pass_ended)
+        self._guards = Guards(self._needs_preparing, self._prepare_for_accumulation)
+        self.registry = ParameterRegistry(self._passes.watcher.hook, self._guards.arm)
+        self._passes.states_by_id = self.registry.by_id
+        self.steps_at_last_pass = -1  # progress.steps, which counts for all optimizers, when the last pass ended
+        self._has_added_to_early_results = False  # Autograd added to a gradient after its bucket was reduced.
+        self._stepped_at = time.perf_counter()
 
         self._engine: Engine | None = None
-        self._cores = usable_cores()
-        self._sync: GradientSync
         self._joins = 0
-        self._overlapped: tuple[int, list[Bucket]] = (0, [])  # a version of the layout, and its buckets that overlap
-        self._stepped_at = time.perf_counter()
+        self._sync: GradientSync  # These two belong to the engine, and exist while there is one.
+        self._overlap: Overlap
+
+        self.early_edits = early_edits.EarlyEdits()
+        self._first_left_local: ParameterState | None = None  # Its guard looks for early edits as the next pass begins.
+        self._compared_in_task = -1  # the graph task in which that guard last did so
+        self._no_sync_depth = 0
 
     # Generations.
 
@@ -81,275 +79,228 @@ class GradientTracker:
             self._begin_generation(engine)
         if engine is not None and engine.joins != self._joins:  # ranks that joined early have missed some reductions
             self._joins = engine.joins
-            self._forget_history(self._sync.time)
+            self._forget_history(self._sync.reduction_count)
         return engine
 
     def _begin_generation(self, engine: Engine | None) -> None:
-        self._engine, self._joins, self._overlapped, self._in_flight = engine, 0, (0, []), []
-        self._full.clear()
+        if self._engine is not None:
+            self._overlap.detach()
+        self._engine, self._joins = engine, 0
         for state in list(self.registry.by_id.values()):
             state.restart()
-            state.bucket = None
         self._forget_history(0)
         if engine is not None:
             autotuner = Autotuner(session.current().settings, keeps_log=engine.communicator.rank == 0)
             layout = BucketLayout(self.registry.by_number, engine.ranks, autotuner)
-            self._sync = GradientSync(engine, self.registry.by_number, layout, self._guard)
+            self._sync = GradientSync(engine, self.registry.by_number, layout, self._guards.arm)
+            self._overlap = Overlap(engine, self._sync, self._passes, self._guards, self.registry)
 
     def _forget_history(self, now: int) -> None:
         self.registry.history_starts_at = now
-        for owner in self.registry.owners.copy():
-            owner.cleared_at = owner.reduced_at = now
-            owner.discarded.clear()
+        for optimizer in self.registry.optimizers.copy():
+            optimizer.cleared_at = optimizer.reduced_at = now
+            optimizer.discarded.clear()
 
     # The backward pass.
 
-    def _make_hook(self) -> Callable[..., None]:
-        """One function serves all parameters, since a closure for each would cost cache misses in every pass."""
-        watcher, touched, full = self._watcher, self._touched, self._full
-        # Compiled autograd traces hooks, and compiles whatever they call.
-        is_compiling = torch.compiler.is_dynamo_compiling
-        watch, submit_buckets = map(torch.compiler.disable, (watcher.watch, self._submit_buckets))
+    def _pass_started(self, added_to: torch.Tensor | None) -> None:
+        """A pass that begins with another gradient than the last one did has not met the guard for early edits."""
+        self.engine()
+        is_unchecked = self._first_left_local is not None and self._compared_in_task != current_graph_task()
+        if is_unchecked and not self._passes.touched():
+            first = self.registry.by_id.get(id(added_to))
+            self.early_edits.compare([first] if first else [])
 
-        def accumulated(state: ParameterState, parameter: torch.Tensor) -> None:
-            if is_compiling():
-                return untraced(state, parameter)
-            if watcher.queued is None:
-                watch()
-            if full:  # a bucket is submitted one hook late, so that the script's own hooks on it have run
-                submit_buckets(state, parameter.device)
-            touched.append(state)
-            if (bucket := state.bucket) is not None:
-                if bucket.streams is not None:
-                    bucket.streams.add_current()
-                bucket.missing -= 1
-                if not bucket.missing:
-                    full.append(bucket)
-            return None
+    def _needs_preparing(self, state: ParameterState) -> bool:
+        """An armed guard asks this when autograd has computed a gradient, which it may be about to add to `.grad`."""
+        if state is self._first_left_local:
+            self._compared_in_task = current_graph_task()
+            self.early_edits.compare(self._passes.touched())
+        if state.work is None and state.local_scale != 1 and state.gradient() is None:
+            state.treat_as_own()
+        return state.work is not None or state.local_scale != 1
 
-        untraced = torch.compiler.disable(accumulated)
-        return accumulated
+    def _prepare_for_accumulation(self, state: ParameterState) -> None:
+        """Let the gradient's reduction finish, and scale it back to this rank's part."""
+        engine, work = self.engine(), state.work
+        if engine is not None and work is not None:
+            engine.wait(work)
+            end_flight([state], work)
+        state.scale_to_local_part()
 
-    def _guard(self, state: ParameterState) -> None:
-        """Before autograd adds to this gradient, let its reduction finish, and bring it back to this rank's share."""
-
-        def is_needed() -> bool:
-            if state.work is None and state.gradient() is None:
-                state.treat_as_own()
-            return state.work is not None or state.share != 1
-
-        def prepare() -> None:
-            if (engine := self.engine()) is not None and state.work is not None:
-                engine.wait(state.work)
-                state.end_flight()
-            state.take_own_share()
-
-        if "after" in state.hooks and "before" not in state.hooks:
-            state.hooks["before"] = hooks.before_accumulating(state.parameter(), is_needed, prepare)
-
-    def _note_touched(self) -> None:
-        """Bring the states up to date with the hooks that have run."""
-        with self._note_lock:
-            if not (new := self._touched[self._noted :]):
-                return
-            if not self._noted:
-                self._is_on_old_results = new[0].holds_old_result(new.count(new[0]))
-            self._noted += len(new)
-            if self._engine is not None and self._sync.reduced_early:
-                self._has_added_to_early_results |= not self._sync.reduced_early.copy().isdisjoint(new)
-            ParameterState.mark_local(new)
-            self._unreduced.update(dict.fromkeys(new))
-
-    def _take_touched(self) -> list[ParameterState]:
-        self._note_touched()
-        touched, self._noted = self._touched.copy(), 0
-        self._touched.clear()
-        self._full.clear()
+    def _end_pass(self) -> list[ParameterState]:
+        """Return a state for each accumulation of the pass."""
+        touched, unsubmitted = self._passes.end_pass()
+        if self._engine is not None and self._sync.reduced_early:
+            self._has_added_to_early_results |= not self._sync.reduced_early.copy().isdisjoint(unsubmitted)
         return touched
 
-    def _submit_buckets(self, just_touched: ParameterState, device: torch.device) -> None:
-        """Autograd has a thread for each device, and each submits its own device's buckets."""
-        engine = self.engine()
-        for bucket in [each for each in self._full if each.device == device]:
-            self._full.remove(bucket)
-            self._note_touched()
-            if (
-                engine is None
-                or self.registry.has_new_layout
-                or self._is_on_old_results
-                or self._overlapped[0] != self._sync.layout.version
-                or not bucket.states[0].owner.is_due(more_passes=1)
-                or just_touched.bucket is bucket
-                or (gradients := bucket.usual_gradients()) is None
-            ):
-                continue
-            work = BucketReduction(self._sync, bucket.number, gradients)
-            if bucket.streams is not None:
-                work.order = StreamOrder(bucket.streams, gradients)
-            for state in bucket.states:
-                if "before" not in state.hooks:
-                    self._guard(state)
-            ParameterState.mark_in_flight(bucket.states, work)
-            self._in_flight.append((work, bucket))
-            engine.submit(work)
-
     def _pass_ended(self) -> None:
-        engine, touched = self.engine(), self._take_touched()
-        self.steps_at_last_pass = Steps.taken
-        owners, line = {state.owner for state in touched}, user_line()
-        for owner in [each for each in self.registry.owners.copy() if each in owners]:
-            owner.passes, owner.backward_line = owner.passes + 1, line
-            if not owner.is_numbered:
-                self.registry.number(owner)
+        engine, touched = self.engine(), self._end_pass()
+        self.steps_at_last_pass = progress.steps
+        optimizers, line = set(map(_optimizer_of, touched)), user_line()
+        for optimizer in filter(optimizers.__contains__, self.registry.optimizers.copy()):
+            optimizer.passes, optimizer.backward_line = optimizer.passes + 1, line
+            if not optimizer.is_numbered:
+                self.registry.number(optimizer)
         if engine is None:
             return
+        self.early_edits.compare(touched)
+        due = {optimizer for optimizer in optimizers if optimizer.options.wait_in_backward and optimizer.is_due()}
         try:
-            if due := {each for each in owners if each.options.wait_in_backward and each.is_due()}:
+            if due:
                 while self._run(engine, self._backward_sync(due)) is False:
                     pass
                 self.wait_for_buckets()
         finally:
-            self._unreduced = {state: None for state in self._unreduced if state.is_local()}
-            ParameterState.mark_left_local(self._unreduced, self._is_on_old_results)
-            self._prepare_buckets_for_next_pass(touched)
+            self._passes.drop_reduced()
+            mark_left_local(self._passes.unreduced, self._passes.accumulated_on_stale_grads)
+            self._watch_for_early_edits()
+            self._overlap.prepare()
 
-    def _backward_sync(self, owners: set[TrackedOptimizer]) -> BackwardSync:
-        states = [state for state in self._unreduced if state.owner in owners]
-        waiting = SyncMetadata(PASS, self.registry.has_new_layout, is_on_old_results=self._is_on_old_results)
+    def _backward_sync(self, optimizers: set[TrackedOptimizer]) -> BackwardSync:
+        states = [state for state in self._passes.unreduced if state.optimizer in optimizers]
+        is_on_stale = self._passes.accumulated_on_stale_grads
+        waiting = SyncMetadata(PASS, self.registry.has_new_layout, accumulated_on_stale_grads=is_on_stale)
+        planned = self._planned(states, waiting)
+        return BackwardSync(self._sync, waiting, lambda: with_local(waiting, local_among(states)), planned)
 
-        def describe() -> SyncMetadata:
-            return with_local(waiting, [state for state in states if state.is_local()])
-
-        return BackwardSync(self._sync, waiting, describe, self._usual(states, waiting))
-
-    def _usual(self, local: Sequence[ParameterState], rest: SyncMetadata) -> PlannedSync | None:
-        if self.registry.has_new_layout or self._has_added_to_early_results:
+    def _planned(self, local: Sequence[ParameterState], metadata: SyncMetadata) -> PlannedSync | None:
+        """Return None unless this rank can take the usual path. See [Note: The usual step]."""
+        if self.registry.has_new_layout or self._has_added_to_early_results or metadata.refusal:
             return None
         plan = self._sync.layout.plan_for(local)
-        gradients = None if plan is None else plan.usual_gradients()
-        return None if plan is None or gradients is None else PlannedSync(plan, gradients, rest)
+        gradients = None if plan is None else plan.planned_gradients()
+        return None if plan is None or gradients is None else PlannedSync(plan, gradients, metadata)
 
     def _run(self, engine: Engine, operation: Operation) -> object:
-        syncs = self._sync.syncs
-        operation.order = order_for(state.parameter() for state in list(self.registry.by_number.values()))
+        sync_count = self._sync.sync_count
+        operation.order = order_for(self.registry.parameters)
         try:
             return engine.run(operation)
         finally:
-            if self._sync.syncs != syncs:  # the request was not withdrawn, so the others know of the new layout
+            was_withdrawn = self._sync.sync_count == sync_count
+            if not was_withdrawn:  # The others now know of the new layout.
                 self.registry.has_new_layout = False
             if not self._sync.reduced_early:
                 self._has_added_to_early_results = False
 
-    def _prepare_buckets_for_next_pass(self, touched: Sequence[ParameterState] = ()) -> None:
-        """Choose the buckets to reduce during the next pass, and set how many accumulations each must wait for."""
-        layout = self._sync.layout
-        if self._overlapped[0] != layout.version:
-            self._overlapped = layout.version, [each for each in layout.overlap_buckets if self._overlaps(each)]
-            buckets = {state: bucket for bucket in self._overlapped[1] for state in bucket.states}
-            for state in list(self.registry.by_id.values()):
-                state.bucket = buckets.get(state)
-        # A shared weight under reentrant checkpoints accumulates several times. Expect the same again.
-        counts = collections.Counter(touched) if self._overlapped[1] and len(set(touched)) < len(touched) else None
-        for bucket in self._overlapped[1]:
-            bucket.missing = sum(counts[state] or 1 for state in bucket.states) if counts else len(bucket.states)
-            bucket.streams = WriterStreams(bucket.device) if bucket.device.type == "cuda" else None
-
-    def _overlaps(self, bucket: Bucket) -> bool:
-        """Reducing during the pass pays only if something other than this rank's cores does the work."""
-        overlap = self._sync.layout.autotuner.choice.overlap
-        if isinstance(bucket.states[0].owner.options.compression, PowerSGD):
-            return False
-        if overlap != "auto":
-            return overlap == "always"
-        has_free_core = self._cores >= session.current().placement.local_size * (torch.get_num_threads() + 1)
-        has_link = self._engine is not None and self._engine.communicator.path == LINK
-        return bucket.device.type != "cpu" or has_free_core or has_link
-
     def wait_for_buckets(self) -> None:
-        if self._in_flight and (engine := self.engine()) is not None:
-            in_flight, self._in_flight = self._in_flight, []
-            for work, bucket in in_flight:
-                engine.wait(work)
-                for state in bucket.states:
-                    if state.work is work:
-                        state.end_flight()
+        if self._engine is not None and self._overlap.in_flight and self.engine() is not None:
+            self._overlap.wait()
+
+    # See [Note: Early edits].
+
+    def _watch_for_early_edits(self, allows_assignment: bool = False) -> None:
+        """Edits are harmless in a job of one rank, which may still have an engine because it is elastic."""
+        if self._engine is None or len(self._engine.ranks) == 1 or self._no_sync_depth:
+            return
+        unreduced = self._passes.unreduced
+        self.early_edits.record(unreduced, allows_assignment)
+        self._first_left_local = next(filter(unreduced.__contains__, self._passes.last_touched), None)
+        if self._first_left_local is not None:
+            self._guards.arm([self._first_left_local])
+
+    @contextlib.contextmanager
+    def allowing_early_edits(self, optimizer: TrackedOptimizer) -> Iterator[None]:
+        self.early_edits.compare(self._passes.touched())
+        self.early_edits.record(())
+        self._no_sync_depth += 1
+        try:
+            yield
+        finally:
+            self._no_sync_depth -= 1
+            self._watch_for_early_edits(allows_assignment=True)  # Such passes are often not for training.
+            early_edits.forget_clipping(set(optimizer.states).difference(self._passes.unreduced))
 
     # zero_grad() and step().
 
-    def clear(self, owner: TrackedOptimizer) -> None:
+    def clear(self, optimizer: TrackedOptimizer) -> None:
         """The optimizer is about to zero its gradients."""
         self.wait_for_buckets()
-        if self.engine() is not None and owner.reduced_at > owner.cleared_at:
-            for state in owner.states:
-                if state.is_fresh():
-                    state.note_discard()
-        self._restart(owner)
+        if self.engine() is not None and optimizer.reduced_at > optimizer.cleared_at:
+            for state in filter(ParameterState.is_fresh, optimizer.states):
+                state.note_discard()
+        self._begin_step(optimizer)
 
-    def stepped(self, owner: TrackedOptimizer) -> None:
-        ParameterState.mark_stepped(owner.states)
+    def stepped(self, optimizer: TrackedOptimizer) -> None:
+        mark_stepped(optimizer.states)
         self.registry.forget_freed()
-        self._restart(owner)
+        self._begin_step(optimizer)
 
-    def _restart(self, owner: TrackedOptimizer) -> None:
-        owner.passes, owner.cleared_at = 0, self._sync.time if self._engine is not None else 0
+    def _begin_step(self, optimizer: TrackedOptimizer) -> None:
+        self.early_edits.forget(optimizer)
+        optimizer.passes = 0
+        optimizer.cleared_at = 0 if self._engine is None else self._sync.reduction_count
 
-    def abandon(self, owner: TrackedOptimizer) -> None:
+    def abandon(self, optimizer: TrackedOptimizer) -> None:
         """Forget the optimizer's gradients, and any pass that an error has cut short."""
         self.wait_for_buckets()
-        self._watcher.forget()
-        self._take_touched()
-        for state in owner.states:
+        self._passes.watcher.forget()
+        self._end_pass()
+        for state in optimizer.states:
             state.forget()
-            self._unreduced.pop(state, None)
+        self._passes.drop_reduced()
         if self.engine() is not None:
-            self._prepare_buckets_for_next_pass()
-        owner.discarded.clear()
-        self._restart(owner)
+            self._overlap.prepare()
+        optimizer.discarded.clear()
+        self._begin_step(optimizer)
 
     def synchronize(
-        self, engine: Engine, owner: TrackedOptimizer, step: int, is_exact: bool, extras: StepExtras
+        self, engine: Engine, optimizer: TrackedOptimizer, step: int, is_exact: bool, extras: StepExtras
     ) -> ExtrasByRank:
         """Reduce what is still local, shadowing other ranks' passes until all have come this far."""
-        gradient_sync, before, self._stepped_at = self._sync, self._stepped_at, time.perf_counter()
-        for state in self._take_touched():  # a pass has raised, or has called step() from a hook
-            state.version = -1
-        if self._unreduced:
-            warn_of_early_edits(owner.states)
-        waiting, described_at = (
-            SyncMetadata(STEP, self.registry.has_new_layout),
-            (gradient_sync.time, gradient_sync.syncs + 1),
-        )
-        if self._is_on_old_results if owner.passes else any(state.holds_old_result() for state in owner.states):
-            waiting = waiting._replace(is_on_old_results=True)
-        # While buckets are in flight, their states are still changing.
-        first_look = None if self._in_flight else describe_step(owner, gradient_sync.edit_checks, is_exact)
+        touched = self._end_pass()  # There are some if a pass has raised, or has called step() from a hook.
+        for state in touched:
+            state.forget_version()
+        self.early_edits.compare(touched)
+        edited = self.early_edits.forget(optimizer)
+        if edited is not None:
+            edited.note_early_edit()
 
-        def describe() -> SyncMetadata:
-            is_current = first_look and described_at == (gradient_sync.time, gradient_sync.syncs)
-            rest, local = (
-                first_look if first_look and is_current else describe_step(owner, gradient_sync.edit_checks, is_exact)
-            )
-            return with_local(rest._replace(has_new_layout=waiting.has_new_layout), local)
-
-        usual = self._usual(first_look[1], first_look[0]) if first_look else None
-        operation = StepSync(gradient_sync, waiting, describe, usual, owner)
-        seconds = self._stepped_at - before if gradient_sync.layout.autotuner.is_running else 0.0
-        operation.detail += tuple(extras._replace(seconds=seconds, norms=gradient_sync.edit_checks.arrived()))
-        first = f" from number {owner.states[0].number}, {owner.states[0].name!r}" if owner.states else ""
-        operation.spec = f"one of {len(owner.states)} parameters{first}", step
+        operation = self._step_sync(optimizer, is_exact)
+        before, self._stepped_at = self._stepped_at, time.perf_counter()
+        seconds = self._stepped_at - before if self._sync.layout.autotuner.is_running else 0.0
+        have_edits_differed = self._sync.edit_checks.has_seen_difference()
+        operation.detail += tuple(extras._replace(seconds=seconds, have_edits_differed=have_edits_differed))
+        first = f" from number {optimizer.states[0].number}, {optimizer.states[0].name!r}" if optimizer.states else ""
+        operation.spec = f"one of {len(optimizer.states)} parameters{first}", step
         try:
             return self._run(engine, operation)  # type: ignore[return-value]
         finally:
-            owner.discarded.clear()
+            optimizer.discarded.clear()
+            optimizer.refusal = ""
             self.wait_for_buckets()
-            if self._unreduced or self._overlapped[0] != gradient_sync.layout.version:
-                self._unreduced = {state: None for state in self._unreduced if state.is_local()}
-                self._prepare_buckets_for_next_pass()
+            if self._passes.unreduced or not self._overlap.is_current():
+                self._passes.drop_reduced()
+                self._overlap.prepare()
+
+    def _step_sync(self, optimizer: TrackedOptimizer, is_exact: bool) -> StepSync:
+        sync = self._sync
+        if optimizer.passes:
+            is_on_stale = self._passes.accumulated_on_stale_grads
+        else:
+            is_on_stale = any(state.holds_stale_result() for state in optimizer.states)
+        waiting = SyncMetadata(STEP, self.registry.has_new_layout, accumulated_on_stale_grads=is_on_stale)
+        # While buckets are in flight, their states are still changing.
+        cached = None if self._overlap.in_flight else describe_step(optimizer, sync.edit_checks, is_exact)
+        counts_if_nothing_intervenes = sync.reduction_count, sync.sync_count + 1
+
+        def describe() -> SyncMetadata:
+            is_current = counts_if_nothing_intervenes == (sync.reduction_count, sync.sync_count)
+            metadata, local = cached if cached and is_current else describe_step(optimizer, sync.edit_checks, is_exact)
+            edited = [self.registry.by_number[number] for number, _, _ in metadata.edited]
+            clipped = tuple(state.number for state in edited if early_edits.was_clipped_after_an_edit(state))
+            metadata = metadata._replace(has_new_layout=waiting.has_new_layout, clipped_after_edit=clipped)
+            return with_local(metadata, local)
+
+        planned = cached and self._planned(local=cached[1], metadata=cached[0])
+        return StepSync(sync, waiting, describe, planned, optimizer)
 
     def shadow_while_joined(self, key: Key) -> Operation:
         self.engine()
         self.registry.replace_freed(self._sync.layout.verified)
-        return sync.shadow(self._sync, key, SyncMetadata(JOIN))
+        return shadow(self._sync, key, SyncMetadata(JOIN))
 
 
 _trackers: dict[ProcessSet, GradientTracker] = {}
@@ -357,9 +308,8 @@ _trackers: dict[ProcessSet, GradientTracker] = {}
 
 def tracker_of(process_set: ProcessSet) -> GradientTracker:
     if process_set not in _trackers:
-        for removed in [
-            each for each, tracker in _trackers.items() if each.process_set_id is None and not tracker.registry.owners
-        ]:
-            del _trackers[removed]
+        for other, tracker in list(_trackers.items()):
+            if other.process_set_id is None and not tracker.registry.optimizers:  # That set has been removed.
+                del _trackers[other]
         _trackers[process_set] = GradientTracker(process_set)
     return _trackers[process_set]

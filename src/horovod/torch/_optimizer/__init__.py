@@ -2,8 +2,14 @@
 
 from horovod.torch._optimizer import arguments
 from horovod.torch._optimizer.arguments import parameters_of
-from horovod.torch._optimizer.local_steppers import AdasumStepper, LocalSgdStepper
+from horovod.torch._optimizer.grad_scalers import note_scaler, scaler_of
+from horovod.torch._optimizer.local_steppers import AdasumStepper, LocalSgdStepper, has_local_state
 from horovod.torch._optimizer.placeholders import add_placeholders, drop_placeholders
-from horovod.torch._optimizer.plain_optimizers import has_made_distributed_optimizer
-from horovod.torch._optimizer.state_dict import load_exactly
+from horovod.torch._optimizer.state_dict import (
+    complete_state_dict,
+    load_exactly,
+    parameter_keys,
+    without_parameter_state,
+)
 from horovod.torch._optimizer.stepper import Closure, GradientStepper, StepFunction, Stepper, precision_of
+from horovod.torch._optimizer.wrappers import inner_optimizers, takes_hooks

@@ -43,7 +43,9 @@ def name_parameters(optimizer: torch.optim.Optimizer, named_parameters: Iterable
             "Give each model a prefix, as in model.named_parameters(prefix='encoder')."
         )
     names = {parameter: str(name) for name, parameter in reversed(pairs)}
-    if missing := [f"{place} of shape {list(each.shape)}" for each, place in places.items() if each not in names]:
+    if missing := [
+        f"{place} of shape {list(parameter.shape)}" for parameter, place in places.items() if parameter not in names
+    ]:
         raise ArgumentError(
             f"named_parameters is missing {len(missing)} of the optimizer's parameters: {', '.join(missing[:5])}. "
             "Name them all, or leave named_parameters out."

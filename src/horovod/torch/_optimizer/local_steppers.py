@@ -8,26 +8,67 @@ from typing import Any
 
 import torch
 
-from horovod._core import AVERAGE, Allreduce, Engine, ReduceOp, Reduction, engine_if_member, refuse_capture
+from horovod._core import (
+    AVERAGE,
+    Allreduce,
+    Engine,
+    ProcessSet,
+    ReduceOp,
+    Reduction,
+    engine_if_member,
+    refuse_capture,
+    uncompiled,
+)
 from horovod._torch_private import foreach_add, foreach_clone, foreach_copy, foreach_multiply, foreach_non_finite
-from horovod.torch._gradients import stop_tracking
+from horovod.torch._gradients import (
+    ReduceOptions,
+    TrackedOptimizer,
+    count_step,
+    stop_tracking,
+    tracker_of,
+)
 from horovod.torch._optimizer.arguments import parameters_of
+from horovod.torch._optimizer.checks import OptimizerChecks
 from horovod.torch._optimizer.stepper import Closure, StepFunction, Stepper
 from horovod.torch.compression import _while_compressed
+
+
+def has_local_state(optimizer: Any) -> bool:
+    """Whether the optimizer steps with this rank's own gradients, so that its state differs between ranks."""
+    return isinstance(vars(optimizer).get("_stepper"), _LocalStepper)
 
 
 class _LocalStepper(Stepper):
     _must_skip = False
 
+    def __init__(self, options: ReduceOptions, process_set: ProcessSet, names: dict[Any, str]) -> None:
+        super().__init__(options, process_set, names)
+        self._tracker, self.tracked = tracker_of(process_set), TrackedOptimizer(options, cleared_at=0)
+        self.checks = OptimizerChecks(self.tracked, process_set, is_local=True)
+
     def adopt(self, optimizer: Any, is_copy: bool = False) -> None:
         """Remove any gradient hooks that an earlier DistributedOptimizer has put on these parameters."""
-        stop_tracking(parameters_of(optimizer))
+        stop_tracking(parameters := parameters_of(optimizer))
+        self._tracker.registry.adopt_without_hooks(self.tracked, self._name_parameters(parameters), is_copy)
+
+    def skips_step(self) -> bool:
+        """A GradScaler that had already unscaled the gradients has not seen another rank's overflow."""
+        must_skip, self._must_skip = self._must_skip, False
+        return must_skip
 
     def step(self, optimizer: Any, step: StepFunction, closure: Closure | None) -> Any:
-        must_skip, self._must_skip = self._must_skip, False
-        if must_skip:  # A GradScaler that had already unscaled the gradients has not seen another rank's overflow.
-            return None
-        return step(closure) if (engine := self._engine()) is None else self._step(engine, optimizer, step, closure)
+        if (engine := self._engine()) is None:
+            return step(closure)
+        self._count_step()
+        return self._step(engine, optimizer, step, closure)
+
+    @uncompiled
+    def _count_step(self) -> None:
+        """Every step counts for join(), since this rank cannot tell whether another has joined."""
+        self._tracker.engine()  # A new generation starts the counts again.
+        if not self.tracked.is_numbered:
+            self._tracker.registry.number(self.tracked)
+        count_step([state for state in self.tracked.states if state.is_trained()])
 
     @abc.abstractmethod
     def _step(self, engine: Engine, optimizer: Any, step: StepFunction, closure: Closure | None) -> Any: ...
@@ -38,10 +79,10 @@ class _LocalStepper(Stepper):
             return
         gradients = [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
         flags = foreach_non_finite(
-            [each.coalesce().values() if each.is_sparse else each.detach() for each in gradients]
+            [gradient.coalesce().values() if gradient.is_sparse else gradient.detach() for gradient in gradients]
         )
         by_device = [[flag for flag in flags if flag.device == device] for device in {flag.device for flag in flags}]
-        overflowed = torch.tensor(any(bool(torch.stack(each).any()) for each in by_device), device="cpu")
+        overflowed = torch.tensor(any(bool(torch.stack(flags).any()) for flags in by_device), device="cpu")
         engine.run(Allreduce(engine.communicator, [overflowed], "optimizer.overflow", Reduction(ReduceOp.Max), True))
         self._must_skip = bool(overflowed) and asker == "scaler"
         if overflowed and gradients:
@@ -54,7 +95,7 @@ class _LocalStepper(Stepper):
     def clear(self, optimizer: Any) -> None:
         self._must_skip = False
 
-    def wait_for_buckets(self) -> None:
+    def prepare_to_rescale(self) -> None:
         """Do nothing, because no gradient is ever being reduced in the background."""
 
     abandon = clear
@@ -95,7 +136,7 @@ class AdasumStepper(_LocalStepper):
 class LocalSgdStepper(_LocalStepper):
     """Averages the weights once in a period of steps."""
 
-    _steps = 0
+    steps_in_period = 0
     _trained: frozenset[int] = frozenset()  # the ids of the parameters that were not frozen at some step of this period
     _counted_since: tuple[Engine, int] | None = None
 
@@ -104,18 +145,29 @@ class LocalSgdStepper(_LocalStepper):
         result = step(closure)
         # The count restarts after an elastic reset or a join(), so that all ranks average at the same step.
         if self._counted_since != (engine, engine.joins):
-            self._counted_since, self._steps = (engine, engine.joins), 0
-        self._steps += 1
-        self._trained = self._trained.union(id(each) for each in parameters_of(optimizer) if each.requires_grad)
-        if self._steps >= (self.options.averaging_period or 1):
+            self._counted_since, self.steps_in_period = (engine, engine.joins), 0
+        self.steps_in_period += 1
+        self._trained = self._trained.union(
+            id(parameter) for parameter in parameters_of(optimizer) if parameter.requires_grad
+        )
+        if self.steps_in_period >= (self.options.averaging_period or 1):
             self.average_weights(optimizer)
         return result
+
+    def resume_period(self, steps: int) -> None:
+        """All ranks have resumed a checkpoint that was written this many steps after an average."""
+        if (engine := self._engine()) is not None:
+            self._counted_since, self.steps_in_period = (engine, engine.joins), steps
 
     def average_weights(self, optimizer: Any) -> None:
         if (engine := self._engine()) is None:
             return
-        trained, self._trained, self._steps = self._trained, frozenset(), 0
-        weights = [each.detach() for each in parameters_of(optimizer) if each.requires_grad or id(each) in trained]
+        trained, self._trained, self.steps_in_period = self._trained, frozenset(), 0
+        weights = [
+            parameter.detach()
+            for parameter in parameters_of(optimizer)
+            if parameter.requires_grad or id(parameter) in trained
+        ]
         # A joined rank contributes zeros, which must not count in the average. The fraction of ranks that are active
         # is averaged on the CPU, so that reading it does not wait for a GPU.
         active_fraction = torch.ones(1, dtype=torch.float32, device="cpu")

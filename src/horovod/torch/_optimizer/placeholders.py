@@ -14,16 +14,21 @@ import torch
 
 from horovod._torch_private import checkpoint_state_initializer
 from horovod.torch._optimizer.arguments import parameters_of
+from horovod.torch._optimizer.wrappers import inner_optimizers, takes_hooks
 
 _removers: weakref.WeakKeyDictionary[Any, list[Callable[..., None]]] = weakref.WeakKeyDictionary()
 
 
 def add_placeholders(optimizer: torch.optim.Optimizer) -> None:
     bare = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad and parameter.grad is None]
-    if optimizer not in _removers and isinstance(optimizer, torch.optim.Optimizer):
-        optimizer.register_step_pre_hook(lambda stepped, *_: drop_placeholders(stepped))
-        optimizer.register_state_dict_pre_hook(_make_state_for_checkpoint)
-    _removers.setdefault(optimizer, []).extend(map(_add_placeholder, bare))
+    removers = list(map(_add_placeholder, bare))
+    # A wrapper may take no hooks. The zeros then go when an optimizer inside it steps.
+    for holder in (optimizer, *inner_optimizers(optimizer)):
+        if holder not in _removers and takes_hooks(holder):
+            holder.register_step_pre_hook(lambda stepped, *_: drop_placeholders(stepped))
+            if holder is optimizer:
+                holder.register_state_dict_pre_hook(_make_state_for_checkpoint)
+        _removers.setdefault(holder, []).extend(removers)
 
 
 def _make_state_for_checkpoint(optimizer: torch.optim.Optimizer) -> None:
@@ -35,11 +40,11 @@ def _make_state_for_checkpoint(optimizer: torch.optim.Optimizer) -> None:
 
 def _add_placeholder(parameter: torch.Tensor) -> Callable[..., None]:
     parameter.grad = torch.zeros_like(parameter)
-    owner, zeros = weakref.ref(parameter), weakref.ref(parameter.grad)
+    reference, zeros = weakref.ref(parameter), weakref.ref(parameter.grad)
 
     def remove(*_: Any) -> None:
         hook.remove()
-        held = owner()
+        held = reference()
         if held is not None and held.grad is not None and held.grad is zeros() and not held.grad.any():
             held.grad = None
         removed.append(True)

@@ -10,8 +10,15 @@ from typing import Any
 
 import torch
 
-from horovod._core import Allreduce, Engine, ProcessSet, Reduction, Steps, engine_of, is_initialized, uncompiled
-from horovod.torch._gradients import ExtrasByRank, ReduceOptions, StepExtras, tracker_of
+from horovod._core import Allreduce, Engine, ProcessSet, Reduction, engine_of, is_initialized, progress, uncompiled
+from horovod.torch._gradients import (
+    ExtrasByRank,
+    ReduceOptions,
+    StepExtras,
+    TrackedOptimizer,
+    count_step,
+    tracker_of,
+)
 from horovod.torch._optimizer.arguments import parameters_of, refuse_dtensors
 from horovod.torch._optimizer.checks import OptimizerChecks
 from horovod.torch._optimizer.placeholders import drop_placeholders
@@ -28,14 +35,32 @@ def precision_of(optimizer: Any) -> Any:
 class Stepper(abc.ABC):
     """Implements one optimizer's steps. Each method is passed the optimizer, to avoid a reference cycle."""
 
+    awaits_step = False  # synchronize() has reduced gradients on which no step and no GradScaler has acted yet.
+
+    tracked: TrackedOptimizer
+    checks: OptimizerChecks
+
     def __init__(self, options: ReduceOptions, process_set: ProcessSet, names: dict[Any, str]) -> None:
         self.options, self.process_set, self.names = options, process_set, names
-        self.checks = OptimizerChecks(options, process_set)
 
     def _refuse_without_process_set(self) -> None:
         """After shutdown(), or the removal of the process set, a step would silently be local."""
         if not is_initialized() or self.process_set.process_set_id is None:
             engine_of(self.process_set)  # raises, with the reason
+
+    def _name_parameters(self, parameters: Sequence[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
+        """Name those that have no name. The result is sorted, since each rank may list them in another order."""
+        taken = set(self.names.values())
+        for position, parameter in enumerate(parameters):
+            name = f"parameter {position}"
+            while name in taken and parameter not in self.names:
+                name += "'"
+            self.names.setdefault(parameter, name)
+        return sorted(((self.names[parameter], parameter) for parameter in parameters), key=lambda pair: pair[0])
+
+    def skips_step(self) -> bool:
+        """Whether a call of step() must do nothing, and not count, because other ranks do not make it."""
+        return False
 
     @abc.abstractmethod
     def adopt(self, optimizer: Any, is_copy: bool = False) -> None:
@@ -57,8 +82,8 @@ class Stepper(abc.ABC):
         """The gradients are about to be zeroed."""
 
     @abc.abstractmethod
-    def wait_for_buckets(self) -> None:
-        """Wait until no gradient is being reduced in the background."""
+    def prepare_to_rescale(self) -> None:
+        """amp is about to multiply the gradients, so none may be in flight, and that must not count as an edit."""
 
     @abc.abstractmethod
     def abandon(self, optimizer: Any) -> None:
@@ -81,8 +106,8 @@ class GradientStepper(Stepper):
     def __init__(self, options: ReduceOptions, process_set: ProcessSet, names: dict[Any, str]) -> None:
         super().__init__(options, process_set, names)
         self._tracker = tracker_of(process_set)
-        self._tracked = self._tracker.registry.add_optimizer(options, lifetime=self)
-        self.checks.follow(self._tracked)
+        self.tracked = self._tracker.registry.add_optimizer(options, lifetime=self)
+        self.checks = OptimizerChecks(self.tracked, process_set, is_local=False)
         self._parameters: list[torch.Tensor] = []
         self._handovers = -1
         self._steps = 0
@@ -96,22 +121,15 @@ class GradientStepper(Stepper):
             len(parameters) == len(self._parameters)
             and all(map(operator.is_, parameters, self._parameters))
             and self._handovers == self._tracker.registry.handovers
-            and self._tracked.is_numbered
+            and self.tracked.is_numbered
         ):
             return
         refuse_dtensors(parameters)
         removed = set(map(id, self._parameters)).difference(map(id, parameters))
         self.names = {parameter: name for parameter, name in self.names.items() if id(parameter) not in removed}
-        taken = set(self.names.values())
-        for position, parameter in enumerate(parameters):
-            name = f"parameter {position}"
-            while name in taken and parameter not in self.names:
-                name += "'"
-            self.names.setdefault(parameter, name)
-        # They are sorted by name, since a script may list them in another order on each rank, as from a set.
-        named = sorted(((self.names[parameter], parameter) for parameter in parameters), key=lambda pair: pair[0])
-        self._tracker.registry.adopt(self._tracked, named, is_copy)
+        self._tracker.registry.adopt(self.tracked, self._name_parameters(parameters), is_copy)
         self._parameters, self._handovers = parameters, self._tracker.registry.handovers
+        self.checks.watch_hooks()
 
     def step(self, optimizer: Any, step: StepFunction, closure: Closure | None) -> Any:
         def reduced_closure() -> Any:
@@ -131,42 +149,47 @@ class GradientStepper(Stepper):
     @uncompiled
     def _end_step(self) -> None:
         self._steps, self._synchronized = self._steps + 1, None
-        self._tracker.stepped(self._tracked)
+        self._tracker.stepped(self.tracked)
 
     def synchronize(self, optimizer: Any, asker: str) -> None:
+        self.awaits_step = self.is_accumulating()
         self._reduce(optimizer, is_exact=asker == "user")
         self._synchronized = asker
 
     def synchronized_by(self) -> str | None:
-        return None if self._tracked.passes else self._synchronized
+        return None if self.tracked.passes else self._synchronized
 
     @uncompiled
     def clear(self, optimizer: Any) -> None:
         self.adopt(optimizer)
-        self._tracker.clear(self._tracked)
+        self._tracker.clear(self.tracked)
+        self.checks.after_zero_grad()
         self._synchronized = None
 
-    def wait_for_buckets(self) -> None:
+    def prepare_to_rescale(self) -> None:
         self._tracker.wait_for_buckets()
+        self._tracker.early_edits.forget_checksums()
 
     def abandon(self, optimizer: Any) -> None:
         self.adopt(optimizer)
-        self._tracker.abandon(self._tracked)
+        self._tracker.abandon(self.tracked)
         self._synchronized = None
 
     def is_accumulating(self) -> bool:
         # If another optimizer has stepped since the last pass, as in a GAN, that pass was made for the other one.
-        is_unused = self._tracked.passes > 0 and self._tracker.steps_at_last_pass == Steps.taken
-        return is_unused and any(state.gradient() is not None for state in self._tracked.states)
+        is_waiting = self.tracked.passes > 0 or (self.awaits_step and self._synchronized is not None)
+        is_unused = is_waiting and self._tracker.steps_at_last_pass == progress.steps
+        return is_unused and any(state.gradient() is not None for state in self.tracked.states)
 
     @contextlib.contextmanager
     def no_sync(self, optimizer: Any) -> Iterator[None]:
-        self.adopt(optimizer, is_copy=not self._tracked.is_numbered)
-        was_syncing, self._tracked.is_syncing = self._tracked.is_syncing, False
+        self.adopt(optimizer, is_copy=not self.tracked.is_numbered)
+        was_syncing, self.tracked.is_syncing = self.tracked.is_syncing, False
         try:
-            yield
+            with self._tracker.allowing_early_edits(self.tracked):
+                yield
         finally:
-            self._tracked.is_syncing = was_syncing
+            self.tracked.is_syncing = was_syncing
 
     @uncompiled
     def _reduce(self, optimizer: Any, loss: Any = None, is_exact: bool = False) -> Any:
@@ -175,17 +198,20 @@ class GradientStepper(Stepper):
         drop_placeholders(optimizer)
         self.adopt(optimizer)
         if (engine := self._tracker.engine()) is None:
-            self._tracked.passes = 0
+            self.tracked.passes = 0
             return loss
         if self._counted_since != (engine, engine.joins):
             self._counted_since, self._steps = (engine, engine.joins), 0
         precision = precision_of(optimizer)
+        own = StepExtras(*_describe_loss(engine, loss), learning_rates=self.checks.learning_rates(optimizer))
         with contextlib.nullcontext() if precision is None else precision.scaled_for_reduction(optimizer):
-            extras = self._tracker.synchronize(
-                engine, self._tracked, self._steps, is_exact, _describe_loss(engine, loss)
-            )
-        self._tracked.passes = 0
+            extras = self._tracker.synchronize(engine, self.tracked, self._steps, is_exact, own)
+        self.tracked.passes = 0
         self.active_ranks = extras.ranks
+        if len(extras.ranks) < len(engine.ranks):
+            count_step([state for state in self.tracked.states if state.gradient() is not None])
+        if len(extras.sent) > 1:
+            self.checks.compare_learning_rates(engine, extras)
         return _reduce_loss(engine, Reduction(self.options.op), loss, extras)
 
 
@@ -198,14 +224,15 @@ def _sends_loss_inline(engine: Engine) -> bool:
     return engine.communicator.is_one_host or engine.communicator.control.payload_bytes >= torch.float64.itemsize
 
 
-def _describe_loss(engine: Engine, loss: Any) -> StepExtras:
+def _describe_loss(engine: Engine, loss: Any) -> tuple[float | None, bool]:
+    """Return the loss to send with a step's request, and whether it is on a GPU."""
     if _is_scalar(loss):
         if not loss.is_cpu:
-            return StepExtras(has_loss_on_gpu=True)
+            return None, True
         loss = loss.item()
     if not isinstance(loss, int | float):
-        return StepExtras()
-    return StepExtras(float(loss) if _sends_loss_inline(engine) else 0.0)
+        return None, False
+    return float(loss) if _sends_loss_inline(engine) else 0.0, False
 
 
 def _reduce_loss(engine: Engine, reduction: Reduction, loss: Any, extras: ExtrasByRank) -> Any:
@@ -216,12 +243,12 @@ def _reduce_loss(engine: Engine, reduction: Reduction, loss: Any, extras: Extras
     is_number = _is_scalar(loss) or isinstance(loss, int | float)
     total: Any
     is_inline = _sends_loss_inline(engine)
-    if any(each.has_loss_on_gpu or not (is_inline or each.loss is None) for each in extras.sent):
-        device = loss.device if all(each.has_loss_on_gpu for each in extras.sent) else "cpu"
+    if any(peer.has_loss_on_gpu or not (is_inline or peer.loss is None) for peer in extras.sent):
+        device = loss.device if all(peer.has_loss_on_gpu for peer in extras.sent) else "cpu"
         own = torch.as_tensor(loss if is_number else 0.0, dtype=torch.float64, device=device).detach().reshape(())
         (total,) = engine.run(Allreduce(engine.communicator, [own], "optimizer.loss", reduction, in_place=False))
     elif is_number:
-        total = sum(each.loss or 0.0 for each in extras.sent) * extras.copies / reduction.divisor(len(engine.ranks))
+        total = sum(peer.loss or 0.0 for peer in extras.sent) * extras.copies / reduction.divisor(len(engine.ranks))
     if not is_number:
         return loss
     return torch.empty_like(loss).fill_(total) if _is_scalar(loss) else float(total)

@@ -26,14 +26,21 @@ def in_blocks(optimizer: Any) -> Iterator[None]:
     """For the length of one step, list blocks in the optimizer's groups in place of its large tensors."""
     # Several threads would divide a block among them at other places than the tensor, which could change a last bit.
     is_suited = optimizer._undistributed in _KINDS and torch.get_num_threads() == 1
-    groups = [each for each in optimizer.param_groups if is_suited and not any(map(each.get, _OTHER_IMPLEMENTATIONS))]
+    groups = [
+        group for group in optimizer.param_groups if is_suited and not any(map(group.get, _OTHER_IMPLEMENTATIONS))
+    ]
     lists, state = [group["params"] for group in groups], optimizer.state
-    blocks = {each: _split(each, state[each]) for listed in lists for each in listed if _can_split(each, state)}
+    blocks = {
+        parameter: _split(parameter, state[parameter])
+        for listed in lists
+        for parameter in listed
+        if _can_split(parameter, state)
+    }
     try:
         for states in blocks.values():
             state.update(states)
         for group in groups:
-            group["params"] = [block for each in group["params"] for block in blocks.get(each, (each,))]
+            group["params"] = [block for parameter in group["params"] for block in blocks.get(parameter, (parameter,))]
         yield
     finally:
         for group, parameters in zip(groups, lists, strict=True):
@@ -47,12 +54,12 @@ def _can_split(parameter: Any, state: dict[torch.Tensor, Any]) -> bool:
     """A tensor's first step is taken whole, since that creates its state."""
     if parameter.numel() < 2 * _BLOCK or not parameter.is_cpu or not state.get(parameter):
         return False
-    arrays = [each for each in state[parameter].values() if not _is_scalar(each)]
+    arrays = [value for value in state[parameter].values() if not _is_scalar(value)]
     return all(
-        type(each) in (torch.Tensor, torch.nn.Parameter)
-        and (each.layout, each.shape, each.dtype) == (torch.strided, parameter.shape, parameter.dtype)
-        and each.is_contiguous()
-        for each in (parameter, parameter.grad, *arrays)
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and (tensor.layout, tensor.shape, tensor.dtype) == (torch.strided, parameter.shape, parameter.dtype)
+        and tensor.is_contiguous()
+        for tensor in (parameter, parameter.grad, *arrays)
     )
 
 

@@ -37,6 +37,7 @@ class CommittedShards:
     def __init__(self) -> None:
         self._versions: dict[int, ChainMap[tuple[str, Rows], bytes]] = {}  # its own first, and then others'
         self._replicated = self._saved = -1
+        self.copied_ranks: dict[int, list[int]] = {}  # for each version, the other ranks whose pieces are here
 
     def pieces_of(self, version: int) -> HeldPieces:
         return self._versions.get(version, {})
@@ -45,11 +46,14 @@ class CommittedShards:
         return self._versions[version].maps[0]
 
     def save(self, held_pieces: HeldPieces, version: int) -> None:
-        """Make `version` this rank's commit. It never communicates."""
+        """Keep this version beside the last commit. It never communicates."""
         if version != self._replicated:
             self._versions[version] = ChainMap(_serialized(held_pieces))
-            if self._replicated < 0:  # in a fixed job, no other rank relies on an older one
-                self._versions = {version: self._versions[version]}
+
+    def confirm(self, version: int) -> None:
+        """Make a version that has been saved this rank's commit."""
+        if self._replicated < 0:  # in a fixed job, no other rank relies on an older one
+            self._versions = {version: self._versions[version]}
         self._saved = version
 
     def replicate(self, communicator: Communicator, held_pieces: HeldPieces, version: int, is_whole: bool) -> int:
@@ -70,12 +74,14 @@ class CommittedShards:
             for length, partner in zip(lengths, partner_of, strict=True)
         ]
         received = bytearray(sum(row[me] for row in counts))
-        communicator.transport(pieces.CPU).alltoall(pieces.as_tensor(sent), pieces.as_tensor(received), counts)
+        communicator.transport_for_pickles().alltoall(pieces.as_tensor(sent), pieces.as_tensor(received), counts)
         start = 0
         for length in [row[me] for row in counts if row[me]]:
             held.maps.append(pickle.loads(memoryview(received)[start : start + length]))
             start += length
         self._versions[version], self._replicated = held, version
+        self.copied_ranks = {number: ranks for number, ranks in self.copied_ranks.items() if number in self._versions}
+        self.copied_ranks[version] = [rank for rank, partner in enumerate(partner_of) if partner == me]
         communicator.allgather_object(None)  # no rank may save this commit before every rank holds its copies
         return version
 

@@ -37,19 +37,22 @@ class WeightBroadcast(Operation):
 
     def __init__(self, parts: Parts, digest: int) -> None:
         self._parts, self.spec = parts, digest
-        self.order = order_for(tensors[0] for _, tensors in parts)
+        self.order = order_for(lambda: [tensors[0] for _, tensors in parts])
 
     def execute(self, communicator: Communicator, details: dict[int, Any]) -> None:
         parts = self._parts
         if len(details) < communicator.size:  # a joined rank keeps its weights, and receives into spare tensors
-            forms = [(owner, [(str(t.dtype), t.device.type, t.numel()) for t in tensors]) for owner, tensors in parts]
+            forms = [
+                (owner_rank, [(str(t.dtype), t.device.type, t.numel()) for t in tensors])
+                for owner_rank, tensors in parts
+            ]
             forms = communicator.allgather_object(forms)[min(details)]
             if communicator.rank not in details:
-                parts = [(owner, [_spare(*form) for form in each]) for owner, each in forms]
+                parts = [(owner_rank, [_spare(*form) for form in owned_forms]) for owner_rank, owned_forms in forms]
         if communicator.size == 2 and communicator.path == SHARED_MEMORY:
             parts = _swap_large(communicator, parts)
-        for owner, tensors in parts:
-            broadcast_all(communicator, tensors, owner)
+        for owner_rank, tensors in parts:
+            broadcast_all(communicator, tensors, owner_rank)
 
     def describe(self) -> str:
         return "the new weights of a sharded optimizer.step()"
@@ -67,12 +70,12 @@ def _swap_large(communicator: Communicator, parts: Parts) -> Parts:
     me, transport = communicator.rank, communicator.transport(CPU)
     unsent: tuple[list[torch.Tensor], ...] = [], []  # for each owner, runs of bytes
     rest, copies = [], []
-    for owner, tensors in parts:
-        rest.append((owner, [each for each in tensors if not _is_large(each)]))
+    for owner_rank, tensors in parts:
+        rest.append((owner_rank, [tensor for tensor in tensors if not _is_large(tensor)]))
         for tensor in filter(_is_large, tensors):
             plain = tensor if is_plain_memory(tensor) else tensor.clone(memory_format=torch.contiguous_format)
-            unsent[owner].append(plain.view(-1).view(torch.uint8))
-            if plain is not tensor and owner != me:
+            unsent[owner_rank].append(plain.view(-1).view(torch.uint8))
+            if plain is not tensor and owner_rank != me:
                 copies.append((tensor, plain))
     while all(unsent):
         length = min(len(runs[-1]) for runs in unsent)
@@ -81,8 +84,8 @@ def _swap_large(communicator: Communicator, parts: Parts) -> Parts:
         for runs, run in zip(unsent, pair, strict=True):
             if len(run) > length:
                 runs.append(run[length:])
-    for owner, runs in enumerate(unsent):
-        broadcast_all(communicator, runs, owner)
+    for owner_rank, runs in enumerate(unsent):
+        broadcast_all(communicator, runs, owner_rank)
     for tensor, plain in copies:
         tensor.copy_(plain)
     return rest

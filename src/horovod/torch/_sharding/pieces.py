@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,23 +11,29 @@ import torch
 
 from horovod._core import CPU, Communicator
 from horovod._errors import MismatchError
+from horovod._torch_private import map_leaves
 from horovod.torch._sharding.assignment import Assignment, Rows
 
-StateEntry = dict[str, Any]  # one parameter's entry in optimizer.state, for some of its rows
+StateEntry = dict[str, Any]  # one parameter's entry in optimizer.state, for some of its rows; it may be nested
 HeldPieces = Mapping[tuple[str, Rows], StateEntry | bytes]  # the pieces that a rank has, some of them serialized
 
 
 def _has_rows(value: Any, rows: Rows) -> bool:
-    return isinstance(value, torch.Tensor) and value.ndim > 0 and len(value) == rows[1] - rows[0]
+    return isinstance(value, torch.Tensor) and value.numel() > 1 and len(value) == rows[1] - rows[0]
+
+
+def is_empty(state: Any) -> bool:
+    """An optimizer may keep a bare tensor as a parameter's entry, which has no truth value."""
+    return isinstance(state, dict) and not state
 
 
 def cut(state: StateEntry, held: Rows, wanted: Rows) -> StateEntry:
     """Values without rows, such as the count of steps, belong to every piece."""
     if held == wanted:
-        return dict(state)
+        return copy.copy(state)
     start, count = wanted[0] - held[0], wanted[1] - wanted[0]
     # Unlike a slice, narrow_copy() also takes a sparse tensor, such as SGD's momentum for a sparse gradient.
-    return {key: each.narrow_copy(0, start, count) if _has_rows(each, held) else each for key, each in state.items()}
+    return map_leaves(lambda each: each.narrow_copy(0, start, count) if _has_rows(each, held) else each, state)
 
 
 def concatenate(parts: Sequence[tuple[Rows, StateEntry]]) -> StateEntry:
@@ -34,17 +41,18 @@ def concatenate(parts: Sequence[tuple[Rows, StateEntry]]) -> StateEntry:
     rows, first = parts[0]
     if len(parts) == 1:
         return first
-    return {
-        key: torch.cat([state[key].cpu() for _, state in parts]) if _has_rows(value, rows) else value
-        for key, value in first.items()
-    }
+
+    def joined(*values: Any) -> Any:
+        return torch.cat([value.cpu() for value in values]) if _has_rows(values[0], rows) else values[0]
+
+    return map_leaves(joined, *(state for _, state in parts))
 
 
 def merge_shards(shares: Sequence[tuple[Any, Rows, StateEntry]]) -> dict[Any, StateEntry]:
     """The `state` of an optimizer's state_dict(), from all ranks' pieces of it. Each piece comes with its key."""
     by_key: dict[Any, dict[Rows, StateEntry]] = {}
     for key, rows, state in shares:
-        if state:
+        if not is_empty(state):
             by_key.setdefault(key, {})[rows] = state
     return {
         key: concatenate([(rows, found[rows]) for rows in _tiling(found, list(found))]) for key, found in by_key.items()
@@ -69,7 +77,7 @@ def _broadcast(communicator: Communicator, piece: StateEntry | bytes | None, roo
     data = b"" if piece is None else piece if isinstance(piece, bytes) else serialize(piece)
     length = communicator.allgather_object(len(data))[root]
     buffer = bytearray(data) if communicator.rank == root else bytearray(length)
-    communicator.transport(CPU).broadcast(as_tensor(buffer), root)
+    communicator.transport_for_pickles().broadcast(as_tensor(buffer), root)
     return bytes(buffer)
 
 
@@ -123,7 +131,7 @@ def _tiling(pieces: Mapping[Rows, object], lacking: Sequence[Rows]) -> list[Rows
     tiles: list[Rows] = []
     row, stop = min((rows[0] for rows in lacking), default=0), max((rows[1] for rows in lacking), default=0)
     while row < stop:
-        fitting = [each for each in pieces if each[0] <= row < each[1] and (not tiles or each[0] == row)]
+        fitting = [piece for piece in pieces if piece[0] <= row < piece[1] and (not tiles or piece[0] == row)]
         if not fitting:
             return []
         tiles.append(max(fitting, key=lambda each: each[1]))

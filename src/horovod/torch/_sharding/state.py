@@ -11,22 +11,23 @@ from typing import Any
 import torch
 
 from horovod._core import Communicator, Key, Operation, ProcessSet, engine_if_member, engine_of, hash_repr, order_for
-from horovod._errors import MismatchError
+from horovod._errors import ArgumentError, MismatchError
 from horovod._torch_private import map_leaves
-from horovod.torch._optimizer import load_exactly
-from horovod.torch._sharding import pieces
+from horovod.torch._optimizer import load_exactly, parameter_keys, without_parameter_state
+from horovod.torch._sharding import claims, pieces
 from horovod.torch._sharding.assignment import Assignment, ParameterInfo, Rows, assign
 from horovod.torch._sharding.commits import CommittedShards
-from horovod.torch._sharding.independence import is_elementwise
+from horovod.torch._sharding.eligibility import ELEMENTWISE, is_known, nature_of
 from horovod.torch._sharding.operations import ShardCollective, WeightBroadcast
 from horovod.torch._sharding.pieces import HeldPieces, StateEntry
+from horovod.torch._sharding.shared_memory import SharedMemoryFinder
 
-_PARTITION, _CONSOLIDATE, _CONSOLIDATE_EVERYWHERE, _REPLICATE = (
-    "step()",
-    "consolidate_state_dict()",
-    "a reset",
-    "commit()",
-)
+# The purposes of a collective, in the words of an error.
+_PARTITION = "step()"
+_CHECK = "the check after step()"
+_CONSOLIDATE = "consolidate_state_dict()"
+_CONSOLIDATE_EVERYWHERE = "a reset"
+_REPLICATE = "commit()"
 _by_name: weakref.WeakValueDictionary[tuple[ProcessSet, Hashable], ShardedState] = weakref.WeakValueDictionary()
 
 
@@ -46,8 +47,13 @@ def shadow_while_joined(process_set: ProcessSet, key: Key, spec: Any) -> Operati
 class ShardedState:
     """This rank's shard of one optimizer's state. Hooks let it take part in state_dict() and load_state_dict()."""
 
-    def __init__(self, optimizer: Any, process_set: ProcessSet) -> None:
-        self._is_elementwise = is_elementwise(optimizer, optimizer._undistributed)
+    def __init__(self, optimizer: Any, process_set: ProcessSet, shard_state: bool | str) -> None:
+        self._is_elementwise = nature_of(optimizer, shard_state) == ELEMENTWISE
+        # Where only the user's word says how it works, its state is checked after the first step and before it moves.
+        self._is_claimed = not is_known(optimizer._undistributed)
+        self._checks_shapes = self._is_elementwise and self._is_claimed
+        self.awaits_check = self._is_claimed
+        self._shared_memory = SharedMemoryFinder()
         self._optimizer: Any = weakref.ref(optimizer)
         self._process_set = process_set
         self._hooks = [
@@ -56,7 +62,7 @@ class ShardedState:
         ]
         self._is_raw = False
         self.assignment: Assignment = {}
-        # These are the engine, the ranks and the shapes of the last partitioning.
+        # These are the engine, the ranks, the shapes and the shared memory of the last partitioning.
         self._partitioned_for: tuple[Any, ...] | None = None
         # The rows that optimizer.state has of each parameter, or None for none. One that is not listed is whole.
         self.held: dict[str, Rows | None] = {}
@@ -80,7 +86,7 @@ class ShardedState:
         if self.restored_version is not None:
             return False
         named = self._parameters if self._whole is None else {}
-        return all(self.held.get(name, all_rows(each)) == all_rows(each) for name, each in named.items())
+        return all(self.held.get(name, all_rows(parameter)) == all_rows(parameter) for name, parameter in named.items())
 
     def unshard(self) -> None:
         """Give the optimizer its whole state back for good. It raises if this rank lacks any."""
@@ -97,6 +103,10 @@ class ShardedState:
             self.partition()
         self._whole, self._version = None, self._version + 1
 
+    def check_claim(self) -> None:
+        self._run(_CHECK)
+        self.awaits_check = False
+
     def partition(self) -> None:
         self._run(_PARTITION)
 
@@ -110,34 +120,63 @@ class ShardedState:
         return (
             engine_if_member(self._process_set),
             ranks,
-            [(name, each.shape) for name, each in self._parameters.items()],
+            [(name, parameter.shape) for name, parameter in self._parameters.items()],
+            self._shared_memory.leaders(self._parameters),
         )
 
     def _run(self, purpose: str) -> None:
         if self._process_set.included():
             operation = self.collective((purpose, hash_repr(sorted(self._circumstances([])[2]))))
-            operation.order = order_for(self._parameters.values())
+            operation.order = order_for(self._parameters.values)
             engine_of(self._process_set).run(operation)
 
     def collective(self, spec: Any) -> Operation:
         return ShardCollective(self._name, spec, self._execute)
 
     def _execute(self, communicator: Communicator, ranks: list[int], spec: Any) -> None:
-        if (purpose := spec[0]) == _PARTITION:
+        if self._checks_shapes:
+            self._refuse_uncuttable(communicator)
+        purpose = spec[0]
+        if self._is_claimed and purpose != _PARTITION:
+            self._refuse_unlike_settings(communicator, ranks)
+        if purpose == _PARTITION:
             self._partition(communicator, ranks)
         elif purpose == _REPLICATE:
             self._version = self._commits.replicate(communicator, self._held_pieces(), self._version, self.is_whole())
+        elif purpose == _CHECK:
+            self.awaits_check = False  # This is set here, so that a rank in join() sets it too.
         else:
             receivers = [0] if purpose == _CONSOLIDATE else range(communicator.size)
-            wanted = {name: dict.fromkeys(receivers, all_rows(each)) for name, each in self._parameters.items()}
+            wanted = {
+                name: dict.fromkeys(receivers, all_rows(parameter)) for name, parameter in self._parameters.items()
+            }
             received = pieces.exchange(communicator, self._held_pieces(), wanted)
             whole = {name: map_leaves(_copy_to_cpu, state) for name, state in received}
             self._whole = whole if communicator.rank in receivers else self._whole
 
+    def _refuse_unlike_settings(self, communicator: Communicator, ranks: list[int]) -> None:
+        digests = communicator.allgather_object(claims.digest_of(self.settings()))
+        if len({digests[rank] for rank in ranks}) > 1:
+            raise MismatchError(claims.SHARED_STATE_DIFFERS)
+
+    def _refuse_uncuttable(self, communicator: Communicator) -> None:
+        misfits = []
+        for (name, rows), piece in self._held_pieces().items():
+            parameter = self._parameters[name]
+            shape = parameter.shape if rows == all_rows(parameter) else [rows[1] - rows[0], *parameter.shape[1:]]
+            if not isinstance(piece, bytes) and not claims.can_be_cut(piece, shape):
+                misfits.append(name)
+        for names in communicator.allgather_object(misfits):
+            if names:
+                raise MismatchError(claims.not_elementwise(names[0]))
+
     def _assign(self, ranks: list[int]) -> Assignment:
+        leaders = self._shared_memory.leaders(self._parameters)
+
         def describe(name: str, parameter: torch.Tensor) -> ParameterInfo:
             rows, can_split = all_rows(parameter)[1], self._is_elementwise and parameter.is_contiguous()
-            return ParameterInfo(name, rows, parameter.numel() // rows, parameter.requires_grad, can_split)
+            row_length = parameter.numel() // rows
+            return ParameterInfo(name, rows, row_length, parameter.requires_grad, can_split, leaders.get(name))
 
         return assign([[describe(*item) for item in group.items()] for group in self._groups], ranks)
 
@@ -145,6 +184,8 @@ class ShardedState:
         # Ranks may differ in what is frozen or contiguous, so one rank's assignment counts for all.
         proposal = self._assign(ranks) if communicator.rank == ranks[0] else None
         proposals, versions = zip(*communicator.allgather_object((proposal, self._version)), strict=True)
+        # All ranks must agree on this, and one may have joined or arrived since the last check.
+        self.awaits_check = self._is_claimed
         assignment, optimizer = proposals[ranks[0]], self._optimizer()
         own = dict(pieces.exchange(communicator, self._held_pieces(), assignment))
         with self.raw():  # The optimizer's own load_state_dict() knows on which device each value belongs.
@@ -169,7 +210,7 @@ class ShardedState:
                 held_pieces[name, all_rows(parameter)] = self._whole[name]
             elif rows := self.held.get(name, all_rows(parameter)):
                 piece = state.get(parameter, {})  # an empty one is right for all rows, even after a resize
-                held_pieces[name, rows if piece else all_rows(parameter)] = piece
+                held_pieces[name, all_rows(parameter) if pieces.is_empty(piece) else rows] = piece
         return held_pieces
 
     # state_dict() and load_state_dict().
@@ -186,27 +227,40 @@ class ShardedState:
     def settings(self) -> dict[str, Any]:
         """The optimizer's state_dict() without the state that is sharded."""
         with self.raw():
-            return self._optimizer().state_dict() | {"state": {}}
+            return without_parameter_state(self._optimizer().state_dict())
 
     def load_settings(self, settings: dict[str, Any]) -> None:
         with self.raw():
-            load_exactly(self._optimizer(), settings | {"state": self._optimizer().state_dict()["state"]})
+            present = self._optimizer().state_dict()
+            own = {key: present["state"][key] for key in parameter_keys(present) if key in present["state"]}
+            load_exactly(self._optimizer(), settings | {"state": settings["state"] | own})
 
     def save_commit(self) -> int:
         """Keep a copy of this rank's share, and return the version by which to restore it."""
         self._commits.save(self._held_pieces(), self._version)
         return self._version
 
-    def share_of_commit(self, saved: dict[str, Any], version: int | None) -> list[tuple[Any, Rows, StateEntry]]:
+    def confirm_commit(self, version: int) -> None:
+        """The rest of the state has been saved too, so the commit before is no longer needed."""
+        self._commits.confirm(version)
+
+    def ranks_with_copies(self, version: int) -> list[int]:
+        return self._commits.copied_ranks.get(version, [])
+
+    def share_of_commit(
+        self, saved: dict[str, Any], version: int | None, with_copies: bool
+    ) -> list[tuple[Any, Rows, StateEntry]]:
         """This rank's pieces for merge_shards(). A commit with no `version` has the whole state in `saved`."""
-        keys = dict(zip(self._parameters, _keys(saved), strict=False))
+        keys = dict(zip(self._parameters, parameter_keys(saved), strict=False))
         if version is None:
             return [(key, all_rows(self._parameters[name]), saved["state"].get(key, {})) for name, key in keys.items()]
-        return [(keys[name], rows, pieces.opened(each)) for (name, rows), each in self._commits.own(version).items()]
+        held = self._commits.pieces_of(version) if with_copies else self._commits.own(version)
+        return [(keys[name], rows, pieces.opened(piece)) for (name, rows), piece in held.items()]
 
     def _with_state(self, saved: dict[str, Any], states: dict[str, StateEntry]) -> dict[str, Any]:
-        pairs = zip(_keys(saved), self._parameters, strict=True)
-        return saved | {"state": {key: states[name] for key, name in pairs if states.get(name)}}
+        pairs = zip(parameter_keys(saved), self._parameters, strict=True)
+        entries = {key: states[name] for key, name in pairs if not pieces.is_empty(states.get(name, {}))}
+        return saved | {"state": without_parameter_state(saved)["state"] | entries}
 
     def _on_state_dict(self, _: Any, saved: dict[str, Any]) -> dict[str, Any]:
         if not self._is_raw and not self.is_whole():
@@ -226,8 +280,11 @@ class ShardedState:
         if engine is None or len(engine.ranks) == 1:
             self.held, self._whole, self._partitioned_for = {}, None, None
             return saved
-        pairs = zip(_keys(saved), self._parameters, strict=True)
+        pairs = zip(parameter_keys(saved), self._parameters, strict=True)
         self._whole = whole = {name: saved["state"].get(key, {}) for key, name in pairs}
+        for name, entry in whole.items():
+            if self._checks_shapes and not claims.can_be_cut(entry, self._parameters[name].shape):
+                raise ArgumentError(claims.not_elementwise(name))
         is_dealt = self._partitioned_for is not None and self._partitioned_for == self._circumstances(
             self._partitioned_for[1]
         )
@@ -235,10 +292,6 @@ class ShardedState:
         self.held = {name: owners.get(engine.communicator.rank) for name, owners in assignment.items()}
         own = {name: rows for name, rows in self.held.items() if rows}
         return self._with_state(saved, {n: pieces.cut(whole[n], all_rows(self._parameters[n]), own[n]) for n in own})
-
-
-def _keys(saved: dict[str, Any]) -> list[Any]:
-    return [key for group in saved["param_groups"] for key in group["params"]]
 
 
 def _copy_to_cpu(value: Any) -> Any:

@@ -44,10 +44,12 @@ class ShardedStepper(GradientStepper):
     def adopt(self, optimizer: Any, is_copy: bool = False) -> None:
         super().adopt(optimizer, is_copy)
         if self._described is None:
-            self.shards = ShardedState(optimizer, self.process_set)
+            self.shards = ShardedState(optimizer, self.process_set, self.options.shard_state)
         if self._described is not self._parameters:
-            self._described, states = self._parameters, self._tracked.states
-            groups = [{self.names[each]: each for each in group["params"]} for group in optimizer.param_groups]
+            self._described, states = self._parameters, self.tracked.states
+            groups = [
+                {self.names[parameter]: parameter for parameter in group["params"]} for group in optimizer.param_groups
+            ]
             self.shards.set_parameters(groups, states[0].number if states else -1)
 
     def step(self, optimizer: Any, step: StepFunction, closure: Closure | None) -> Any:
@@ -57,6 +59,8 @@ class ShardedStepper(GradientStepper):
             self.shards.begin_step(list(self.active_ranks) if self._tracker.engine() else [0])
             with self._stepping_own_share(optimizer):
                 result = step(None)
+            if self.shards.awaits_check:
+                self.shards.check_claim()
             return loss if reduced_closure else result
 
         is_alone = self._tracker.engine() is None and self.shards.is_untouched()
@@ -65,7 +69,11 @@ class ShardedStepper(GradientStepper):
     @contextlib.contextmanager
     def _stepping_own_share(self, optimizer: Any) -> Iterator[None]:
         """The swap happens in step hooks, so that it follows amp's own, and the script's hooks see all the weights."""
-        names, swap, depth = [self.names[each] for each in parameters_of(optimizer)], contextlib.ExitStack(), 0
+        names, swap, depth = (
+            [self.names[parameter] for parameter in parameters_of(optimizer)],
+            contextlib.ExitStack(),
+            0,
+        )
         stepped: dict[torch.Tensor, str] = {}  # under amp, these are the master weights
 
         def before(*_: Any) -> None:
@@ -74,7 +82,9 @@ class ShardedStepper(GradientStepper):
             if depth == 1:
                 stepped.update(zip(parameters_of(optimizer), names, strict=True))
                 swap.enter_context(
-                    _own_rows_only(optimizer, {each: self.shards.held[stepped[each]] for each in stepped})
+                    _own_rows_only(
+                        optimizer, {parameter: self.shards.held[stepped[parameter]] for parameter in stepped}
+                    )
                 )
                 swap.enter_context(in_blocks(optimizer))
 
@@ -90,14 +100,22 @@ class ShardedStepper(GradientStepper):
             yield
 
     def _broadcast_weights(self, names: dict[torch.Tensor, str]) -> None:
-        trained = {name: each for each, name in names.items() if each.requires_grad or each.grad is not None}
+        trained = {
+            name: parameter
+            for parameter, name in names.items()
+            if parameter.requires_grad or parameter.grad is not None
+        }
         parts: dict[tuple[int, torch.device], list[torch.Tensor]] = {}
         for name in (in_order := sorted(trained)):
             weight, owners = trained[name].detach(), self.shards.assignment[name]
-            for owner, rows in owners.items():
-                parts.setdefault((owner, weight.device), []).append(weight[slice(*rows)] if len(owners) > 1 else weight)
+            for owner_rank, rows in owners.items():
+                parts.setdefault((owner_rank, weight.device), []).append(
+                    weight[slice(*rows)] if len(owners) > 1 else weight
+                )
         digest = 0 if len(trained) == len(names) else hash_repr(in_order)
-        engine_of(self.process_set).run(WeightBroadcast([(owner, each) for (owner, _), each in parts.items()], digest))
+        engine_of(self.process_set).run(
+            WeightBroadcast([(owner_rank, part) for (owner_rank, _), part in parts.items()], digest)
+        )
 
 
 @contextlib.contextmanager
@@ -116,7 +134,7 @@ def _own_rows_only(optimizer: Any, held: dict[torch.Tensor, Rows | None]) -> Ite
 
     try:
         for group in optimizer.param_groups:
-            group["params"] = [own_part(each, rows) for each in group["params"] if (rows := held[each])]
+            group["params"] = [own_part(parameter, rows) for parameter in group["params"] if (rows := held[parameter])]
         yield
     finally:
         for group, parameters in zip(optimizer.param_groups, lists, strict=True):

@@ -85,7 +85,9 @@ def initialize(
         raise ArgumentError("An optimizer can go through amp.initialize() only once. Pass all of them in one list.")
 
     checks = PendingChecks()
-    precisions = [Precision(each, scalers, checks, level.master_weights, bool(verbosity)) for each in optimizers]
+    precisions = [
+        Precision(optimizer, scalers, checks, level.master_weights, bool(verbosity)) for optimizer in optimizers
+    ]
     for model in models:
         cast_model(model, level, outputs)
     for precision, optimizer in zip(precisions, optimizers, strict=True):
@@ -121,7 +123,7 @@ def scale_loss(
     if _latest.is_disabled and not any(precisions):
         yield loss
         return
-    if not precisions or not all(each and each.scalers is precisions[0].scalers for each in precisions):
+    if not precisions or not all(precision and precision.scalers is precisions[0].scalers for precision in precisions):
         raise ArgumentError("amp.scale_loss() needs optimizers that have gone through one amp.initialize() together.")
     scalers = precisions[0].scalers
     if not isinstance(loss_id, int) or not 0 <= loss_id < len(scalers):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from horovod._core import ACCELERATOR, accelerator
 from horovod._torch_private import BatchNorm, map_leaves
 from horovod.torch.amp._levels import Level
 
@@ -58,7 +59,7 @@ def _cast(values: Any, dtype: torch.dtype) -> Any:
 
 
 def _device_types() -> list[str]:
-    return ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    return ["cpu", ACCELERATOR] if accelerator.is_available() else ["cpu"]
 
 
 @contextlib.contextmanager

@@ -41,9 +41,12 @@ def choose_level(opt_level: Any, cast_model_type: Any, loss_scale: Any, **switch
     if loss_scale is not None:
         changes["loss_scale"] = None if loss_scale == "dynamic" else positive_scale(loss_scale, "loss_scale")
     level = dataclasses.replace(_LEVELS[opt_level], **changes)
-    for name in ("cast_model_type", "keep_batchnorm_fp32", "master_weights") if opt_level == "O1" else ():
-        if changes.get(name) not in (None, False, torch.float32):
-            raise ArgumentError(f"{name} does not apply to O1, whose weights stay float32. Leave it out, or use O2.")
+    if opt_level == "O1":
+        for name in ("cast_model_type", "keep_batchnorm_fp32", "master_weights"):
+            if changes.get(name) not in (None, False, torch.float32):
+                raise ArgumentError(
+                    f"{name} does not apply to O1, whose weights stay float32. Leave it out, or use O2."
+                )
     return level
 
 

@@ -87,18 +87,18 @@ def move_gradients_to_model(masters: Sequence[Master], scale: float) -> Flags:
             if version_of(source) != master.gradient_version:
                 torch.autograd.graph.increment_version(target)
     flags = multiply(sources, scale)
-    for target, values in zip(targets, foreach_clone(sources, [each.dtype for each in targets]), strict=True):
+    for target, values in zip(targets, foreach_clone(sources, [target.dtype for target in targets]), strict=True):
         target.data = values
     return flags
 
 
 def _flattened(masters: Sequence[Master], tensors: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
     """Copy one tensor for each master into a flat buffer. Return the buffer and each tensor's view of it."""
-    flat, views, offset = tensors[0].new_empty(sum(each.numel() for each in tensors), dtype=dtype), [], 0
+    flat, views, offset = tensors[0].new_empty(sum(tensor.numel() for tensor in tensors), dtype=dtype), [], 0
     for master, tensor in zip(masters, tensors, strict=True):
         views.append(flat.as_strided(tensor.shape, master.strides, offset))
         offset += tensor.numel()
-    foreach_copy(views, [each.detach() for each in tensors])
+    foreach_copy(views, [tensor.detach() for tensor in tensors])
     return flat, views
 
 
@@ -125,15 +125,19 @@ class Masters:
     def __init__(self, optimizer: Any, is_enabled: bool) -> None:
         """Call this before the model is cast, so that no precision is lost."""
         self._is_enabled = is_enabled
-        floats = [each for each in parameters_of(optimizer) if is_enabled and each.is_floating_point()]
+        floats = [parameter for parameter in parameters_of(optimizer) if is_enabled and parameter.is_floating_point()]
         self._masters = {parameter: Master(parameter) for parameter in floats}
         self.may_differ = is_enabled  # Ranks with equal half-precision weights may still have unequal masters.
         self._overwritten: dict[torch.device, Tensor] = {}
 
     def of(self, optimizer: Any) -> dict[Tensor, Master]:
         if self._is_enabled:
-            halves = [each for each in parameters_of(optimizer) if each.dtype in (torch.float16, torch.bfloat16)]
-            self._masters = {each: self._masters.get(each) or Master(each) for each in halves}
+            halves = [
+                parameter
+                for parameter in parameters_of(optimizer)
+                if parameter.dtype in (torch.float16, torch.bfloat16)
+            ]
+            self._masters = {half: self._masters.get(half) or Master(half) for half in halves}
         return self._masters
 
     def compare_with_model(self, optimizer: Any, update: bool) -> None:
@@ -143,11 +147,11 @@ class Masters:
         """
         masters = self.of(optimizer).values()
         # An edit through amp.master_params() takes precedence over the model's value.
-        copy_weights_to_model([each for each in masters if version_of(each.weight) != each.weight_version])
+        copy_weights_to_model([master for master in masters if version_of(master.weight) != master.weight_version])
         for batch in _batches(masters):
             dtype = batch[0].parameter.dtype
-            actual, _ = _flattened(batch, [each.parameter for each in batch], dtype)
-            expected, views = _flattened(batch, [each.weight for each in batch], torch.float32 if update else dtype)
+            actual, _ = _flattened(batch, [master.parameter for master in batch], dtype)
+            expected, views = _flattened(batch, [master.weight for master in batch], torch.float32 if update else dtype)
             differs = actual != expected.to(dtype)
             self._overwritten[actual.device] = differs.any() | self._overwritten.get(actual.device, False)
             if update:
@@ -194,12 +198,13 @@ class Masters:
 
     def _numbered(self, optimizer: Any) -> dict[int, Master]:
         masters = self.of(optimizer)
-        return {at: masters[each] for at, each in enumerate(parameters_of(optimizer)) if each in masters}
+        return {at: masters[parameter] for at, parameter in enumerate(parameters_of(optimizer)) if parameter in masters}
 
 
 def _swap(optimizer: Any, replacements: dict[Tensor, Tensor]) -> None:
-    for group in optimizer.param_groups if replacements else ():
-        group["params"][:] = [replacements.get(each, each) for each in group["params"]]
+    if replacements:
+        for group in optimizer.param_groups:
+            group["params"][:] = [replacements.get(parameter, parameter) for parameter in group["params"]]
     for old, new in replacements.items():
         if old in optimizer.state:
             optimizer.state[new] = optimizer.state.pop(old)

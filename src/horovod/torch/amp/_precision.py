@@ -19,7 +19,7 @@ import torch
 from horovod._core import ProcessSet, ReduceOp, engine_if_member, refuse_capture
 from horovod._errors import ArgumentError
 from horovod._torch_private import foreach_clone, grouped_for_foreach
-from horovod.torch._allreduce import allreduce_, grouped_allreduce_
+from horovod.torch._ops import allreduce_, grouped_allreduce_
 from horovod.torch._optimizer import drop_placeholders, parameters_of
 from horovod.torch.amp._masters import (
     Masters,
@@ -65,11 +65,11 @@ class Precision:
         plain_step = optimizer.step
 
         @functools.wraps(plain_step)
-        def step(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        def step(instance: Any, *args: Any, **kwargs: Any) -> Any:
             # If DistributedOptimizer has wrapped the optimizer since, this call comes from self.step().
-            if isinstance(owner, _DistributedOptimizer):
+            if isinstance(instance, _DistributedOptimizer):
                 return plain_step(*args, **kwargs)
-            return self.step(owner, plain_step, *args, **kwargs)
+            return self.step(instance, plain_step, *args, **kwargs)
 
         optimizer.step = types.MethodType(step, optimizer)
 
@@ -83,7 +83,9 @@ class Precision:
         drop_placeholders(optimizer)
         factor, masters = scaler.scale / (self._applied_scale or 1), self.masters.of(optimizer)
         flags = move_gradients_to_model(list(masters.values()), factor)
-        flags += multiply(_gradients(each for each in parameters_of(optimizer) if each not in masters), factor)
+        flags += multiply(
+            _gradients(parameter for parameter in parameters_of(optimizer) if parameter not in masters), factor
+        )
         if self._applied_scale is None:
             self._overflowed_before = flags
         self._applied_scale = scaler.scale
@@ -124,7 +126,9 @@ class Precision:
         self.masters.follow_model(optimizer)
         masters = self.masters.of(optimizer)
         refresh_gradients(masters.values())
-        return [masters[each].weight if each in masters else each for each in parameters_of(optimizer)]
+        return [
+            masters[parameter].weight if parameter in masters else parameter for parameter in parameters_of(optimizer)
+        ]
 
     def step(self, optimizer: Any, step: Callable[..., Any], closure: Any = None, **kwargs: Any) -> Any:
         """Run or skip the optimizer's own `step`. The gradients are already reduced, unless a closure computes them."""
@@ -177,7 +181,7 @@ class Precision:
         rows: list[tuple[float, ...]] = [
             (self._must_skip, self.masters.may_differ, self._scaler.scale, -self._scaler.scale)
         ]
-        rows += [(each.overflowed, each.unskipped, each.scale, -each.scale) for each in self.scalers]
+        rows += [(scaler.overflowed, scaler.unskipped, scaler.scale, -scaler.scale) for scaler in self.scalers]
         table = torch.tensor(rows, dtype=torch.float64, device="cpu")
         own, *others = allreduce_(table, name="amp.scales", op=ReduceOp.Max, process_set=ranks).tolist()
         self._must_skip = bool(own[0]) or own[2] != -own[3]
@@ -204,7 +208,7 @@ def _gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 def _wait_for_reductions(optimizer: Any) -> None:
     if isinstance(optimizer, _DistributedOptimizer):
-        optimizer._stepper.wait_for_buckets()
+        optimizer._stepper.prepare_to_rescale()
 
 
 def _ranks_of(optimizer: Any) -> ProcessSet | None:

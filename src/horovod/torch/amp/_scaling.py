@@ -98,7 +98,7 @@ def multiply(gradients: Iterable[torch.Tensor], factor: float) -> Flags:
 
     Version counters do not change, so the gradient tracker does not mistake this for an edit by the script.
     """
-    values = [uncoalesced_values(each.data) if each.is_sparse else each.data for each in gradients]
+    values = [uncoalesced_values(gradient.data) if gradient.is_sparse else gradient.data for gradient in gradients]
     flags = []
     for (tensors,) in grouped_for_foreach(values):
         if tensors[0].dtype in (torch.float16, torch.float32):

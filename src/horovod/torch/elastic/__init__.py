@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from horovod.common._elastic_data import ElasticStream
-from horovod.common.elastic import ObjectState, PerRank, State, run_fn
+from horovod._elastic import ElasticStream, ObjectState, PerRank, State, run_fn
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.elastic.state import TorchState
 

@@ -6,69 +6,68 @@ import copy
 from typing import Any
 
 from horovod._errors import ArgumentError
+from horovod.torch._optimizer import complete_state_dict, without_parameter_state
 from horovod.torch._sharding import merge_shards, shards_of
 from horovod.torch.elastic._handlers import (
     CollectionHandler,
     OptimizerStateHandler,
     ParameterHandler,
     PerRankHandler,
-    StateDictHandler,
+    has_own_save,
 )
+from horovod.torch.elastic._replicas import flattened
 from horovod.torch.elastic._snapshots import snapshot
 
 
-def _is_users_own(handler: Any) -> bool:
-    """Such a handler is exported as the attributes that its save() sets. It may differ between ranks."""
-    return type(handler).save not in (StateDictHandler.save, CollectionHandler.save)
-
-
 def _attributes_of(handler: Any) -> dict[str, Any]:
-    return {name: each for name, each in vars(handler).items() if each is not handler.value}
+    """A user's own handler is exported as the attributes that its save() sets. It may differ between ranks."""
+    return {name: value for name, value in vars(handler).items() if value is not handler.value}
 
 
 def present_value(handler: Any) -> Any:
-    if _is_users_own(handler):
+    if has_own_save(handler):
         handler = copy.deepcopy(handler, {id(handler.value): handler.value})
         handler.save()
         return _attributes_of(handler)
     if isinstance(handler, CollectionHandler):
         return list(map(present_value, handler.members))
     if isinstance(handler, OptimizerStateHandler):
-        return {"optimizer": handler.value.state_dict(), "loss_scales": handler._scales()}
+        return {"optimizer": complete_state_dict(handler.value), "loss_scales": handler._scales()}
     return handler._read()
 
 
-def committed_value(handler: Any, is_first_rank: bool) -> Any:
+def committed_value(handler: Any, is_first_rank: bool, with_copies: bool) -> Any:
     """This rank's part of the last commit. It is None for what the first rank's part holds for all."""
-    if _is_users_own(handler):
+    if has_own_save(handler):
         return _attributes_of(handler)
     if isinstance(handler, CollectionHandler):
-        return [committed_value(each, is_first_rank) for each in handler.members]
+        return [committed_value(member, is_first_rank, with_copies) for member in handler.members]
     if isinstance(handler, OptimizerStateHandler):
         saved, scales, version = handler._saved
         shards = shards_of(handler.value)
         if shards is not None and (version is not None or not is_first_rank):
-            share = shards.share_of_commit(saved, version)
-            return {"optimizer": saved | {"state": {}}, "loss_scales": scales, "share": share}
+            shard = shards.share_of_commit(saved, version, with_copies)
+            return {"optimizer": without_parameter_state(saved), "loss_scales": scales, "share": shard}
         return {"optimizer": saved, "loss_scales": scales} if is_first_rank else None
     return handler._saved if is_first_rank or isinstance(handler, PerRankHandler) else None
 
 
 def merged_value(handler: Any, parts: list[Any]) -> Any:
     """The value to load on the first rank, from all ranks' parts."""
-    if _is_users_own(handler):
+    if has_own_save(handler):
         return parts[0]
     if isinstance(handler, CollectionHandler):
-        return [merged_value(each, list(its)) for each, *its in zip(handler.members, *parts, strict=True)]
+        return [merged_value(member, list(its)) for member, *its in zip(handler.members, *parts, strict=True)]
     if isinstance(handler, OptimizerStateHandler) and "share" in parts[0]:
-        state = merge_shards([piece for part in parts for piece in part["share"]])
-        return parts[0] | {"optimizer": parts[0]["optimizer"] | {"state": state}}
+        settings = parts[0]["optimizer"]
+        state = settings["state"] | merge_shards([piece for part in parts for piece in part["share"]])
+        return parts[0] | {"optimizer": settings | {"state": state}}
     return parts[0]
 
 
 def load_value(handler: Any, value: Any, is_own_only: bool = False) -> None:
     """`is_own_only` leaves out whatever a sync would replace with the first rank's."""
-    if _is_users_own(handler):
+    if has_own_save(handler):
         vars(handler).update(snapshot(value))
         handler.restore()
     elif isinstance(handler, CollectionHandler):
@@ -82,3 +81,13 @@ def load_value(handler: Any, value: Any, is_own_only: bool = False) -> None:
         raise ArgumentError(f"A parameter of shape {list(handler.value.shape)} was saved as {list(value.shape)}.")
     else:
         handler._load(snapshot(value))
+
+
+def ranks_in_shards(handlers: Any) -> list[int] | None:
+    """The other ranks whose shards of the last commit this rank has too, or None if it has all of the state."""
+    copies = []
+    for _, handler, _ in flattened(handlers):
+        if isinstance(handler, OptimizerStateHandler) and (version := handler._saved[2]) is not None:
+            shards = shards_of(handler.value)
+            copies.append(set(shards.ranks_with_copies(version) if shards else ()))
+    return sorted(set.intersection(*copies)) if copies else None

@@ -9,11 +9,22 @@ from typing import Any
 import torch
 
 from horovod._core import rank
+from horovod._elastic.checkpoints import on_success
+from horovod._torch_private import buffers_outside_state_dict
+from horovod.torch._compressors import ErrorFeedback
 from horovod.torch._in_place import write_in_place
-from horovod.torch._optimizer import drop_placeholders, load_exactly, parameters_of, precision_of
+from horovod.torch._optimizer import (
+    LocalSgdStepper,
+    complete_state_dict,
+    drop_placeholders,
+    inner_optimizers,
+    load_exactly,
+    parameters_of,
+    precision_of,
+)
 from horovod.torch._sharding import ShardedState, shards_of
 from horovod.torch.elastic._snapshots import snapshot
-from horovod.torch.functions import broadcast_object, broadcast_optimizer_state, broadcast_parameters
+from horovod.torch.functions import allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from horovod.torch.optimizer import _DistributedOptimizer
 
 
@@ -48,10 +59,14 @@ class StateDictHandler(StateHandler):
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        self._saved = snapshot(self._read())
+        self._keep(snapshot(self._read()))
 
     def save(self) -> None:
-        self._saved = snapshot(self._read(), self._saved)
+        saved = snapshot(self._read(), self._saved)
+        on_success(lambda: self._keep(saved))
+
+    def _keep(self, saved: Any) -> None:
+        self._saved = saved
 
     def restore(self) -> None:
         self._load(snapshot(self._saved))  # a load may keep the tensors that it is given
@@ -75,16 +90,62 @@ class SamplerStateHandler(StateDictHandler):
 
 
 class ModelStateHandler(StateDictHandler):
+    """For a module's state_dict(), and for the buffers that it leaves out."""
+
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
+        self._saved_buffers = snapshot(self._read_buffers())
+
+    def save(self) -> None:
+        super().save()
+        buffers = snapshot(self._read_buffers(), self._saved_buffers)
+        on_success(lambda: setattr(self, "_saved_buffers", buffers))
+
+    def restore(self) -> None:
+        super().restore()
+        self._load_buffers(self._saved_buffers)
 
     def sync(self) -> None:
-        state = self._read()
-        dense = {name: value for name, value in state.items() if _has_fixed_shape(name, value)}
+        state, buffers = self._read(), self._read_buffers()
+        unlike = _unlike_on_any_rank({**state, **buffers})
+        parameters = {name for name, _ in self.value.named_parameters(remove_duplicate=False)}
+        # A module's own load may resize a buffer, so one whose shape differs between ranks travels as an object.
+        resized = unlike - parameters
+        dense = {name: value for name, value in state.items() if _has_fixed_shape(name, value) and name not in resized}
         broadcast_parameters(dense, root_rank=0)
         state.update(broadcast_object({name: value for name, value in state.items() if name not in dense}))
         if rank() != 0:  # state_dict() may have given copies
             self._load(state)
+        # Outside the state_dict(), such a buffer is a cache that this rank has sized for itself.
+        alike = {name: value for name, value in buffers.items() if _has_fixed_shape(name, value) and name not in unlike}
+        received = snapshot(alike)
+        broadcast_parameters(received, root_rank=0)
+        self._load_buffers(received if rank() != 0 else {})
+
+    def _read_buffers(self) -> dict[str, Any]:
+        buffers = buffers_outside_state_dict(self.value) if isinstance(self.value, torch.nn.Module) else {}
+        return {name: None if buffer is None else buffer.detach() for name, buffer in buffers.items()}
+
+    def _load_buffers(self, saved: dict[str, Any]) -> None:
+        for name, present in self._read_buffers().items():
+            if name not in saved:
+                continue
+            written = write_in_place(present, snapshot(saved[name]), with_tensors=True)
+            if written is present:
+                continue
+            neighbour = present if present is not None else next(self.value.parameters(), None)
+            if written is not None and neighbour is not None:
+                written = written.to(neighbour.device)
+            path, _, attribute = name.rpartition(".")
+            setattr(self.value.get_submodule(path), attribute, written)
+
+
+def _unlike_on_any_rank(entries: dict[str, Any]) -> set[str]:
+    """A collective. It returns the names that some rank lacks, or holds in another form than rank 0."""
+    own = {name: (value.shape, value.dtype) for name, value in entries.items() if _has_fixed_shape(name, value)}
+    roots = broadcast_object(own)
+    unlike = {name for name in own.keys() | roots.keys() if own.get(name) != roots.get(name)}
+    return set[str]().union(*allgather_object(unlike))
 
 
 def _has_fixed_shape(name: str, value: Any) -> bool:
@@ -108,18 +169,31 @@ class ParameterHandler(StateDictHandler):
 class PerRankHandler(StateDictHandler):
     """For a PerRank value that is changed in place: a random generator, or anything with a state_dict()."""
 
+    def restore(self) -> None:
+        if isinstance(self.value, torch.optim.Optimizer):
+            _abandon_step(self.value)
+        super().restore()
+
     def sync(self) -> None:
-        pass
+        if isinstance(self.value, torch.optim.Optimizer):
+            _abandon_step(self.value)
+
+    def _is_between_steps(self) -> bool:
+        return not _is_accumulating(self.value)
 
     def _read(self) -> Any:
         value = self.value
+        if isinstance(value, torch.optim.Optimizer):
+            return complete_state_dict(value)
         if isinstance(value, torch.Generator | random.Random):
             return value.get_state() if isinstance(value, torch.Generator) else value.getstate()
         return value.bit_generator.state if hasattr(value, "bit_generator") else super()._read()
 
     def _load(self, state: Any) -> None:
         value = self.value
-        if isinstance(value, torch.Generator | random.Random):
+        if isinstance(value, torch.optim.Optimizer):
+            load_exactly(value, state)
+        elif isinstance(value, torch.Generator | random.Random):
             (value.set_state if isinstance(value, torch.Generator) else value.setstate)(state)
         elif hasattr(value, "bit_generator"):  # NumPy's Generator
             value.bit_generator.state = state
@@ -145,27 +219,56 @@ class ScalerHandler(StateDictHandler):
 
 
 class OptimizerStateHandler(StateDictHandler):
-    """For an optimizer and amp's loss scales. amp's master weights are part of the optimizer's own state."""
+    """For an optimizer, amp's loss scales and a compressor's remainders. amp's master weights are the optimizer's."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(optimizer)
+        self._saved_remainders = snapshot(self._read_remainders())
+
+    def save(self) -> None:
+        super().save()
+        remainders = snapshot(self._read_remainders(), self._saved_remainders)
+        on_success(lambda: setattr(self, "_saved_remainders", remainders))
+
+    def _compressor(self) -> ErrorFeedback | None:
+        compression = self.value._stepper.options.compression if isinstance(self.value, _DistributedOptimizer) else None
+        return compression if isinstance(compression, ErrorFeedback) else None
+
+    def _read_remainders(self) -> tuple[str, Any] | None:
+        compressor = self._compressor()
+        return None if compressor is None else (repr(compressor), compressor.state_dict())
+
+    def _load_remainders(self, saved: tuple[str, Any] | None) -> None:
+        """A job may be resumed with another compressor, which then starts with none."""
+        compressor = self._compressor()
+        if compressor is not None and saved is not None and saved[0] == repr(compressor):
+            compressor.load_state_dict(saved[1])
+
+    def _keep(self, saved: Any) -> None:
+        super()._keep(saved)
+        stepper = vars(self.value).get("_stepper")
+        self._saved_steps = stepper.steps_in_period if isinstance(stepper, LocalSgdStepper) else 0
+        if saved[2] is not None and (shards := shards_of(self.value)) is not None:
+            shards.confirm_commit(saved[2])
 
     def restore(self) -> None:
-        self._abandon_step()
+        _abandon_step(self.value)
         super().restore()
+        self._load_remainders(self._saved_remainders)
 
     def sync(self) -> None:
+        self._load_remainders(self._read_remainders())  # A compressor drops at a reset what was not loaded.
         if (shards := shards_of(self.value)) is not None:
             shards.restored_version = broadcast_object(shards.restored_version)  # rank 0's commit counts for all
         broadcast_optimizer_state(self.value, root_rank=0)
         if shards is not None and shards.restored_version is not None:
             shards.partition()
-        self._abandon_step()
+        _abandon_step(self.value)
         self._load_scales(broadcast_object(self._scales()))
 
     def _read(self) -> Any:
         if (shards := shards_of(self.value)) is None or shards.is_whole():
-            return self.value.state_dict(), self._scales(), None
+            return complete_state_dict(self.value), self._scales(), None
         return shards.settings(), self._scales(), shards.save_commit()
 
     def _sharded_states(self) -> list[ShardedState]:
@@ -190,20 +293,25 @@ class OptimizerStateHandler(StateDictHandler):
         for scaler, (scale, unskipped) in zip(self._scalers(), scales, strict=False):
             scaler.scale, scaler.unskipped, scaler.overflowed = scale, unskipped, False
 
-    def _abandon_step(self) -> None:
-        optimizer = self.value
-        if isinstance(optimizer, _DistributedOptimizer):
-            optimizer._stepper.abandon(optimizer)
-        if precision := precision_of(optimizer):
-            precision.abandon_step(optimizer)
-        for name in ("grad_scale", "found_inf"):  # GradScaler leaves these on a fused optimizer if its step raises
-            vars(optimizer).pop(name, None)
-        drop_placeholders(optimizer)
-        for parameter in parameters_of(optimizer):
-            parameter.grad = None
-
     def _is_between_steps(self) -> bool:
-        return not (isinstance(self.value, _DistributedOptimizer) and self.value._stepper.is_accumulating())
+        return not _is_accumulating(self.value)
+
+
+def _abandon_step(optimizer: torch.optim.Optimizer) -> None:
+    for holder in (optimizer, *inner_optimizers(optimizer)):
+        if isinstance(holder, _DistributedOptimizer):
+            holder._stepper.abandon(holder)
+    if precision := precision_of(optimizer):
+        precision.abandon_step(optimizer)
+    for name in ("grad_scale", "found_inf"):  # GradScaler leaves these on a fused optimizer if its step raises
+        vars(optimizer).pop(name, None)
+    drop_placeholders(optimizer)
+    for parameter in parameters_of(optimizer):
+        parameter.grad = None
+
+
+def _is_accumulating(value: Any) -> bool:
+    return isinstance(value, _DistributedOptimizer) and value._stepper.is_accumulating()
 
 
 class CollectionHandler(StateHandler):
@@ -214,8 +322,7 @@ class CollectionHandler(StateHandler):
         self.members = members
 
     def save(self) -> None:
-        for member in self.members:
-            member.save()
+        save_all(self.members)
 
     def restore(self) -> None:
         for member in self.members:
@@ -232,9 +339,27 @@ class CollectionHandler(StateHandler):
         return sharded_states(self.members)
 
 
+def has_own_save(handler: Any) -> bool:
+    return type(handler).save not in (
+        StateDictHandler.save,
+        ModelStateHandler.save,
+        OptimizerStateHandler.save,
+        CollectionHandler.save,
+    )
+
+
+def save_all(handlers: Any) -> None:
+    """A user's handler overwrites its last commit as it saves, so it runs at the end of a transaction."""
+    for handler in handlers:
+        if has_own_save(handler):
+            on_success(handler.save)
+        else:
+            handler.save()
+
+
 def sharded_states(handlers: Any) -> list[ShardedState]:
-    return [shards for each in handlers if isinstance(each, StateHandler) for shards in each._sharded_states()]
+    return [shards for handler in handlers if isinstance(handler, StateHandler) for shards in handler._sharded_states()]
 
 
 def are_between_steps(handlers: Any) -> bool:
-    return all(each._is_between_steps() for each in handlers if isinstance(each, StateHandler))
+    return all(handler._is_between_steps() for handler in handlers if isinstance(handler, StateHandler))

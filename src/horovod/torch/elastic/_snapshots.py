@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from horovod._elastic.checkpoints import on_success
 from horovod._torch_private import copy_each
 from horovod.torch._in_place import LiveOptimizer, optimizers_inside
 
 
 def snapshot(value: Any, previous: Any = None) -> Any:
-    """Copy a state_dict(). The tensors of `previous`, an earlier snapshot, are overwritten and reused.
+    """Copy a state_dict(). The tensors of `previous`, an earlier snapshot, are reused.
+
+    Inside a transaction, they are overwritten only at its end.
 
     An optimizer inside it is not copied, since its holder, such as a scheduler, must keep using the live optimizer.
     """
@@ -42,9 +45,27 @@ def snapshot(value: Any, previous: Any = None) -> Any:
     # A commit under inference_mode() must not create inference tensors, which a later commit could not overwrite.
     with torch.inference_mode(False), torch.no_grad():
         result = visit(value, previous)
-        if targets:
-            copy_each(targets, sources)
+    if targets:
+        on_success(lambda: _overwrite(targets, sources))
     return result
+
+
+def _overwrite(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    with torch.inference_mode(False), torch.no_grad():
+        copy_each(targets, sources)
+
+
+def on_gpus_of(present: Any, loaded: Any) -> Any:
+    """A checkpoint holds its tensors on the CPU. Move each to the GPU of the tensor that it replaces, if any."""
+    if isinstance(loaded, torch.Tensor):
+        return loaded.to(present.device) if isinstance(present, torch.Tensor) and not present.is_cpu else loaded
+    if type(loaded) in (dict, collections.OrderedDict) and isinstance(present, dict):
+        moved = copy.copy(loaded)
+        moved.update({key: on_gpus_of(present.get(key), item) for key, item in loaded.items()})
+        return moved
+    if type(loaded) in (list, tuple) and isinstance(present, list | tuple) and len(present) == len(loaded):
+        return type(loaded)(map(on_gpus_of, present, loaded))
+    return loaded
 
 
 def _is_ordinary(value: Any) -> bool:

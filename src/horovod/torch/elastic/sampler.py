@@ -9,9 +9,9 @@ from typing import Any
 
 import torch.utils.data
 
-from horovod._checkpoints import SeededIndex, repeat_restore_of_random_state
 from horovod._core import is_initialized, rank, session, size
 from horovod._counts import whole_count
+from horovod._elastic.checkpoints import SeededIndex, repeat_restore_of_random_state
 from horovod._errors import ArgumentError
 
 __all__ = ["ElasticSampler"]
@@ -30,7 +30,7 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
             raise ArgumentError(f"ElasticSampler needs a dataset with a length; a {type(dataset).__name__} has none.")
         self.dataset, self.shuffle, self.seed = dataset, shuffle, seed
         self.epoch = 0
-        self.processed_num = 0  # by all ranks, in this epoch
+        self.processed_num = self._loaded_num = 0  # by all ranks, in this epoch
         self._shuffled: tuple[tuple[int, int], list[int]] | None = None
         self.reset()
 
@@ -73,6 +73,7 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
         if processed < 0:
             raise ArgumentError(f"A sampler's processed_num cannot be negative, and is {processed}.")
         self.epoch, self.processed_num = epoch, processed
+        self._loaded_num = processed  # reset() cuts the other to the length of a data set that may have shrunk.
         self.reset()
 
     def reset(self) -> None:

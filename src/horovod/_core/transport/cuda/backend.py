@@ -1,11 +1,9 @@
-"""The device backend for CUDA tensors. It picks their transport, and tracks the operations that the GPU still runs."""
+"""The device backend for CUDA tensors. It picks their transport, and logs each operation's launch."""
 
 from __future__ import annotations
 
 import collections
 import logging
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,14 +12,15 @@ from torch import cuda
 
 from horovod._control import name_ranks
 from horovod._core.transport.base import CPU, Transport
+from horovod._core.transport.call_log import Call, CallLog
 from horovod._core.transport.cuda import driver, nccl, nccl_settings
 from horovod._core.transport.cuda.launch_order import LaunchTurn
+from horovod._core.transport.cuda.launches import LaunchRecorder
 from horovod._core.transport.cuda.staged import Staged
-from horovod._core.transport.devices import DeviceBackend, DeviceContext, KernelLaunch
+from horovod._core.transport.devices import DeviceBackend, DeviceContext
 from horovod._errors import ArgumentError
 
 _log = logging.getLogger(__name__)
-_POLL_SECONDS = 1e-4
 _has_announced_staging = False
 
 
@@ -47,16 +46,15 @@ def reason_to_stage(gpus: list[str | None], ranks: list[int], choice: str) -> st
 class CudaBackend(DeviceBackend):
     """Connects at the first operation on CUDA tensors. Without NCCL, it copies tensors to the CPU's transport."""
 
-    def __init__(self, context: DeviceContext) -> None:
-        super().__init__(context)
+    def __init__(self, context: DeviceContext, log: CallLog) -> None:
+        super().__init__(context, log)
         keep_waiting = context.rendezvous.keep_waiting if context.rendezvous else lambda: None
         self._turn = LaunchTurn(context.cpu.rank, context.allgather_object, keep_waiting)
         self._transport_device: torch.device | None = None  # NCCL's device, or the CPU
         self._nccl: nccl.Nccl | None = None
-        self._launches: collections.deque[KernelLaunch] = collections.deque()  # those not yet seen to finish
-        self._launch_count = 0
-        self._open: KernelLaunch | None = None
-        self._last_finished: Any = None  # the event recorded after the latest operation
+        self._recorder = LaunchRecorder(log)
+        self._is_in_operation = False
+        self._open: Call | None = None  # the running operation's call, if it is logged
 
     @classmethod
     def prepare(cls, address: str | None, rank: int, local_size: int, choice: str) -> None:
@@ -73,7 +71,7 @@ class CudaBackend(DeviceBackend):
     def transport(self, device: torch.device, what: str, orders_launches: bool) -> Transport:
         if self._cpu.size == 1 and self._choice != "nccl":
             return self._cpu
-        if self._open is None:
+        if not self._is_in_operation:
             self._begin_operation(device, what, orders_launches)
         assert self._transport_device is not None
         inner = self._nccl or self._cpu
@@ -84,24 +82,28 @@ class CudaBackend(DeviceBackend):
             self._turn.acquire()
         if self._transport_device is None:
             self._connect(device)
-        self._launch_count += 1
-        self._open = KernelLaunch(self._launch_count, what, device, None)
-        if not cuda.is_current_stream_capturing():
-            self._open.reached = cuda.current_stream(device).record_event()
-            if self._cpu.size > 1:  # A job of one rank may have no watchdog to remove finished launches.
-                self._launches.append(self._open)
-        elif self._nccl:
+        self._is_in_operation = True
+        if cuda.is_current_stream_capturing():
+            self.note_capture()
+        elif self._cpu.size > 1:  # A job of one rank may have no watchdog to remove finished calls.
+            self._open = self._recorder.begin(device.index, what)
+
+    def note_capture(self) -> None:
+        if self._nccl is not None:
             self._nccl.is_in_graph = True
 
     def end_operation(self) -> None:
         self._turn.release()
-        launch, self._open = self._open, None
-        if launch is not None and launch.reached is not None:
-            launch.finished = self._last_finished = cuda.current_stream(launch.device).record_event()
+        launch, self._open, self._is_in_operation = self._open, None, False
+        if launch is not None:
+            self._recorder.end(launch)
+
+    def adopt(self, backend: Any) -> None:
+        self._nccl = nccl.Nccl(backend)
 
     def _connect(self, device: torch.device) -> None:
         global _has_announced_staging
-        own = driver.gpu_identity(device) if dist.is_nccl_available() else None
+        own = driver.gpu_identity(device.index) if dist.is_nccl_available() else None
         gpus, choices = zip(*self._share((own, self._choice)), strict=True)
         choice = "gloo" if "gloo" in choices else choices[0]
         ranks = list(self._rendezvous.ranks) if self._rendezvous else [0]
@@ -124,22 +126,6 @@ class CudaBackend(DeviceBackend):
             if self.is_used
             else "The first collective on CUDA tensors cannot be captured in a CUDA graph. Run a warm-up step first."
         )
-
-    def oldest_unfinished(self) -> tuple[KernelLaunch, bool] | None:
-        while self._launches:
-            launch = self._launches[0]
-            with cuda.device(launch.device):
-                can_query = driver.allow_queries_during_capture()  # This is false on ROCm.
-                if can_query and (launch.finished is None or not launch.finished.query()):
-                    return launch, launch.reached.query()
-            self._launches.popleft()
-        return None
-
-    def synchronize(self, keep_waiting: Callable[[], None]) -> None:
-        finished = self._last_finished
-        while finished is not None and not finished.query():
-            keep_waiting()
-            time.sleep(_POLL_SECONDS)
 
     def failure(self) -> str | None:
         has_failed = self._nccl is not None and self._nccl.has_failed()

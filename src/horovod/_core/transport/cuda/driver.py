@@ -1,9 +1,10 @@
-"""Two calls of the CUDA driver that PyTorch does not expose in every supported release."""
+"""The calls of the CUDA driver that PyTorch does not expose in every supported release."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import socket
 import uuid
 
@@ -17,15 +18,18 @@ def _driver() -> ctypes.CDLL | None:
     return ctypes.CDLL("libcuda.so.1") if torch.version.cuda else None
 
 
-def gpu_identity(device: torch.device) -> str:
-    """A name that two processes share only if they use the same GPU, whatever CUDA_VISIBLE_DEVICES says."""
-    if (known := getattr(torch.cuda.get_device_properties(device), "uuid", None)) is not None:  # since PyTorch 2.5
-        return str(known)
+def gpu_identity(index: int) -> str:
+    """A name that two processes share only if they use the same GPU, whatever CUDA_VISIBLE_DEVICES says.
+
+    It asks the driver, because asking PyTorch would initialize CUDA in a job that may never use it.
+    """
     handle, found = ctypes.c_int(), ctypes.create_string_buffer(16)
     driver = _driver()
-    if not driver or driver.cuDeviceGet(ctypes.byref(handle), device.index) or driver.cuDeviceGetUuid_v2(found, handle):
-        return f"{socket.gethostname()}/{device}"
-    return str(uuid.UUID(bytes=found.raw))
+    has_handle = driver and not (driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(handle), index))
+    if driver and has_handle and not driver.cuDeviceGetUuid_v2(found, handle):
+        return str(uuid.UUID(bytes=found.raw))
+    visible = [value for name, value in sorted(os.environ.items()) if name.endswith("_VISIBLE_DEVICES")]
+    return f"{socket.gethostname()}/{visible}/{index}"
 
 
 def allow_queries_during_capture() -> bool:

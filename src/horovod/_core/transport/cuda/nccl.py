@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from horovod import _torch_private
 from horovod._core.transport.arithmetic import ReduceOp, divide
 from horovod._core.transport.base import Work, as_bytes
 from horovod._core.transport.cuda import nccl_settings
+from horovod._core.transport.private_store import is_private, private_store
 from horovod._core.transport.rendezvous import Rendezvous
 from horovod._core.transport.torch_group import (
     NO_ARITHMETIC,
@@ -22,14 +24,16 @@ from horovod._core.transport.torch_group import (
     TorchGroup,
     connect_interruptibly,
     leak,
-    private_store,
     split_divisor,
 )
 from horovod._errors import HorovodInternalError
+from horovod._settings import variables_set
 
 _ABORT_SECONDS = 10
 # PyTorch puts NCCL's name for an error into its message. No reset can cure these.
 _PERMANENT_ERRORS = ("ncclInvalidUsage", "ncclInvalidArgument", "ncclUnhandledCudaError")
+# With either of these on, a thread of PyTorch's polls the group's store. See [Note: Private store].
+_NO_POLLING = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_PROPAGATE_ERROR": "0"}
 
 
 def translate(error: dist.DistError) -> RuntimeError:
@@ -39,23 +43,34 @@ def translate(error: dist.DistError) -> RuntimeError:
     return HorovodInternalError(f"NCCL failed ({error})")
 
 
+def create_process_group(
+    store: dist.Store, rank: int, size: int, options: Any, timeout: datetime.timedelta, is_elastic: bool
+) -> Any:
+    """Return a ProcessGroupNCCL. It makes its communicator in its first collective."""
+    _torch_private.set_timeout_in(options, timeout)
+    with nccl_settings.error_handling(is_elastic), variables_set(_NO_POLLING if is_private(store) else {}):
+        return getattr(dist, "ProcessGroupNCCL")(store, rank, size, options)  # noqa: B009
+
+
 def connect(rendezvous: Rendezvous | None, device: torch.device, is_elastic: bool) -> Nccl:
     """Create the NCCL communicator. All ranks must call this together.
 
     A communicator cannot be aborted while it starts, so it starts on a thread that the caller can abandon.
     """
     rank, size = (rendezvous.index, rendezvous.size) if rendezvous else (0, 1)
+    store = private_store(rendezvous)
+    store.set_timeout(NO_TIMEOUT)  # The watchdog names a rank that is late.
 
     def start() -> Nccl:
         try:
-            store, process_group = private_store(rendezvous), getattr(dist, "ProcessGroupNCCL")  # noqa: B009
-            with nccl_settings.error_handling(is_elastic):
-                transport = Nccl(process_group(store, rank, size, NO_TIMEOUT))
+            process_group = getattr(dist, "ProcessGroupNCCL")  # noqa: B009
+            options = process_group.Options(is_high_priority_stream=True)  # The kernels run on a stream of the group's.
+            transport = Nccl(create_process_group(store, rank, size, options, NO_TIMEOUT, is_elastic), store)
         except dist.DistError as error:
             raise translate(error) from None
         try:
-            with torch.cuda.device(device):  # PyTorch makes the communicator in the first collective
-                probe = torch.empty(1, device=device)
+            with torch.cuda.device(device):
+                probe = torch.zeros(1, device=device)
                 transport.allreduce(probe, probe, ReduceOp.Sum)
         except BaseException:
             transport.close(is_broken=True)
@@ -66,13 +81,14 @@ def connect(rendezvous: Rendezvous | None, device: torch.device, is_elastic: boo
 
 
 class Nccl(TorchGroup):
-    """`group` is a ProcessGroupNCCL."""
+    """`group` is a ProcessGroupNCCL. Its `store` is kept alive here."""
 
     fuse_below = 2**20
     fuse_bytes = 2**25
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, store: dist.Store | None = None) -> None:
         super().__init__(group)
+        self._store = store
         self.is_in_graph = False  # a CUDA graph holds one of its kernels
         self._aborter: threading.Thread | None = None
 

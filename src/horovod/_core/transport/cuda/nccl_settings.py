@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import re
@@ -13,6 +14,8 @@ import torch
 import torch.distributed as dist
 
 from horovod._control.rpc import interface_addresses, is_loopback
+from horovod._core.transport.cuda import driver
+from horovod._core.transport.rendezvous import Rendezvous
 from horovod._errors import ArgumentError
 from horovod._settings import variables_set
 
@@ -33,6 +36,16 @@ def prepare(address: str | None, rank: int, local_size: int, is_forced: bool) ->
         )
     if is_forced and local_size > torch.cuda.device_count():
         allow_shared_gpus(address, rank)
+
+
+def allow_sharing_if_gpus_are_short(rendezvous: Rendezvous | None, has_gpus: bool) -> None:
+    """Let NCCL's ranks share a GPU if some of them see the same GPUs, and outnumber those. All members call this."""
+    if rendezvous is None or rendezvous.size == 1:
+        return
+    own = sorted(map(driver.gpu_identity, range(torch.cuda.device_count()))) if has_gpus else []
+    users = collections.Counter(map(tuple, rendezvous.gather("visible", own)))
+    if own and any(gpus and count > len(gpus) for gpus, count in users.items()):
+        allow_shared_gpus(rendezvous.store.address, rendezvous.ranks[rendezvous.index])
 
 
 def allow_shared_gpus(address: str | None, rank: int) -> None:

@@ -10,14 +10,13 @@ that safe:
 3. The caching allocator must not reuse a tensor's memory while the side stream uses it. The tensors are held until
    they are collected. That is enough if the collecting stream is the only one that wrote them. In any other case
    they get `record_stream`, which costs an event for each tensor.
-
-Every CUDA call goes through the name `cuda`, which the tests replace with simulated streams.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -48,16 +47,16 @@ class WriterStreams:
     """The streams of one device on which a bucket's gradients were accumulated."""
 
     def __init__(self, device: torch.device) -> None:
-        self._index = device.index
-        self._streams: dict[int, Any] = {}
-
-    def add_current(self) -> None:
-        """Called for every gradient, so it builds a Stream object, which is slow, only for a new stream."""
-        if (handle := _torch_private.current_stream_handle(self._index)) not in self._streams:
-            self._streams[handle] = cuda.current_stream(self._index)
+        self._seen: set[tuple[int, int, int]] = set()
+        self.clear = self._seen.clear
+        current = iter(functools.partial(_torch_private.current_stream_data, device.index), None)
+        # It is a hook on every gradient, so it is made of built-in functions, which run no Python frame. The hook's
+        # argument becomes the default of next(), which is never used.
+        self.add_current = functools.partial(next, map(self._seen.add, current))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._streams.values())
+        for stream_id, index, device_type in list(self._seen):
+            yield cuda.Stream(stream_id=stream_id, device_index=index, device_type=device_type)
 
 
 class StreamOrder:
@@ -88,16 +87,24 @@ class StreamOrder:
             finally:
                 self._finished = {side: side.record_event() for side in sides}
 
+    def has_finished(self) -> bool:
+        """Whether the GPU has done the operation, so that any stream may read its result."""
+        if self.is_captured:  # No event of a capture may be queried. The stream that is captured must wait instead.
+            self.collect()
+            return True
+        return all(finished.query() for finished in self._finished.values())
+
     def collect(self, result: Any = None) -> None:
         """Make the current streams wait. `result` may be a list with tensors that the side stream allocated."""
         collectors = {side.device: cuda.current_stream(side.device) for side in self._finished}
         for side, finished in self._finished.items():
             collectors[side.device].wait_event(finished)
         held = set(map(id, self._tensors))
-        for tensor in result if isinstance(result, list) else ():
-            if isinstance(tensor, torch.Tensor) and tensor.device in collectors and id(tensor) not in held:
-                for part in (tensor.indices(), tensor.values()) if tensor.is_sparse else (tensor,):
-                    part.record_stream(collectors[tensor.device])
+        if isinstance(result, list):
+            for tensor in result:
+                if isinstance(tensor, torch.Tensor) and tensor.device in collectors and id(tensor) not in held:
+                    for part in (tensor.indices(), tensor.values()) if tensor.is_sparse else (tensor,):
+                        part.record_stream(collectors[tensor.device])
         if set(self._written) != set(collectors.values()):
             self._record_side_streams()
         self._tensors = []
@@ -111,11 +118,11 @@ class StreamOrder:
     __del__ = _record_side_streams  # for a handle that is dropped without synchronize()
 
 
-def order_for(tensors: Iterable[torch.Tensor | None]) -> StreamOrder | None:
+def order_for(list_tensors: Callable[[], Iterable[torch.Tensor | None]]) -> StreamOrder | None:
     """The order for an operation on the gradients of these parameters, or None if none is on a GPU."""
     if not cuda.is_initialized():
         return None
-    devices = {tensor.device for tensor in tensors if tensor is not None and tensor.is_cuda}
+    devices = {tensor.device for tensor in list_tensors() if tensor is not None and tensor.is_cuda}
     return StreamOrder.after_current(devices) if devices else None
 
 

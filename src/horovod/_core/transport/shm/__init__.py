@@ -1,4 +1,4 @@
 """The transport between the ranks of one host, through shared memory."""
 
 from horovod._core.transport.shm.segment import share_memory
-from horovod._core.transport.shm.transport import SharedMemory, segment_bytes
+from horovod._core.transport.shm.transport import SharedMemory, segment_sizes

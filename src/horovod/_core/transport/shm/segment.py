@@ -9,6 +9,7 @@ import fcntl
 import mmap
 import os
 import secrets
+import shutil
 import socket
 import warnings
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from horovod._core.transport.rendezvous import Rendezvous
 
 _COUNTING = 1  # SemLock's kind for a plain semaphore
 _SemLock: Any = _multiprocessing.SemLock  # Unlike multiprocessing's wrappers, this starts no resource tracker.
+_FRACTION_LEFT_FREE = 0.75
+_MOST_BYTES_LEFT_FREE = 2**30
 _warned = False
 
 
@@ -41,8 +44,13 @@ class Segment:
         os.close(self.descriptor)
 
 
-def share_memory(rendezvous: Rendezvous, length_for: Callable[[int], int]) -> tuple[list[list[int]], Segment | None]:
-    """Split the ranks into groups that share memory. Return the groups, and this rank's segment unless it is alone."""
+def share_memory(
+    rendezvous: Rendezvous, lengths_for: Callable[[int], list[int]]
+) -> tuple[list[list[int]], Segment | None]:
+    """Split the ranks into groups that share memory. Return the groups, and this rank's segment unless it is alone.
+
+    `lengths_for` lists the lengths that the segment of so many ranks may have, the longest first.
+    """
     name = shared_memory_prefix(rendezvous.store.job) + secrets.token_hex(8)
     segment, problem = None, ""
     # Every name is unlinked before this function returns, so that a later kill leaves nothing behind.
@@ -63,7 +71,7 @@ def share_memory(rendezvous: Rendezvous, length_for: Callable[[int], int]) -> tu
             local = rendezvous.among(group, f"host{leader}")
             cleanup.callback(_unlink, name)
             try:
-                segment = _attach(local, [names[index] for index in group], semaphore, length_for(len(group)))
+                segment = _attach(local, [names[index] for index in group], semaphore, lengths_for(len(group)))
             except OSError as error:
                 problem = str(error)
         problems = rendezvous.gather("attached", problem)
@@ -81,18 +89,18 @@ def share_memory(rendezvous: Rendezvous, length_for: Callable[[int], int]) -> tu
     return list(groups.values()), segment
 
 
-def _attach(local: Rendezvous, names: list[str], own_semaphore: Any, length: int) -> Segment:
+def _attach(local: Rendezvous, names: list[str], own_semaphore: Any, lengths: list[int]) -> Segment:
     problem = ""
     if local.index == 0:
         try:
-            _reserve(_path(names[0]), length)
+            _reserve(_path(names[0]), _choose_length(lengths))
         except OSError as error:
             problem = str(error)
     if problem := local.gather("reserved", problem)[0]:
         raise OSError(problem)
     descriptor = os.open(_path(names[0]), os.O_RDWR)
     try:
-        memory = mmap.mmap(descriptor, length)
+        memory = mmap.mmap(descriptor, 0)
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, local.index)
         semaphores = [
             own_semaphore
@@ -104,6 +112,13 @@ def _attach(local: Rendezvous, names: list[str], own_semaphore: Any, length: int
         os.close(descriptor)
         raise
     return Segment(local, memory, descriptor, semaphores)
+
+
+def _choose_length(lengths: list[int]) -> int:
+    """Return the first length that leaves room for others, such as a DataLoader's batches, or else the last."""
+    total, _, free = shutil.disk_usage(SHARED_MEMORY_FOLDER)
+    spare = free - min(total * _FRACTION_LEFT_FREE, _MOST_BYTES_LEFT_FREE)
+    return next((length for length in lengths if length <= spare), lengths[-1])
 
 
 def _reserve(path: str, length: int) -> None:

@@ -10,7 +10,7 @@ import functools
 import mmap
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import c_char, memmove
+from ctypes import memmove
 
 import torch
 
@@ -23,12 +23,9 @@ from horovod._core.transport.shm.segment import Segment
 _LENGTH = struct.Struct("I")
 _CACHE_LINE = 64
 _PAIR_SLOT_BYTES = 2**19
-_CACHE_VIEWS_UP_TO = 2**21
-_SWAP_SUMS_FROM = 2**22
-_CHEAP_SUMS = ((ReduceOp.Sum, 1, torch.float32), (ReduceOp.Sum, 1, torch.float64))  # the op, the divisor and the dtype
+_SMALLEST_SLOT_BYTES = 2**15
 _CROSS_MEMORY_FROM = 2**19  # With fewer bytes for each rank, the system calls cost more than the copy that they save.
 _CROSS_MEMORY_CHUNK = 2**20
-_Slot = c_char * _PAIR_SLOT_BYTES
 
 
 def _sum_everywhere_bytes(size: int) -> int:
@@ -36,31 +33,38 @@ def _sum_everywhere_bytes(size: int) -> int:
     return 2**17 if size == 2 else 2**15
 
 
-def _slot_bytes(size: int) -> int:
-    """The size of a slot. It fits in a core's cache, and keeps the segment under Docker's default of 64 MB."""
-    if size == 2:
-        return _PAIR_SLOT_BYTES
-    return max(2**18 if size <= 32 else 2**16, _round_up(size * _CACHE_LINE, mmap.PAGESIZE))
+def _slot_sizes(size: int) -> list[int]:
+    """The sizes that a slot may have, the fastest first. That one still fits in a core's cache."""
+    least = max(_SMALLEST_SLOT_BYTES, _round_up(size * _CACHE_LINE, mmap.PAGESIZE))
+    slots = [_PAIR_SLOT_BYTES if size == 2 else max(2**18 if size <= 32 else 2**16, least)]
+    while slots[-1] // 2 >= least:
+        slots.append(slots[-1] // 2)
+    return slots
 
 
 def _round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-@functools.lru_cache(maxsize=256)
-def _cached_views(address: int, length: int, dtype: torch.dtype, count: int = 1, stride: int = 0) -> list[torch.Tensor]:
-    """Return tensors over `count` runs of `length` bytes, `stride` bytes apart. They do not own that memory."""
-    elements = length // dtype.itemsize
+def _header_bytes(size: int) -> int:
+    return _round_up(Fence.header_bytes(size), mmap.PAGESIZE)
+
+
+def segment_sizes(size: int) -> list[int]:
+    """The sizes that a segment may have, fastest first. Each side has a slot for every rank, and one for results."""
+    return [_header_bytes(size) + 2 * (size + 1) * slot for slot in _slot_sizes(size)]
+
+
+def _view_slots(
+    memory: mmap.mmap, base: int, slot: int, address: int, length: int, dtype: torch.dtype, count: int = 1
+) -> list[torch.Tensor]:
+    """Return tensors over `length` bytes at `address`, and at the same place in the next `count - 1` slots.
+
+    `base` is the address of `memory`. Each tensor keeps that mapped, since a traceback may hold it after close().
+    """
+    starts = range(address - base, address - base + count * slot, slot)
     with torch.inference_mode(False):
-        return [
-            torch.frombuffer(_Slot.from_address(address + at * stride), dtype=dtype, count=elements)
-            for at in range(count)
-        ]
-
-
-def segment_bytes(size: int) -> int:
-    """Each of the two sides has a slot for every rank, and one for results."""
-    return _round_up(Fence.header_bytes(size), mmap.PAGESIZE) + 2 * (size + 1) * _slot_bytes(size)
+        return [torch.frombuffer(memory, dtype=dtype, count=length // dtype.itemsize, offset=at) for at in starts]
 
 
 class SharedMemory(ControlChannel, Transport):
@@ -71,14 +75,15 @@ class SharedMemory(ControlChannel, Transport):
         self.rank, self.size = segment.rendezvous.index, segment.rendezvous.size
         self._memory = segment.memory
         self._fence = Fence(segment)
-        self._slot = slot = _slot_bytes(self.size)
-        first = _round_up(Fence.header_bytes(self.size), mmap.PAGESIZE)
+        first = _header_bytes(self.size)
+        self._slot = slot = (len(segment.memory) - first) // (2 * (self.size + 1))
+        self._sum_everywhere_bytes = min(_sum_everywhere_bytes(self.size), slot)
         self._starts = [
             [first + (side * (self.size + 1) + at) * slot for at in range(self.size + 1)] for side in (0, 1)
         ]
-        with torch.inference_mode(False):
-            self._bytes = torch.frombuffer(segment.memory, dtype=torch.uint8)
-        self._addresses = [[self._bytes.data_ptr() + start for start in side] for side in self._starts]
+        base = torch.frombuffer(segment.memory, dtype=torch.uint8).data_ptr()
+        self._addresses = [[base + start for start in side] for side in self._starts]
+        self._views = functools.lru_cache(maxsize=256)(functools.partial(_view_slots, segment.memory, base, slot))
         self._peers = [peer for peer in range(self.size) if peer != self.rank]
         self._cross_memory = CrossMemory(self.rank) if self.size == 2 else None
 
@@ -113,100 +118,71 @@ class SharedMemory(ControlChannel, Transport):
 
     def close(self) -> None:
         self._fence.close()
-        del self._fence, self._bytes, self._memory  # the last reference unmaps the segment
+        del self._fence, self._views, self._memory  # The last reference unmaps the segment.
 
     def allreduce(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float = 1) -> None:
-        if source.nbytes > _sum_everywhere_bytes(self.size):
-            if self.size != 2:
-                self._allreduce_by_slices(source, target, op, divisor)
-            elif source.nbytes >= _SWAP_SUMS_FROM and (op, divisor, source.dtype) in _CHEAP_SUMS:
-                self._sum_by_swapping(source, target)
-            else:
-                self._allreduce_by_halves(source, target, op, divisor)
+        if source.nbytes > self._sum_everywhere_bytes:
+            reduce = self._allreduce_by_halves if self.size == 2 else self._allreduce_by_slices
+            reduce(source, target, op, divisor)
             return
         side, length = self._fence.side, source.nbytes
         if length:
             memmove(self._addresses[side][self.rank], source.data_ptr(), length)
             self._fence.cross()
-            combine(
-                _cached_views(self._addresses[side][0], length, source.dtype, self.size, self._slot),
-                target,
-                op,
-                divisor,
-            )
+            combine(self._views(self._addresses[side][0], length, source.dtype, self.size), target, op, divisor)
 
     def _allreduce_by_halves(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float) -> None:
         """Reduce between two ranks. For each chunk, a rank lends its peer one half, and gets back that half's result.
 
         The result returns in the slot in which the half was lent. A rank thus writes only where it has just read, so a
-        cache line never has to be taken from the other core twice.
+        cache line never has to be taken from the other core twice. That makes a step of large tensors 5% quicker than
+        _allreduce_by_slices() does, which is why two ranks have a path of their own.
         """
         cross, me, dtype, total = self._fence.cross, self.rank, source.dtype, source.nbytes
         lent, borrowed = self._addresses[me][-1], self._addresses[1 - me][-1]
         reading, writing = source.data_ptr(), target.data_ptr()
         chunks = -(-total // (2 * self._slot))
         half = _round_up(-(-total // (2 * chunks)), _CACHE_LINE)
-        owns = self._own_halves(source, half)
-        results = owns if writing == reading else self._own_halves(target, half)
+        # Making all views in one call is several times as fast as making each after a copy has emptied the cache.
+        owns = self._pieces(source, half)[me::2]
+        results = owns if writing == reading else self._pieces(target, half)[me::2]
         for chunk in range(chunks):
             here, away = (2 * chunk + me) * half, (2 * chunk + 1 - me) * half
             length, lent_length = min(half, total - here), max(0, min(half, total - away))
             memmove(lent, reading + away, lent_length)
             cross()
             if length > 0:
-                own, other = owns[chunk], _cached_views(borrowed, length, dtype)[0]
+                own, other = owns[chunk], self._views(borrowed, length, dtype)[0]
                 combine((other, own) if me else (own, other), results[chunk], op, divisor)
                 memmove(borrowed, writing + here, length)
             cross()
             memmove(writing + away, lent, lent_length)
 
-    def _own_halves(self, flat: torch.Tensor, half: int) -> Sequence[torch.Tensor]:
-        """Return this rank's half of each chunk.
-
-        The addresses of the caller's tensors recur, so their views are cached too. A large tensor's are not, because
-        many cached views would scatter small blocks over the heap and raise its peak. They are all made in one call,
-        which is several times as fast as making each one after a copy has emptied the cache.
-        """
-        address, total = flat.data_ptr(), flat.nbytes
-        if total > _CACHE_VIEWS_UP_TO:
-            return self._pieces(flat, half)[self.rank :: 2]
-        starts = range(self.rank * half, total, 2 * half)
-        return [_cached_views(address + start, min(half, total - start), flat.dtype)[0] for start in starts]
-
-    def _sum_by_swapping(self, source: torch.Tensor, target: torch.Tensor) -> None:
-        """Add between two ranks, which swap whole chunks and both add them.
-
-        That is twice the additions of _allreduce_by_halves() and half the copies, so it pays only for a cheap addition.
-        """
-        owns = self._pieces(source, self._slot)
-        results = owns if target.data_ptr() == source.data_ptr() else self._pieces(target, self._slot)
-        for done, slot in self._swap_chunks(source.data_ptr(), source.nbytes, source.nbytes):
-            own, result = owns[done // self._slot], results[done // self._slot]
-            (other,) = _cached_views(slot, own.nbytes, own.dtype)
-            combine((other, own) if self.rank else (own, other), result, ReduceOp.Sum)
-
     def _allreduce_by_slices(self, source: torch.Tensor, target: torch.Tensor, op: ReduceOp, divisor: float) -> None:
-        """Reduce between more ranks. Each rank reduces its slice of a chunk into the slot for results.
+        """Each rank reduces one lane of each chunk into the slot for results, and sends its peers the other lanes.
 
         One fence publishes both the next chunk's inputs and the previous chunk's result.
         """
-        fence, total, reading, writing = self._fence, source.nbytes, source.data_ptr(), target.data_ptr()
+        fence, me, total, reading, writing = self._fence, self.rank, source.nbytes, source.data_ptr(), target.data_ptr()
+        chunks = -(-total // (self._lane() * self.size))
+        lane = _round_up(-(-total // (chunks * self.size)), _CACHE_LINE)
+        start, stop, chunk = me * lane, (me + 1) * lane, lane * self.size
+        # Making all views in one call is several times as fast as making each after a copy has emptied the cache.
+        own_lanes = iter(self._pieces(source, lane)[me :: self.size])
         finished = 0  # the bytes of result that can be read after the next fence
-        for done in range(0, total + self._slot, self._slot):
-            side, length = fence.side, max(0, min(self._slot, total - done))
-            memmove(self._addresses[side][self.rank], reading + done, length)
+        for done in range(0, total + chunk, chunk):
+            slots, length = self._addresses[fence.side], max(0, min(chunk, total - done))
+            memmove(slots[me], reading + done, min(start, length))
+            memmove(slots[me] + stop, reading + done + stop, max(0, length - stop))
             fence.cross()
-            memmove(writing, self._addresses[side][-1], finished)
-            writing += finished
-            finished = length
-            width = _round_up(-(-length // self.size), _CACHE_LINE)
-            start, stop = self.rank * width, min(length, (self.rank + 1) * width)
-            if start < stop:
-                (result,) = _cached_views(self._addresses[side ^ 1][-1] + start, stop - start, source.dtype)
-                parts = _cached_views(
-                    self._addresses[side][0] + start, stop - start, source.dtype, self.size, self._slot
-                )
+            if start < length:
+                own = next(own_lanes)
+                (result,) = self._views(self._addresses[fence.side][-1] + start, own.nbytes, own.dtype)
+                parts = list(self._views(slots[0] + start, own.nbytes, own.dtype, self.size))
+                parts[me] = own
                 combine(parts, result, op, divisor)
+            memmove(writing, slots[-1], finished)
+            writing, finished = writing + finished, length
 
     def broadcast(self, data: torch.Tensor, root: int) -> None:
         fence, address, total = self._fence, data.data_ptr(), data.nbytes
@@ -278,7 +254,9 @@ class SharedMemory(ControlChannel, Transport):
 
         def read_from_peer(read: Read) -> None:
             offset = reading[me] - reading[0]
-            for mine, piece in zip(*(self._pieces(each, _CROSS_MEMORY_CHUNK) for each in (own, target)), strict=True):
+            for mine, piece in zip(
+                *(self._pieces(tensor, _CROSS_MEMORY_CHUNK) for tensor in (own, target)), strict=True
+            ):
                 read(piece.data_ptr(), offset, piece.nbytes)
                 combine((piece, mine) if me else (mine, piece), piece, op, divisor)
                 offset += piece.nbytes
@@ -291,7 +269,7 @@ class SharedMemory(ControlChannel, Transport):
             if done < outgoing[me]:
                 mine, piece = next(pieces)
                 first = self._addresses[side][0] + me * lane
-                parts = list(_cached_views(first, piece.nbytes, source.dtype, self.size, self._slot))
+                parts = list(self._views(first, piece.nbytes, source.dtype, self.size))
                 parts[me] = mine
                 combine(parts, piece, op, divisor)
 

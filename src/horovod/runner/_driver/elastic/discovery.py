@@ -74,6 +74,7 @@ class ScriptPoller(HostPoller):
         self._name, self._default_slots, self._timeout = f"the host discovery script {script}", default_slots, timeout
         # The script goes through a shell, so it may lack a #! line, or be a command with arguments.
         self._command = shlex.quote(os.path.abspath(script)) if os.path.isfile(script) else script
+        self._has_listed_a_host = False
         super().__init__(self._find, on_hosts, on_problem)
 
     def _find(self) -> dict[str, int]:
@@ -81,10 +82,14 @@ class ScriptPoller(HostPoller):
         try:
             self._run(stdout, stderr)
             if not stdout.strip():
+                # The MPI operator's script is silent until a pod runs. Later, to believe it would end every worker.
+                if not self._has_listed_a_host:
+                    return {}
                 raise ArgumentError(f"{self._name} printed nothing; it must print a `host:slots` line for each host")
-            return parse_discovered(
-                decode(bytes(stdout), f"the output of {self._name}"), self._name, self._default_slots
-            )
+            text = decode(bytes(stdout), f"the output of {self._name}")
+            hosts = parse_discovered(text, self._name, self._default_slots)
+            self._has_listed_a_host = True
+            return hosts
         except ArgumentError as error:
             raise ArgumentError(f"{error}{_quote('stdout', stdout)}{_quote('stderr', stderr)}") from None
         except OSError as error:

@@ -199,14 +199,14 @@ class HostPool:
         An agent removes the job's shared memory files when it exits, and the other agent's workers may still be setting
         them up.
         """
-        machines = [each.facts.machine for each in self.entries.values() if each.facts]
+        machines = [entry.facts.machine for entry in self.entries.values() if entry.facts]
         return entry.facts is None or machines.count(entry.facts.machine) > 1
 
     def _admit(self, info: HostInfo, stream: AgentStream) -> None:
         """List a host that came by itself. It starts afresh, whatever became of an earlier host of that name."""
         # Workers tell hosts apart by name, and a host can be back before its loss is noticed.
         names = itertools.chain([info.name], (f"{info.name}~{number}" for number in itertools.count(1)))
-        name = next(each for each in names if each not in self.entries)
+        name = next(name for name in names if name not in self.entries)
         self._blacklist.forget(name)
         self.entries[name] = PoolHost(self._registry.add_host(info._replace(name=name), stream), self._credentials)
         self.listed[name] = info.slots or 1

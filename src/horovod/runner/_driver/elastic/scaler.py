@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 import signal
 
+from horovod import _variables
 from horovod._control import ELASTIC_WORKER, EventLoop, place
 from horovod._control.coordinator import Coordinator
+from horovod._settings import GRACE_SECONDS
 from horovod.runner._driver.elastic.host_pool import HostPool, Slot
 from horovod.runner._driver.elastic.options import ElasticOptions
 from horovod.runner._driver.job import Job
 from horovod.runner._driver.rank_assignment import ReadyHost, start_requests
-from horovod.runner._driver.shutdown import ERROR_REPORT_SECONDS, SAVE_SECONDS, TERMINATE_SECONDS
+from horovod.runner._driver.shutdown import ERROR_REPORT_SECONDS
 from horovod.runner._driver.worker_registry import WorkerRegistry
 
 
@@ -74,10 +76,12 @@ class WorkerScaler:
         self._coordinator.worker_exited(worker, how)
         self.stop_after_grace(worker, grace)
 
-    def stop_after_grace(self, worker: int, grace: float = SAVE_SECONDS) -> None:
+    def stop_after_grace(self, worker: int, grace: float = GRACE_SECONDS) -> None:
         self.active.discard(worker)
         self._loop.call_later(grace, lambda: self._registry.signal([worker], signal.SIGTERM))
-        self._loop.call_later(grace + TERMINATE_SECONDS, lambda: self._registry.signal([worker], signal.SIGKILL))
+        self._loop.call_later(
+            grace + self._job.terminate_seconds, lambda: self._registry.signal([worker], signal.SIGKILL)
+        )
 
     def _start(self, batch: list[int], is_first: bool) -> None:
         everyone = self.staying
@@ -88,6 +92,6 @@ class WorkerScaler:
         requests = start_requests(self._job, hosts, credentials, place(names, local_ranks), self._job.interfaces)
         for rank, (worker, entry, request) in enumerate(zip(everyone, entries, requests, strict=True)):
             if worker in batch:
-                environment = request.environment | {ELASTIC_WORKER: str(worker), "HOROVOD_ELASTIC": "1"}
+                environment = request.environment | {ELASTIC_WORKER: str(worker), _variables.ELASTIC: "1"}
                 request = request._replace(worker=worker, environment=environment)
                 self._registry.start(entry.host, request, rank if is_first else None, entry.address)

@@ -1,0 +1,86 @@
+"""Changes to PyTorch itself. All but the one to SyncBatchNorm wait for the first DistributedOptimizer."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from horovod._core import global_process_set, is_initialized, registered, size
+from horovod._errors import ArgumentError
+from horovod._torch_private import BatchNorm, before_clipping
+from horovod.torch._batch_norms import SynchronizedForward, call_over
+from horovod.torch._gradients import record_clipping, while_swapping
+from horovod.torch.optimizer import distributed_optimizers, wrap_listeners
+
+
+def register() -> None:
+    _patch_sync_batch_norm()
+    wrap_listeners.append(_patch_for_optimizers)
+
+
+@functools.cache
+def _patch_for_optimizers() -> None:
+    _patch_grad_scaler()
+    _patch_swap_tensors()
+    before_clipping(record_clipping)
+
+
+def _patch_grad_scaler() -> None:
+    """Have GradScaler.step() tell a DistributedOptimizer, or a wrapper of one, before it reads gradients."""
+    original = torch.amp.GradScaler.step
+
+    @functools.wraps(original)
+    def step(self: torch.amp.GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.is_enabled() and hasattr(optimizer, "_before_scaler_step"):
+            optimizer._before_scaler_step(self)
+        return original(self, optimizer, *args, **kwargs)
+
+    torch.amp.GradScaler.step = step  # type: ignore[method-assign]
+
+
+def _patch_swap_tensors() -> None:
+    """Run torch.utils.swap_tensors while Roundel holds no reference to either tensor.
+
+    Modules use it to convert and load parameters when PyTorch's swap setting is on. It refuses a tensor that has a
+    weak reference, drops the tensor's hooks, and offers no hook of its own.
+    """
+    swap = torch.utils.swap_tensors
+
+    @functools.wraps(swap)
+    def swap_tensors(t1: torch.Tensor, t2: torch.Tensor) -> None:
+        with while_swapping(t1), while_swapping(t2):
+            swap(t1, t2)
+
+    torch.utils.swap_tensors = swap_tensors
+
+
+def _patch_sync_batch_norm() -> None:
+    """Without a default group, torch.nn.SyncBatchNorm uses this rank's rows. Have it use those of the whole job."""
+    original = nn.SyncBatchNorm.forward
+
+    @functools.wraps(original)
+    def forward(self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
+        if not self.training:
+            return original(self, input)
+        if isinstance(vars(self).get("forward"), SynchronizedForward):
+            return BatchNorm.forward(self, input)
+        if dist.is_initialized() or not is_initialized() or size() == 1:
+            return original(self, input)
+        _refuse_beside_process_sets()
+        return call_over(global_process_set, original, self, input)[0]
+
+    nn.SyncBatchNorm.forward = forward  # type: ignore[method-assign]
+
+
+def _refuse_beside_process_sets() -> None:
+    if len(registered) > 1 and any(
+        optimizer.process_set is not global_process_set for optimizer in distributed_optimizers()
+    ):
+        raise ArgumentError(
+            "This job trains in process sets, and a torch.nn.SyncBatchNorm does not say whose rows it is to use. Call "
+            "hvd.amp.convert_syncbn_model(model, process_set) first."
+        )

@@ -1,0 +1,70 @@
+"""The public forms of the collectives. mpi_ops.py exports them at Horovod's path."""
+
+from horovod.torch._ops import derivatives
+from horovod.torch._ops.allreduces import (
+    allreduce,
+    allreduce_,
+    allreduce_async,
+    allreduce_async_,
+    grouped_allreduce,
+    grouped_allreduce_,
+    grouped_allreduce_async,
+    grouped_allreduce_async_,
+    sparse_allreduce_async,
+)
+from horovod.torch._ops.collectives import (
+    allgather,
+    allgather_async,
+    alltoall,
+    alltoall_async,
+    barrier,
+    broadcast,
+    broadcast_,
+    broadcast_async,
+    broadcast_async_,
+    grouped_allgather,
+    grouped_allgather_async,
+    grouped_reducescatter,
+    grouped_reducescatter_async,
+    reducescatter,
+    reducescatter_async,
+)
+from horovod.torch._ops.handles import Handle, poll, synchronize
+from horovod.torch._ops.point_to_point import recv, recv_async, send, send_async
+from horovod.torch._ops.rooted import gather, reduce, scatter
+
+__all__ = [
+    "allgather",
+    "allgather_async",
+    "allreduce",
+    "allreduce_",
+    "allreduce_async",
+    "allreduce_async_",
+    "alltoall",
+    "alltoall_async",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_async",
+    "broadcast_async_",
+    "gather",
+    "grouped_allgather",
+    "grouped_allgather_async",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
+    "poll",
+    "recv",
+    "recv_async",
+    "reduce",
+    "reducescatter",
+    "reducescatter_async",
+    "scatter",
+    "send",
+    "send_async",
+    "sparse_allreduce_async",
+    "synchronize",
+]
