@@ -30,7 +30,7 @@ def main() -> None:
                 plain = timed(lambda: (state.commit(), state.commit()))
                 os.kill(os.getpid(), signal.SIGUSR1)
                 times[ROUNDEL].append(timed(lambda: (state.commit(), state.commit())) - plain)
-                state._checkpointer._writer.wait()
+                state._committer.checkpointer._writer.wait()
                 (file := Path(folder, "plain.pt")).unlink(missing_ok=True)
                 times["torch.save"].append(timed(lambda file=file: torch.save(model.state_dict(), file)))
                 os.sync()

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import horovod.torch as hvd
 from figures import ROUNDEL, publish
-from turns import job, take_turns, timed
+from turns import cpu_times, job, take_turns, timed
 
 Collective = Callable[[torch.Tensor], "torch.Tensor | None"]
 BURST_PIECES = 256
@@ -42,10 +42,15 @@ def _burst(start: Callable[[torch.Tensor, str], Any], finish: Callable[[Any], ob
     return _in_place(run)
 
 
+def _gloos_average(tensor: torch.Tensor) -> torch.Tensor:
+    dist.all_reduce(tensor)
+    return tensor.div_(dist.get_world_size())
+
+
 def forms(size: int) -> dict[str, tuple[Collective, Collective]]:
     """Roundel's and Gloo's."""
     return {
-        "allreduce": (lambda tensor: hvd.allreduce_(tensor, name="sum", op=hvd.Sum), _in_place(dist.all_reduce)),
+        "allreduce": (lambda tensor: hvd.allreduce_(tensor, name="mean"), _gloos_average),
         "broadcast": (lambda tensor: hvd.broadcast_(tensor, 0), _in_place(lambda tensor: dist.broadcast(tensor, 0))),
         "allgather": (hvd.allgather, _into(size, dist.all_gather_into_tensor)),
         "alltoall": (hvd.alltoall, _into(1, dist.all_to_all_single)),
@@ -99,6 +104,7 @@ def main() -> None:
     parser.add_argument("--bytes", type=int, nargs="+", default=[4])
     parser.add_argument("--budget", type=int, default=2**27, help="the bytes that a contender moves in one turn")
     parser.add_argument("--without-gloo", action="store_true")
+    parser.add_argument("--cpu-time", action="store_true", help="also give the CPU time of all ranks together")
     args = parser.parse_args()
 
     with job(not args.without_gloo):
@@ -107,6 +113,8 @@ def main() -> None:
             for nbytes in args.bytes:
                 label = f"{hvd.size()} ranks" if kind == "barrier" else size_label(nbytes)
                 table[f"{kind}, {label} (us)"] = measure(kind, nbytes, not args.without_gloo, args.budget)
+                if args.cpu_time:
+                    table[f"{kind}, {label}, CPU time (us)"] = cpu_times()
         if hvd.rank() == 0:
             publish(table)
 

@@ -33,6 +33,7 @@ WORKLOADS = [
     "backend_steps",
     "tenfold",
     "memory",
+    "more_ranks",
     "sharding",
     "sharding_memory",
     "checks",
@@ -95,6 +96,13 @@ class Bench:
     def tenfold(self) -> Table:
         return self._steps("deep x10 tensors", "deep x10 bytes")
 
+    def more_ranks(self) -> Table:
+        """An Average and the training steps, in wall time and in CPU time, since the ranks may share cores."""
+        sizes = self._args.bytes or [2**16, 2**20, 2**24]
+        peers = ["--trainers", ROUNDEL, "ddp, static_graph", "ddp, batched copies"]
+        allreduce = self._run("collectives.py", "allreduce", "--cpu-time", "--budget", 2**25, "--bytes", *sizes)
+        return allreduce | self._steps(*MODELS, "--cpu-time", *peers)
+
     def memory(self) -> Table:
         trainers = (ROUNDEL, "ddp, default", "alone")
         return merge(self._run("train_step.py", "wide", "--steps", 1, "--memory", "--trainers", t) for t in trainers)
@@ -110,7 +118,17 @@ class Bench:
         return self._run("check_cost.py", *MODELS)
 
     def compression(self) -> Table:
-        trainers = [ROUNDEL, "bf16", "PowerSGD", "local SGD", "ddp, 5 MB buckets", "ddp's PowerSGD", "alone"]
+        trainers = [
+            ROUNDEL,
+            "bf16",
+            "int8",
+            "int4",
+            "PowerSGD",
+            "local SGD",
+            "ddp, 5 MB buckets",
+            "ddp's PowerSGD",
+            "alone",
+        ]
         table = self._steps("transformer", "--trainers", *trainers)
         if not self._hosts:
             return table
@@ -125,7 +143,7 @@ class Bench:
         commands = [
             ("collectives.py", ["allreduce", "--without-gloo", "--bytes", *(self._args.bytes or [4, 2**20, 2**24])]),
             ("collectives.py", ["burst", "--without-gloo", "--bytes", 2**20]),
-            ("train_step.py", [*MODELS, "--steps", self._args.steps, "--trainers", ROUNDEL]),
+            ("train_step.py", [*MODELS, "--steps", self._args.steps, "--unfused", "--trainers", ROUNDEL]),
         ]
         tables = []
         for script, arguments in commands:
@@ -180,6 +198,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=20, help="timed training steps per contender and job")
     parser.add_argument("--bytes", type=int, nargs="+", help="the sizes of collectives")
     parser.add_argument("--link", metavar="RATE", help="split the ranks over two hosts joined at this rate (as root)")
+    parser.add_argument("--delay", type=float, default=0, metavar="MS", help="delay each direction of the link")
     parser.add_argument("--horovod", type=Path, metavar="ENVIRONMENT", help="one with the original Horovod on MPI")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the medians to this file")
     args = parser.parse_args()
@@ -189,6 +208,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--ranks, --turns and --steps must be at least 1")
     if any(nbytes < 4 or nbytes % 4 for nbytes in args.bytes or ()):
         parser.error("--bytes must be positive multiples of 4, the size of a float32")
+    if args.delay and not args.link:
+        parser.error("--delay needs a --link")
     if args.link and args.ranks % 2:
         parser.error("--link needs an even number of --ranks")
     if "horovod" in args.workloads and (args.link or not args.horovod):
@@ -199,7 +220,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     tables = {}
-    with two_hosts(args.link) if args.link else contextlib.nullcontext([]) as hosts:
+    with two_hosts(args.link, args.delay) if args.link else contextlib.nullcontext([]) as hosts:
         for workload in args.workloads or MAIN:
             tables[workload] = Bench(args, hosts).measure(workload)
             print_table(tables[workload])

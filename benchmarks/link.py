@@ -1,10 +1,12 @@
-"""Two hosts on one machine: network namespaces joined by a veth pair of limited rate. It needs root and iproute2."""
+"""Two hosts on one machine: network namespaces joined by a link of limited rate. It needs root and iproute2."""
 
 import contextlib
 import os
 import shlex
 import subprocess
-from collections.abc import Iterator, Sequence
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 # The start of a command line that runs the rest on a host.
@@ -23,7 +25,36 @@ def _do(command: str) -> None:
 
 
 @contextlib.contextmanager
-def two_hosts(rate: str) -> Iterator[list[Host]]:
+def _delayed_wire(names: Sequence[str], milliseconds: float) -> Iterator[None]:
+    """Join two namespaces through VDE's wirefilter, which needs no netem in the kernel. It delays each direction."""
+    inside = ["ip", "netns", "exec", names[0]]
+    for tap in (_DEVICE, "far"):
+        _do(f"ip -n {names[0]} tuntap add {tap} mode tap")
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+
+        def start(is_ready: Callable[[], bool], *command: str) -> None:
+            process = subprocess.Popen([*inside, *command], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            while not is_ready():
+                if process.poll() is not None:
+                    raise SystemExit("--delay needs Debian's vde-switch and vde-wirefilter")
+                time.sleep(0.05)
+
+        def has_far_end() -> bool:
+            _do(f"ip -n {names[0]} link set far up")
+            return b"LOWER_UP" in subprocess.check_output(["ip", "-n", names[0], "link", "show", "far"])
+
+        switch = Path(folder, "switch")
+        start((switch / "ctl").exists, "vde_switch", "--hub", "--tap", _DEVICE, "--sock", str(switch))
+        start(has_far_end, "wirefilter", "-v", f"{switch}:tap://far", "-d", str(milliseconds))
+        _do(f"ip -n {names[0]} link set far netns {names[1]}")
+        _do(f"ip -n {names[1]} link set far name {_DEVICE}")
+        yield
+
+
+@contextlib.contextmanager
+def two_hosts(rate: str, delay_milliseconds: float = 0) -> Iterator[list[Host]]:
     names = [f"roundel-bench-{os.getpid()}{side}" for side in "ab"]
     with contextlib.ExitStack() as stack:
         for name in names:
@@ -31,7 +62,10 @@ def two_hosts(rate: str) -> Iterator[list[Host]]:
             stack.callback(_do, f"ip netns delete {name}")
             _do(f"mkdir /dev/shm/{name}")
             stack.callback(_do, f"rm -r /dev/shm/{name}")
-        _do(f"ip link add {_DEVICE} netns {names[0]} type veth peer name {_DEVICE} netns {names[1]}")
+        if delay_milliseconds:
+            stack.enter_context(_delayed_wire(names, delay_milliseconds))
+        else:
+            _do(f"ip link add {_DEVICE} netns {names[0]} type veth peer name {_DEVICE} netns {names[1]}")
         for number, name in enumerate(names, 1):
             _do(f"ip -n {name} addr add {_NETWORK}.{number}/24 dev {_DEVICE}")
             _do(f"ip -n {name} link set {_DEVICE} up")

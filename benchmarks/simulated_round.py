@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from figures import ROUNDEL, Table
 from horovod._control.match_rules import PLAIN
-from horovod._core.engine.planner import Planner
+from horovod._core.engine.planner import RequestMatcher
 from horovod._core.transport.tree import Neighbours, RankPositions, decode, neighbours_of
 
 SIZES = (8, 64, 1024)
@@ -60,7 +60,7 @@ def median_seconds(size: int, alike: bool) -> float:
     """Time what a rank does with a cycle's table. Unless ranks are `alike`, each adds a detail, as allgather does."""
     key, spec = ("allreduce", "layer.weight"), ("torch.float32", (1024, 1024), "cpu", 1, 1.0, 1.0)
     sent = [marshal.dumps((((key, spec, PLAIN, None if alike else rank),), key), 2) for rank in range(size)]
-    layout, planner, own, times = layout_of(size), Planner(size), sent[0], []
+    layout, planner, own, times = layout_of(size), RequestMatcher(size), sent[0], []
     frame = marshal.dumps(RankPositions([range(size)]).table_of(0, sent))
     for _ in range(REPEATS):
         start = time.perf_counter()

@@ -46,7 +46,8 @@ def _ddp_powersgd(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Op
 
 
 def _ddp_zero(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]:
-    sharded = ZeroRedundancyOptimizer(list(model.parameters()), type(optimizer), lr=optimizer.defaults["lr"])
+    options = {name: optimizer.defaults[name] for name in ("lr", "fused")}
+    sharded = ZeroRedundancyOptimizer(list(model.parameters()), type(optimizer), **options)
     return _ddp()(model, sharded)
 
 
@@ -63,7 +64,9 @@ def _fsdp_on(backend: str) -> Trainer:
         for layer in model.children():
             if sum(each.numel() for each in layer.parameters()) > 100_000:
                 fully_shard(layer, mesh=mesh)
-        return fully_shard(model, mesh=mesh), type(optimizer)(model.parameters(), **optimizer.defaults)
+        return fully_shard(model, mesh=mesh), type(optimizer)(
+            model.parameters(), **optimizer.defaults | {"fused": None}
+        )
 
     return distribute
 
@@ -76,11 +79,14 @@ BACKENDS = {
 DDP_SETTINGS = {
     "ddp, default": _ddp(),
     "ddp, static_graph": _ddp(static_graph=True),
+    "ddp, batched copies": _ddp(batched_grad_copy=True),
     "ddp, 5 MB buckets": _ddp(bucket_cap_mb=5),
     "ddp, 100 MB buckets": _ddp(bucket_cap_mb=100),
 }
 SHRUNK = {
     "bf16": _roundel(lambda: {"compression": hvd.Compression.bf16}),
+    "int8": _roundel(lambda: {"compression": hvd.Compression.int8()}),
+    "int4": _roundel(lambda: {"compression": hvd.Compression.int4()}),
     "PowerSGD": _roundel(lambda: {"compression": hvd.Compression.powersgd(POWERSGD_RANK)}),
     LOCAL_SGD: _roundel(lambda: {"average_weights_every": LOCAL_STEPS}),
     "ddp's PowerSGD": _ddp_powersgd,
