@@ -7,6 +7,7 @@ results. A tensor that is larger than a slot is streamed through in chunks.
 from __future__ import annotations
 
 import functools
+import math
 import mmap
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +23,9 @@ from horovod._core.transport.shm.segment import Segment
 
 _LENGTH = struct.Struct("I")
 _CACHE_LINE = 64
-_PAIR_SLOT_BYTES = 2**19
+# A slot's size, for a host with up to so many ranks. Each chunk costs a fence, and a call of PyTorch for each peer's
+# lane, so more ranks want larger slots. Beyond eight, the size of the whole segment sets the limit.
+_SLOT_BYTES = (2, 2**19), (8, 2**20), (16, 2**19), (32, 2**18), (math.inf, 2**16)
 _SMALLEST_SLOT_BYTES = 2**15
 _CROSS_MEMORY_FROM = 2**19  # With fewer bytes for each rank, the system calls cost more than the copy that they save.
 _CROSS_MEMORY_CHUNK = 2**20
@@ -34,9 +37,10 @@ def _sum_everywhere_bytes(size: int) -> int:
 
 
 def _slot_sizes(size: int) -> list[int]:
-    """The sizes that a slot may have, the fastest first. That one still fits in a core's cache."""
+    """The sizes that a slot may have, the fastest first."""
     least = max(_SMALLEST_SLOT_BYTES, _round_up(size * _CACHE_LINE, mmap.PAGESIZE))
-    slots = [_PAIR_SLOT_BYTES if size == 2 else max(2**18 if size <= 32 else 2**16, least)]
+    fastest = next(slot for most_ranks, slot in _SLOT_BYTES if size <= most_ranks)
+    slots = [max(fastest, least)]
     while slots[-1] // 2 >= least:
         slots.append(slots[-1] // 2)
     return slots
