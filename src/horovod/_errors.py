@@ -4,25 +4,17 @@
 class HorovodInternalError(RuntimeError):
     """A peer or a link was lost. An elastic job recovers from it."""
 
-    __module__ = "horovod.common.exceptions"
-
 
 class StallError(HorovodInternalError):
     """A wait has passed the stall limit. An elastic job goes on without the late rank."""
-
-    __module__ = "horovod.common.exceptions"
 
 
 class DeadlockError(RuntimeError):
     """Ranks wait for each other in different operations. It is a bug in the script, and is never retried."""
 
-    __module__ = "horovod.common.exceptions"
-
 
 class HostsUpdatedInterrupt(RuntimeError):
     """Workers are to join or leave an elastic job. Every rank raises it from the same commit()."""
-
-    __module__ = "horovod.common.exceptions"
 
     def __init__(self, skip_sync: bool = False) -> None:
         super().__init__(skip_sync)
@@ -32,8 +24,6 @@ class HostsUpdatedInterrupt(RuntimeError):
 class MismatchError(RuntimeError):
     """Ranks disagree about an operation. Every rank raises it, and the job stays usable."""
 
-    __module__ = "horovod.common.exceptions"
-
 
 class ArgumentError(ValueError, RuntimeError):
     """A call is wrong on this rank, and nothing was sent.
@@ -41,10 +31,11 @@ class ArgumentError(ValueError, RuntimeError):
     Horovod raises ValueError for some such calls and RuntimeError for others; a handler for either catches this.
     """
 
-    __module__ = "horovod.common.exceptions"
-
 
 class TensorTypeError(ArgumentError, TypeError):
     """A collective was given something other than a dense tensor on a device that it supports."""
 
-    __module__ = "horovod.common.exceptions"
+
+for _value in list(globals().values()):
+    if isinstance(_value, type):
+        _value.__module__ = "horovod.common.exceptions"  # See [Note: Pickled names].

@@ -1,4 +1,6 @@
-from horovod._control.coordinator.elastic_rendezvous import ElasticRendezvous
+import functools
+
+from horovod._control.coordinator.elastic_rendezvous import ElasticRendezvous, JoinRequest
 from horovod._control.health.events import Dismissed, Formed, LeftEarly, Shortage, StateLost
 
 
@@ -11,14 +13,8 @@ class Job:
 
     def apply(self, *workers, has_state=True, missed=0, is_training=True):
         for worker in workers:
-            self.rendezvous.apply(
-                worker,
-                None,
-                has_state,
-                missed,
-                lambda answer, worker=worker: self.answers.update({worker: answer}),
-                is_training,
-            )
+            reply = functools.partial(self.answers.__setitem__, worker)
+            self.rendezvous.apply(worker, JoinRequest(None, has_state, missed, reply, is_training))
 
     def add(self, *workers):
         self.rendezvous.expect(list(workers))

@@ -3,7 +3,7 @@
 from horovod._control.background import start_thread
 from horovod._control.cores import usable_cores
 from horovod._control.event_loop import EventLoop, Timer
-from horovod._control.formatting import name_ranks, tabulate
+from horovod._control.formatting import grouped, name_ranks, tabulate
 from horovod._control.framing import FrameDecoder, FrameError, encode_frame
 from horovod._control.match_rules import (
     JOIN,

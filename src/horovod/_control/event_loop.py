@@ -25,8 +25,6 @@ _LONGEST_WAIT_SECONDS = 3600.0  # a selector cannot wait for an infinite time
 
 
 class Timer:
-    """A callback that EventLoop.call_later() has scheduled."""
-
     def __init__(self, due: float, callback: Callback) -> None:
         self.due, self.callback = due, callback
 

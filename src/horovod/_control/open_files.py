@@ -14,10 +14,9 @@ def allow_open_files(count: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft != resource.RLIM_INFINITY and soft < count + _SPARE:
         wanted = 2 * (count + _SPARE)
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
         with contextlib.suppress(ValueError, OSError):  # If the system refuses, the call that runs out reports it.
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard)
-            )
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
 
 def allow_more_open_files(count: int) -> None:

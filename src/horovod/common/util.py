@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from horovod._settings import variables_set
@@ -77,11 +77,9 @@ def ccl_built(verbose: bool = False) -> bool:
     return _basics().ccl_built()
 
 
-@contextlib.contextmanager
-def env(**kwargs: str | None) -> Iterator[None]:
+def env(**kwargs: str | None) -> contextlib.AbstractContextManager[None]:
     """Set environment variables for the length of a block. One given as None is left as it is."""
-    with variables_set({name: value for name, value in kwargs.items() if value is not None}):
-        yield
+    return variables_set({name: value for name, value in kwargs.items() if value is not None})
 
 
 def split_list(l: Sequence[_Item], n: int) -> list[Sequence[_Item]]:  # noqa: E741 (Horovod's name for it)

@@ -52,6 +52,7 @@ def run(
     raises a RuntimeError with the rank and its traceback that is also, where possible, of the worker's error's type.
     With `min_num_proc` or `host_discovery_script` the job is elastic, and the results are its last generation's.
     """
+    given = dict(locals())  # Most of the arguments have the names of horovodrun's options.
     from horovod.runner._cli import read_tunables
     from horovod.runner._function import run_function
 
@@ -59,35 +60,7 @@ def run(
     size, least = num_proc if np is None else np, min_num_proc if min_np is None else min_np
     if size == 1 and least:  # 1 is the default size, and must not contradict the minimum.
         size = least
-    return run_function(
-        func,
-        args,
-        kwargs,
-        executable,
-        num_proc=size,
-        min_num_proc=least,
-        max_num_proc=max_num_proc if max_np is None else max_np,
-        slots=slots,
-        reset_limit=reset_limit,
-        cooldown_range=cooldown_range,
-        hosts=hosts,
-        hostfile=hostfile,
-        host_discovery_script=host_discovery_script,
-        start_timeout=start_timeout,
-        ssh_port=ssh_port,
-        ssh_identity_file=ssh_identity_file,
-        output_filename=output_filename,
-        verbose=verbose,
-        nics=[interfaces] if isinstance(interfaces, str) else interfaces,
-        **read_tunables(
-            checkpoint_dir=checkpoint_dir,
-            checkpoint_every=checkpoint_every,
-            keep_checkpoints=keep_checkpoints,
-            keep_best=keep_best,
-            start_afresh=start_afresh,
-            resume_from=resume_from,
-            weights_from=weights_from,
-            changed_settings=changed_settings,
-            grace_seconds=grace_seconds,
-        ),
-    )
+    given["num_proc"], given["min_num_proc"] = size, least
+    given["max_num_proc"] = max_num_proc if max_np is None else max_np
+    given["nics"] = [interfaces] if isinstance(interfaces, str) else interfaces
+    return run_function(**(given | read_tunables(**given)))

@@ -19,7 +19,7 @@ HOOK = f"{__name__}.set_trace"  # the value of PYTHONBREAKPOINT
 PURPOSE = "debug"
 # The first byte of each message to the launcher. Both carry text to show, and READ also asks for a line.
 SHOW, READ = b"s", b"r"
-_CONNECT_SECONDS = 30.0
+_DIAL_SECONDS = 30.0
 
 
 class _Terminal(io.TextIOBase):
@@ -51,14 +51,8 @@ class _Terminal(io.TextIOBase):
         if self._link is None:
             credentials = Credentials.from_environment(os.environ)
             assert credentials is not None
-            self._link = rpc.open_handoff(
-                credentials.host,
-                credentials.port,
-                credentials.secret,
-                PURPOSE,
-                {"worker": own_worker_number()},
-                _CONNECT_SECONDS,
-            )
+            host, port, secret, _ = credentials
+            self._link = rpc.open_handoff(host, port, secret, PURPOSE, {"worker": own_worker_number()}, _DIAL_SECONDS)
             self._link.receive_blob()  # This waits for the worker's turn.
         text, self._unsent = self._unsent, ""
         self._link.send_blob(kind + text.encode(errors="backslashreplace"))

@@ -100,9 +100,8 @@ def run_on_hosts(
         ):
             supervisor: Supervisor
             if call.job.is_elastic:
-                options = ElasticOptions.from_options(call.options, call.python, dict)._replace(
-                    finder=None, arrivals=hosts
-                )
+                options = ElasticOptions.from_options(call.options, call.python, dict)
+                options = options._replace(finder=None, arrivals=hosts)
                 supervisor = ElasticSupervisor(call.job, console, coordinator, options)
             else:
                 supervisor = FixedSupervisor(call.job, console, coordinator, hosts)

@@ -6,11 +6,13 @@ import argparse
 import contextlib
 import errno
 import os
+import secrets
 import signal
 import sys
 from pathlib import Path
 from typing import NoReturn
 
+from horovod import _variables
 from horovod._errors import ArgumentError
 from horovod._installation import HOROVOD_VERSION, roundel_version
 from horovod._logging import launcher_logger
@@ -22,7 +24,7 @@ from horovod.runner._cli import (
     replace_closed_streams,
     reserve_descriptors,
 )
-from horovod.runner._driver import Job, JobResult, describe_jobs, join_job, outlive_warnings, run_with_restarts
+from horovod.runner._driver import Job, JobResult, describe_jobs, join_job, outlive_warnings
 from horovod.runner._hosts import JoinOptions
 from horovod.runner._output import Console
 
@@ -40,10 +42,12 @@ def run_commandline() -> NoReturn:
     if options.check_build:
         _print(_describe_build())
         sys.exit(0)
-    if options.status:
-        _show_status()
-    if options.list_checkpoints:
-        _list_checkpoints(Path(options.list_checkpoints))
+    if options.status or options.list_checkpoints:
+        try:
+            _print(_answer_query(options))
+        except (OSError, ArgumentError) as error:
+            sys.exit(f"horovodrun: {error}")
+        sys.exit(0)
     try:
         with contextlib.closing(Console(timestamps=options.prefix_output_with_timestamp)) as console:
             try:
@@ -82,7 +86,21 @@ def _run(options: argparse.Namespace, console: Console) -> JobResult:
                 f"--output-ranks names rank {max(options.output_ranks)}, and the last is {job.size - 1}"
             )
         console.show_only(options.output_ranks)
-    return run_with_restarts(job, options.max_restarts, lambda attempt: _run_once(attempt, options, console), console)
+    return _run_with_restarts(job, options, console)
+
+
+def _run_with_restarts(job: Job, options: argparse.Namespace, console: Console) -> JobResult:
+    """Run the job until it succeeds, ends for good, or has used up its --max-restarts. Return the last result."""
+    restarts, most, launch_id = 0, options.max_restarts, secrets.token_hex(8)
+    while True:
+        variables = job.variables | {_variables.RESTART_COUNT: str(restarts), _variables.LAUNCH_ID: launch_id}
+        attempt = job._replace(variables=variables, is_restart=restarts > 0, may_restart=restarts < most)
+        result = _run_once(attempt, options, console)
+        if not result.exit_code or result.is_final or restarts == most:
+            return result
+        restarts += 1
+        console.log.error(result.message)
+        console.log.warning(f"restart {restarts} of {most}: starting the whole job again")
 
 
 def _run_once(job: Job, options: argparse.Namespace, console: Console) -> JobResult:
@@ -92,25 +110,15 @@ def _run_once(job: Job, options: argparse.Namespace, console: Console) -> JobRes
         return supervisor.run()
 
 
-def _show_status() -> NoReturn:
-    try:
+def _answer_query(options: argparse.Namespace) -> str:
+    if options.status:
         jobs = describe_jobs()
-    except OSError as error:
-        sys.exit(f"horovodrun: {error}")
-    if not jobs:
-        sys.exit("horovodrun: no job of yours is running on this host; ask on the host where it was launched")
-    _print("\n\n".join(jobs))
-    sys.exit(0)
-
-
-def _list_checkpoints(folder: Path) -> NoReturn:
+        if not jobs:
+            raise ArgumentError("no job of yours is running on this host; ask on the host where it was launched")
+        return "\n\n".join(jobs)
     from horovod.runner._cli.checkpoint_list import describe_checkpoints
 
-    try:
-        _print(describe_checkpoints(folder))
-    except (OSError, ArgumentError) as error:
-        sys.exit(f"horovodrun: {error}")
-    sys.exit(0)
+    return describe_checkpoints(Path(options.list_checkpoints))
 
 
 def _print(text: str) -> None:

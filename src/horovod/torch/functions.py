@@ -9,6 +9,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from horovod._control import grouped
 from horovod._core import (
     Agreement,
     Broadcast,
@@ -79,13 +80,9 @@ def _broadcast_all(
 ) -> None:
     engine = engine_of(process_set)
     root = root_in(engine, root_rank)
-    for device in dict.fromkeys(tensor.device for tensor in tensors):
-        there = [at for at, tensor in enumerate(tensors) if tensor.device == device]
-        engine.run(
-            Broadcast(
-                engine.communicator, [tensors[at] for at in there], name, root, True, [labels[at] for at in there]
-            )
-        )
+    for there in grouped((tensor.device, at) for at, tensor in enumerate(tensors)).values():
+        some_tensors, their_labels = [tensors[at] for at in there], [labels[at] for at in there]
+        engine.run(Broadcast(engine.communicator, some_tensors, name, root, True, their_labels))
 
 
 def broadcast_optimizer_state(

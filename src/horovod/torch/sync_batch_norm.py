@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -82,7 +82,7 @@ def _batch_norm_over(
     if known_count > 1:
         _update(running_mean, mean, momentum)
         _update(running_var, unbiased_variance, momentum)
-    return _Normalize.apply(rows, weight, bias, mean, inverse_std, counts, eps, ranks)
+    return _Normalize.apply(rows, weight, bias, _Batch(mean, inverse_std, counts, eps), ranks)
 
 
 def _update(running: Tensor | None, new: Tensor, momentum: Any) -> None:
@@ -117,6 +117,15 @@ def _cast(values: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return None if values is None else values.to(dtype).contiguous()
 
 
+class _Batch(NamedTuple):
+    """The statistics of all ranks' rows. They are constants to autograd."""
+
+    mean: Tensor
+    inverse_std: Tensor
+    counts: Tensor  # each rank's number of values per channel
+    eps: float
+
+
 class _PortableKernels:
     """The steps of batch normalization in ordinary tensor operations, for any device.
 
@@ -145,38 +154,27 @@ class _PortableKernels:
         padded_variance = shares @ (inverse_stds.pow(-2) + (means - mean).square())
         return mean, padded_variance.rsqrt(), (padded_variance - eps).clamp_min(0) * (total / (total - 1))
 
-    def normalize(
-        self, rows: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, inverse_std: Tensor, eps: float
-    ) -> Tensor:
-        output = _centered(rows, mean)
-        output *= _per_channel(_gain(inverse_std, weight), output)
+    def normalize(self, rows: Tensor, weight: Tensor | None, bias: Tensor | None, batch: _Batch) -> Tensor:
+        output = _centered(rows, batch.mean)
+        output *= _per_channel(_gain(batch.inverse_std, weight), output)
         if bias is not None:
             output += _per_channel(bias, output)
         return output.to(rows.dtype)
 
-    def gradient_sums(
-        self, gradient: Tensor, rows: Tensor, mean: Tensor, inverse_std: Tensor, weight: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def gradient_sums(self, gradient: Tensor, rows: Tensor, weight: Tensor | None, batch: _Batch) -> tuple[Tensor, ...]:
         """Return this rank's sums of `gradient` and `gradient * (rows - mean)`, and the weight and bias gradients."""
         gradient, dims = _widened(gradient), _all_but_channels(rows)
-        plain, centered = gradient.sum(dims), _centered(rows, mean).mul_(gradient).sum(dims)
-        return plain.double(), centered.double(), centered * inverse_std, plain
+        plain, centered = gradient.sum(dims), _centered(rows, batch.mean).mul_(gradient).sum(dims)
+        return plain.double(), centered.double(), centered * batch.inverse_std, plain
 
     def input_gradient(
-        self,
-        gradient: Tensor,
-        rows: Tensor,
-        mean: Tensor,
-        inverse_std: Tensor,
-        weight: Tensor | None,
-        sums: Tensor,
-        counts: Tensor,
+        self, gradient: Tensor, rows: Tensor, weight: Tensor | None, batch: _Batch, sums: Tensor
     ) -> Tensor:
         """`sums` holds the first two results of gradient_sums(), added over all ranks."""
-        offset, covariance = sums / counts.sum()
-        result = _centered(rows, mean)
-        result.mul_(_per_channel(-covariance * inverse_std.square(), result)).sub_(_per_channel(offset, result))
-        return result.add_(gradient).mul_(_per_channel(_gain(inverse_std, weight), result))
+        offset, covariance = sums / batch.counts.sum()
+        result = _centered(rows, batch.mean)
+        result.mul_(_per_channel(-covariance * batch.inverse_std.square(), result)).sub_(_per_channel(offset, result))
+        return result.add_(gradient).mul_(_per_channel(_gain(batch.inverse_std, weight), result))
 
 
 class _CudaKernels(_PortableKernels):
@@ -201,41 +199,26 @@ class _CudaKernels(_PortableKernels):
         # With a momentum of 1, the kernel writes this batch's statistics into the running statistics that it is given.
         # The layer's own buffers would not do: the kernel needs the counts in their dtype, which may be float16.
         batch_mean, unbiased_variance = means.new_zeros((2, means.shape[1]))
+        means, inverse_stds = means.index_select(0, order), inverse_stds.index_select(0, order)
         mean, inverse_std = torch.batch_norm_gather_stats_with_counts(
-            rows,
-            means.index_select(0, order),
-            inverse_stds.index_select(0, order),
-            batch_mean,
-            unbiased_variance,
-            1.0,
-            eps,
-            counts,
+            rows, means, inverse_stds, batch_mean, unbiased_variance, 1.0, eps, counts
         )
         return mean, inverse_std, unbiased_variance
 
-    def normalize(
-        self, rows: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, inverse_std: Tensor, eps: float
-    ) -> Tensor:
+    def normalize(self, rows: Tensor, weight: Tensor | None, bias: Tensor | None, batch: _Batch) -> Tensor:
+        mean, inverse_std, _, eps = batch
         return torch.batch_norm_elemt(rows, _cast(weight, mean.dtype), _cast(bias, mean.dtype), mean, inverse_std, eps)
 
-    def gradient_sums(
-        self, gradient: Tensor, rows: Tensor, mean: Tensor, inverse_std: Tensor, weight: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def gradient_sums(self, gradient: Tensor, rows: Tensor, weight: Tensor | None, batch: _Batch) -> tuple[Tensor, ...]:
         is_affine = weight is not None
         return torch.batch_norm_backward_reduce(
-            gradient, rows, mean, inverse_std, _cast(weight, mean.dtype), True, is_affine, is_affine
+            gradient, rows, batch.mean, batch.inverse_std, _cast(weight, batch.mean.dtype), True, is_affine, is_affine
         )
 
     def input_gradient(
-        self,
-        gradient: Tensor,
-        rows: Tensor,
-        mean: Tensor,
-        inverse_std: Tensor,
-        weight: Tensor | None,
-        sums: Tensor,
-        counts: Tensor,
+        self, gradient: Tensor, rows: Tensor, weight: Tensor | None, batch: _Batch, sums: Tensor
     ) -> Tensor:
+        mean, inverse_std, counts, _ = batch
         return torch.batch_norm_backward_elemt(
             gradient, rows, mean, inverse_std, _cast(weight, mean.dtype), sums[0], sums[1], counts.int()
         )
@@ -270,43 +253,33 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        rows: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        mean: Tensor,
-        inverse_std: Tensor,
-        counts: Tensor,
-        eps: float,
-        ranks: ProcessSet,
+        ctx: Any, rows: Tensor, weight: Tensor | None, bias: Tensor | None, batch: _Batch, ranks: ProcessSet
     ) -> Tensor:
-        ctx.save_for_backward(rows, weight, mean, inverse_std, counts)
-        ctx.eps, ctx.ranks = eps, ranks
+        ctx.save_for_backward(rows, weight, batch.mean, batch.inverse_std, batch.counts)
+        ctx.eps, ctx.ranks = batch.eps, ranks
         if not rows.numel():
             return torch.empty_like(rows)
-        return _kernels_for(rows).normalize(rows, weight, bias, mean, inverse_std, eps)
+        return _kernels_for(rows).normalize(rows, weight, bias, batch)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         # Autograd enables grad mode during a backward pass only for create_graph=True.
         gradients = (_differentiable_gradients if torch.is_grad_enabled() else _gradients)(ctx, gradient)
-        padded = *gradients, None, None, None, None, None
-        return tuple(
-            gradient if is_needed else None for gradient, is_needed in zip(padded, ctx.needs_input_grad, strict=True)
-        )
+        padded = *gradients, None, None
+        return tuple(each if is_needed else None for each, is_needed in zip(padded, ctx.needs_input_grad, strict=True))
 
 
 def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
     """Return the gradients of the input, the weight and the bias."""
     rows, weight, mean, inverse_std, counts = ctx.saved_tensors
     kernels = _kernels_for(rows)
-    arguments = kernels.with_supported_layout(gradient), rows, mean, inverse_std, weight
+    arguments = kernels.with_supported_layout(gradient), rows, weight, _Batch(mean, inverse_std, counts, ctx.eps)
     own_sums = kernels.gradient_sums(*arguments) if rows.numel() else [torch.zeros_like(mean) for _ in range(4)]
     plain, centered, of_weight, of_bias = own_sums
     if not ctx.needs_input_grad[0]:
         return None, of_weight, of_bias
     sums = _sum_(torch.stack([plain, centered]), "SyncBatchNorm.backward", ctx.ranks)
-    of_rows = kernels.input_gradient(*arguments, sums, counts) if rows.numel() else torch.empty_like(rows)
+    of_rows = kernels.input_gradient(*arguments, sums) if rows.numel() else torch.empty_like(rows)
     return of_rows, of_weight, of_bias
 
 

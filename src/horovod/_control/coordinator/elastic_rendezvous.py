@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from horovod._control.health import Dismissed, Event, Formed, LeftEarly, Shortage, StateLost
 from horovod._control.rpc import Message, Reply
@@ -13,13 +14,14 @@ from horovod._control.rpc import Message, Reply
 _BATCH_SECONDS = 10.0
 
 
-class _JoinRequest(NamedTuple):
+@dataclasses.dataclass
+class JoinRequest:
     introduction: Any
     has_state: bool
     missed_commits: int  # the commits that other workers made while this one waited in join()
     reply: Reply
-    since: float
-    is_training: bool  # False for a worker that has called shutdown() and init() by itself
+    is_training: bool = True  # False for a worker that has called shutdown() and init() by itself
+    since: float = dataclasses.field(default_factory=time.monotonic)
 
 
 class ElasticRendezvous:
@@ -37,7 +39,7 @@ class ElasticRendezvous:
         self.generations = 0
         self._alive: set[int] = set()
         self._retiring: set[int] = set()
-        self._waiting: dict[int, _JoinRequest] = {}
+        self._waiting: dict[int, JoinRequest] = {}
         self._finished: list[int] = []  # the members that have exited with code 0
         self._announced: set[str] = set()  # what has been announced in this generation
 
@@ -59,21 +61,11 @@ class ElasticRendezvous:
         self._waiting.pop(worker, None)
         self.review()
 
-    def apply(
-        self,
-        worker: int,
-        introduction: Any,
-        has_state: bool,
-        missed_commits: int,
-        reply: Reply,
-        is_training: bool = True,
-    ) -> None:
+    def apply(self, worker: int, request: JoinRequest) -> None:
         if worker not in self._alive:
-            reply({"error": "the launcher has given this worker up"})
+            request.reply({"error": "the launcher has given this worker up"})
             return
-        self._waiting[worker] = _JoinRequest(
-            introduction, has_state, missed_commits, reply, time.monotonic(), is_training
-        )
+        self._waiting[worker] = request
         self.review()
 
     def absent(self) -> list[int]:

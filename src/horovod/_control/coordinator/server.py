@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 from horovod._control import EventLoop
 from horovod._control.coordinator import trace_file
-from horovod._control.coordinator.elastic_rendezvous import ElasticRendezvous
+from horovod._control.coordinator.elastic_rendezvous import ElasticRendezvous, JoinRequest
 from horovod._control.coordinator.store import StoreServer
-from horovod._control.health import REVIEW_SECONDS, Event, Fault, Monitor, Notice, mistakes
+from horovod._control.health import REVIEW_SECONDS, Event, Fault, Monitor, Notice, WorkerState, mistakes
 from horovod._control.rpc import LOOPBACK, Link, Listener, Message, Reply
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,8 @@ class Coordinator:
         """Record that a worker has exited or was dropped by the launcher, so that nobody waits for it."""
 
         def note() -> None:
-            self._read_all_from(worker)
+            for link in [link for link, owner in self._workers.items() if owner == worker]:
+                self._read(link)  # The worker's error report can arrive after its exit status.
             self._monitor.exited(worker, how, succeeded)
             self._on_loss(worker, succeeded)
 
@@ -110,11 +111,7 @@ class Coordinator:
     def has_active_workers(self) -> bool:
         """Whether any connected worker has yet to shut down or fail."""
 
-        def look() -> bool:
-            workers = (worker for worker in self._workers.values() if worker is not None)
-            return not all(self._monitor.state_of(worker).is_gone for worker in workers)
-
-        return self._loop.call_and_wait(look)
+        return self._loop.call_and_wait(lambda: not all(state.is_gone for state in self._connected()))
 
     def allow_timeline(self, name: str) -> None:
         """Name the timeline's file, in place of this process's HOROVOD_TIMELINE. Call it before any worker starts."""
@@ -141,10 +138,11 @@ class Coordinator:
     def _awaits_samples(self) -> bool:
         for link in list(self._workers):
             self._read(link)
-        states = [self._monitor.state_of(worker) for worker in self._workers.values() if worker is not None]
-        return any(
-            not (state.leave_reason or state.error) and self._mistakes.could_await(state.worker) for state in states
-        )
+        running = (state for state in self._connected() if not (state.leave_reason or state.error))
+        return any(self._mistakes.could_await(state.worker) for state in running)
+
+    def _connected(self) -> list[WorkerState]:
+        return [self._monitor.state_of(worker) for worker in self._workers.values() if worker is not None]
 
     def _elastic_rendezvous(self) -> ElasticRendezvous:
         if self._rendezvous is None:
@@ -168,11 +166,6 @@ class Coordinator:
     def _admit(self, link: Link) -> None:
         self._workers[link] = None
         self._loop.add_reader(link.socket, lambda: self._read(link))
-
-    def _read_all_from(self, worker: int) -> None:
-        """Read what a worker has sent, because its error report can arrive after its exit status."""
-        for link in [link for link, owner in self._workers.items() if owner == worker]:
-            self._read(link)
 
     def _read(self, link: Link) -> None:
         if link not in self._workers:
@@ -234,23 +227,22 @@ class Coordinator:
             self._mistakes.add(worker, mistakes.Sample(*message["sample"]))
         elif kind in trace_file.TIMELINE_REQUESTS:
             reply({"value": self._timeline.answer(worker, message)})
-        elif kind in ("is_under_way", "absent", "apply"):
-            self._handle_rendezvous(worker, message, reply)
+        elif kind == "is_under_way":
+            reply({"value": self._elastic_rendezvous().generations > 0})
+        elif kind == "absent":
+            reply({"value": self._elastic_rendezvous().absent()})
+        elif kind == "apply":
+            self._handle_application(worker, message, reply)
         else:
             self._monitor.handle_message(worker, message, reply)
 
-    def _handle_rendezvous(self, worker: int, message: Message, reply: Reply) -> None:
-        rendezvous = self._elastic_rendezvous()
-        if message["type"] == "apply":
-            member = self._monitor.state_of(worker)
-            if member.drop_reason:  # The launcher prints the reason, so the worker may exit in silence.
-                reply({"value": None})
-                return
-            # If the worker has called shutdown(), it did so only in order to call init() again.
-            is_training, member.leave_reason = member.leave_reason is None, None
-            member.host, member.has_state = message.get("host", member.host), message["has_state"]
-            rendezvous.apply(
-                worker, message["introduction"], message["has_state"], message["missed_commits"], reply, is_training
-            )
-        else:
-            reply({"value": rendezvous.absent() if message["type"] == "absent" else rendezvous.generations > 0})
+    def _handle_application(self, worker: int, message: Message, reply: Reply) -> None:
+        member, rendezvous = self._monitor.state_of(worker), self._elastic_rendezvous()
+        if member.drop_reason:  # The launcher prints the reason, so the worker may exit in silence.
+            reply({"value": None})
+            return
+        # If the worker has called shutdown(), it did so only in order to call init() again.
+        is_training, member.leave_reason = member.leave_reason is None, None
+        member.host, member.has_state = message.get("host", member.host), message["has_state"]
+        request = JoinRequest(message["introduction"], member.has_state, message["missed_commits"], reply, is_training)
+        rendezvous.apply(worker, request)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import collections
-from typing import Any
+from typing import Any, NamedTuple
 
 from horovod._control.rpc import Reply
 
 
-class _PendingGather:
-    def __init__(self, workers: list[int]) -> None:
-        self.workers = workers
-        self.arrived: dict[int, tuple[Any, Reply]] = {}
+class _PendingGather(NamedTuple):
+    workers: list[int]
+    arrived: dict[int, tuple[Any, Reply]]
 
 
 class StoreServer:
@@ -71,7 +70,7 @@ class StoreServer:
         return total
 
     def gather(self, key: str, workers: list[int], worker: int, value: Any, reply: Reply) -> None:
-        gather = self._gathers.setdefault(key, _PendingGather(workers))
+        gather = self._gathers.setdefault(key, _PendingGather(workers, {}))
         gather.arrived[worker] = (value, reply)
         if len(gather.arrived) == len(gather.workers):
             del self._gathers[key]

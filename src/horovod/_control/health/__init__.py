@@ -33,4 +33,4 @@ from horovod._control.health.status import (
     Wait,
     name_group,
 )
-from horovod._control.health.worker_state import Error, Fault
+from horovod._control.health.worker_state import Error, Fault, WorkerState

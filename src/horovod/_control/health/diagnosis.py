@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from horovod._control import JOIN, name_ranks, shadows_others, tabulate
+from horovod._control import JOIN, grouped, name_ranks, shadows_others, tabulate
 from horovod._control.health.status import HEARTBEAT_SECONDS, POINT_TO_POINT, TORCH_GROUP, Wait, title_of
 from horovod._control.health.wait_graph import waits_for_own_gpu
 from horovod._control.health.worker_state import WorkerState
@@ -31,10 +31,6 @@ def explain_stall(
     else:
         headline = f"{who} in {longest.what}. Every rank has arrived, so the transfer is slow or a link is down."
     return f"{headline} {outcome}\n{activity_table(members, now)}"
-
-
-def explain_silence(members: Sequence[WorkerState], seconds: float, now: float) -> str:
-    return f"no rank has been heard from for {seconds:.0f} s. The job goes on.\n{activity_table(members, now)}"
 
 
 def describe_progress(members: Sequence[WorkerState], now: float) -> str:
@@ -66,9 +62,7 @@ def _activity(member: WorkerState, now: float) -> tuple[str, str]:
 
 
 def activity_table(members: Sequence[WorkerState], now: float) -> str:
-    alike: dict[tuple[str, str, str], list[int]] = {}
-    for rank, member in enumerate(members):
-        alike.setdefault((*_activity(member, now), str(member.status.steps)), []).append(rank)
+    alike = grouped(((*_activity(member, now), str(member.status.steps)), rank) for rank, member in enumerate(members))
     rarest = sorted(alike, key=lambda row: len(alike[row]))[:_MOST_ROWS]
     rows = []
     for row in sorted(rarest, key=alike.__getitem__):

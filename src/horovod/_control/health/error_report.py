@@ -44,9 +44,8 @@ def report(error: BaseException) -> None:
 
 def report_if_crashed() -> None:
     """Report an uncaught error at exit, in case the script has replaced our sys.excepthook."""
-    if (error := getattr(sys, "last_value", None)) is not None and getattr(
-        sys.excepthook, "__module__", ""
-    ) != __name__:
+    error = getattr(sys, "last_value", None)
+    if error is not None and getattr(sys.excepthook, "__module__", "") != __name__:
         report(error)
 
 

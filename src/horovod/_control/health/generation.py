@@ -179,9 +179,8 @@ class Generation:
             self._give_up(STALL, diagnosis.explain_stall(self.members, waits, late, now, outcome), sorted(late), now)
         elif 0 < self._warn_at <= seconds:
             self._warn_at = 2 * seconds
-            outcome = (
-                f"The job gives up at {limits.shutdown:g} s." if 0 < limits.shutdown < math.inf else "The job goes on."
-            )
+            has_limit = 0 < limits.shutdown < math.inf
+            outcome = f"The job gives up at {limits.shutdown:g} s." if has_limit else "The job goes on."
             self._publish(Notice(diagnosis.explain_stall(self.members, waits, late, now, outcome)))
 
     def _check_silence(self, now: float) -> None:
@@ -189,7 +188,8 @@ class Generation:
         seconds = now - max(member.heard_at for member in self.members)
         if 0 < self._warn_at <= seconds:
             self._warn_at = 2 * seconds
-            self._publish(Notice(diagnosis.explain_silence(self.members, seconds, now)))
+            table = diagnosis.activity_table(self.members, now)
+            self._publish(Notice(f"no rank has been heard from for {seconds:.0f} s. The job goes on.\n{table}"))
 
     def _give_up(self, reason: str, text: str, late: list[int], now: float) -> None:
         self._quiet_until = now + _DEADLOCK_SECONDS  # Skip the checks until the heartbeats no longer show these waits.

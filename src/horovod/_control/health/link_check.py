@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from horovod._control import grouped
 from horovod._control.health.worker_state import WorkerState
 from horovod._control.rpc import Reply
 
@@ -99,19 +100,14 @@ class LinkCheck:
     def review(self, now: float) -> None:
         if self._decide_at is None:
             return
-        if any(
-            member.is_gone for member in self._members
-        ):  # That explains the trouble, and causes a reset in any case.
+        if any(member.is_gone for member in self._members):  # That explains the trouble, and causes a reset anyway.
             self._finish(now)
         elif now >= self._decide_at:
             self._decide()
             self._finish(now)
 
     def _hosts(self) -> dict[str, list[WorkerState]]:
-        hosts: dict[str, list[WorkerState]] = {}
-        for member in self._members:
-            hosts.setdefault(member.host, []).append(member)
-        return hosts
+        return grouped((member.host, member) for member in self._members)
 
     def _round_key(self) -> str:
         return f"{self._key}/links/{self._round}"
@@ -163,11 +159,6 @@ class LinkCheck:
             self._drop(member, f"was dropped, because it could not connect: {text}")
 
     def _finish(self, now: float) -> None:
-        connect_failures, self._connect_failures, self._decide_at, self._passed_at = (
-            self._connect_failures,
-            [],
-            None,
-            now,
-        )
-        for failure in connect_failures:
-            failure.reply({"value": None})
+        self._decide_at, self._passed_at = None, now
+        while self._connect_failures:
+            self._connect_failures.pop(0).reply({"value": None})

@@ -113,11 +113,7 @@ class MistakeFinder:
 
     def could_await(self, worker: int) -> bool:
         """Whether some step lacks a sample that this worker might still send."""
-        return any(
-            worker not in step.workers
-            for one_series in self._series.values()
-            for step in one_series.open_steps.values()
-        )
+        return any(worker not in step.workers for each in self._series.values() for step in each.open_steps.values())
 
     def finish(self) -> list[str]:
         """Compare the incomplete steps, and return every warning of the job."""

@@ -62,7 +62,11 @@ class Monitor:
         elif kind == "broken" and self._generations[worker].key == message["key"]:
             self._generations[worker].abort(LOST, message["text"])
         elif kind == "cannot_connect":
-            self._on_failure_to_connect(member, message, reply, now)
+            generation = self._generations[worker]
+            if generation.links and not generation.is_aborted:
+                generation.links.note_connect_failure(member, message["text"], message["is_own_fault"], reply, now)
+            else:
+                reply({"value": None})
         elif kind == "links" and (links := self._generations[worker].links):
             links.note_result(worker, message["key"], dict(message["failures"]), now)
         elif kind == "activity":
@@ -93,9 +97,8 @@ class Monitor:
         return (first_failure or member).fault()
 
     def describe_progress(self) -> str:
-        tables = [
-            diagnosis.describe_progress(generation.members, time.monotonic()) for generation in self._live_generations()
-        ]
+        now = time.monotonic()
+        tables = [diagnosis.describe_progress(generation.members, now) for generation in self._live_generations()]
         return "\n".join(tables) or "No rank is between hvd.init() and hvd.shutdown()."
 
     def excuse_lateness(self) -> None:
@@ -157,13 +160,6 @@ class Monitor:
         last = self._latest
         is_retry = bool(last and last.links and last.links.has_failed and last.members == generation.members)
         generation.links = LinkCheck(generation.key, generation.members, is_retry, self._drop, retry)
-
-    def _on_failure_to_connect(self, member: WorkerState, message: Message, reply: Reply, now: float) -> None:
-        generation = self._generations[member.worker]
-        if generation.links and not generation.is_aborted:
-            generation.links.note_connect_failure(member, message["text"], message["is_own_fault"], reply, now)
-        else:
-            reply({"value": None})
 
     def _drop(self, member: WorkerState, how: str) -> None:
         member.drop_reason = member.exit = how

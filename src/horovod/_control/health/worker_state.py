@@ -27,7 +27,6 @@ class Fault(NamedTuple):
     rank: int | None  # in its last generation; None if it was in none
     host: str
     how: str  # such as "was killed by SIGKILL (signal 9)", or "raised KeyError: 'x'"
-    steps: int
     error: Error | None
 
     def describe(self) -> str:
@@ -71,7 +70,7 @@ class WorkerState:
         steps = self.status.steps
         after = f", after {steps} step{'s' * (steps != 1)}" if steps else ""
         if self.drop_reason:
-            return Fault(self.worker, self.rank, self.host, self.drop_reason, steps, None)
+            return Fault(self.worker, self.rank, self.host, self.drop_reason, None)
         if self.error:
             how = f"raised {self.error.summary}"
         elif self.leave_reason:
@@ -79,4 +78,4 @@ class WorkerState:
             how = (self.exit if self.exit and self.exit.startswith(self.leave_reason) else self.leave_reason) + after
         else:
             how = self.exit or "lost its connection to the job: it was killed, or its host or link is down"
-        return Fault(self.worker, self.rank, self.host, how, steps, self.error)
+        return Fault(self.worker, self.rank, self.host, how, self.error)

@@ -39,6 +39,7 @@ _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 def _close_inherited_sockets() -> None:
     # A forked DataLoader worker would otherwise keep the sockets open, and hide its parent's death from the peer.
+    # It would also keep a listener's port from the script's own store.
     for connection in list(_sockets):
         connection.close()
 
@@ -148,12 +149,8 @@ class Link:
         """
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         limit = _DEAD_LINK_SECONDS * 1000 * is_always_read
-        for option, value in {
-            "TCP_KEEPIDLE": 4,
-            "TCP_KEEPINTVL": 2,
-            "TCP_KEEPCNT": 4,
-            "TCP_USER_TIMEOUT": limit,
-        }.items():
+        options = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": limit}
+        for option, value in options.items():
             if hasattr(socket, option):
                 self.socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
@@ -217,7 +214,10 @@ def _read_exactly(read: Callable[[int], bytes | None], count: int) -> bytes:
 def listen(host: str, port: int = 0) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     both = host == "::" and socket.has_dualstack_ipv6()
-    return socket.create_server((host, port), family=family, backlog=4096, dualstack_ipv6=both)
+    listener = socket.create_server((host, port), family=family, backlog=4096, dualstack_ipv6=both)
+    listener.setblocking(False)
+    _sockets.add(listener)
+    return listener
 
 
 class Listener:
@@ -230,8 +230,6 @@ class Listener:
         self, host: str, port: int, secret: str, selector: selectors.BaseSelector, admit: Callable[[Link], None]
     ) -> None:
         self._listener = listen(host, port)
-        self._listener.setblocking(False)
-        _sockets.add(self._listener)
         self.port: int = self._listener.getsockname()[1]
         self.accept_error: OSError | None = None  # the latest reason why a call could not be taken
         self._secret, self._selector, self._admit = secret, selector, admit

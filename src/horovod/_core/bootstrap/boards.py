@@ -9,9 +9,7 @@ import abc
 import contextlib
 import datetime
 import errno
-import os
 import socket
-import weakref
 from collections.abc import Sequence
 
 import torch.distributed as dist
@@ -190,24 +188,11 @@ class PortBoard(Board):
         return self._greeter.answer if self._greeter else self._scripts_store.locked_out()
 
 
-_listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-
-def _close_inherited_listeners() -> None:
-    for listener in list(_listeners):  # A forked child would keep the port from the script's own store.
-        listener.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited_listeners)
-
-
 class _Greeter:
     """Sends one line to each caller, and keeps the latest answer. No caller can hold it up."""
 
     def __init__(self, port: int, line: bytes) -> None:
         self._listener, self._line = listen(every_address(), port), line
-        self._listener.setblocking(False)
-        _listeners.add(self._listener)
         self._callers: set[socket.socket] = set()
         self.answer = ""
         self._loop = EventLoop()

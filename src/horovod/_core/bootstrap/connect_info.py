@@ -94,7 +94,8 @@ class ConnectInfo(NamedTuple):
 
     def _await_secret(self, rank: int) -> str:
         """Raises LookupError if the coordinator is gone, since this may be the ConnectInfo from before a restart."""
-        self._require_listener()
+        with contextlib.suppress(PermissionError):  # A refusal shows that the coordinator listens.
+            self._connect("")
         deadline = time.monotonic() + _FILE_SECONDS
         while time.monotonic() < deadline:
             time.sleep(rpc.TICK_SECONDS)
@@ -102,10 +103,6 @@ class ConnectInfo(NamedTuple):
                 return secret
         # A refusal for the first rank that was locked out may have ended the coordinator by now.
         raise LockedOut(rank)
-
-    def _require_listener(self) -> None:
-        with contextlib.suppress(PermissionError):
-            self._connect("")
 
     def _connect(self, secret: str) -> Credentials:
         """Raises PermissionError if a coordinator has refused the secret, and LookupError if none has answered."""

@@ -123,6 +123,7 @@ def _candidates() -> list[tuple[Sequence[str], Callable[[], Launch]]]:
     is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ or (
         "MASTER_ADDR" in os.environ and _variables.COORDINATOR not in os.environ
     )
+    of_step = ["SLURM_PROCID", "SLURM_STEP_ID"]
     known = [
         ([_variables.COORDINATOR], _horovodrun, True),
         (["RANK", "WORLD_SIZE"], _torchrun, is_torchrun),
@@ -130,11 +131,7 @@ def _candidates() -> list[tuple[Sequence[str], Callable[[], Launch]]]:
         (["PMI_RANK", "MPI_LOCALNRANKS"], _mpich, True),
         (["PALS_RANKID"], _aprun, True),
         (["ALPS_APP_PE"], _aprun, True),
-        (
-            ["SLURM_PROCID", "SLURM_STEP_ID"],
-            _srun,
-            is_step and not _is_typed_into_srun(["SLURM_PROCID", "SLURM_STEP_ID"]),
-        ),
+        (of_step, _srun, is_step and not _is_typed_into_srun(of_step)),
         (["PMI_RANK"], _mpich, not _is_typed_into_srun(["PMI_RANK", "PMI_SIZE"])),  # srun and aprun may set this one
         (["MV2_COMM_WORLD_RANK"], lambda: _mvapich("MV2_COMM_WORLD"), True),
         (["MVP_COMM_WORLD_RANK"], lambda: _mvapich("MVP_COMM_WORLD"), True),
@@ -225,9 +222,7 @@ def _refuse_original_horovodrun() -> None:
 
 
 def first_node(nodelist: str) -> str:
-    """Return the first node of a Slurm list such as `gpu[01-03,07],rack[1-2]n[1-4]`. Raise ValueError if it is
-    malformed.
-    """
+    """Return the first node of a Slurm list such as `gpu[01-03,07],rack[1-2]n[1-4]`. Raises ValueError."""
     if not (match := re.fullmatch(rf"({_NODES})(?:,{_NODES})*", nodelist.strip())):
         raise ValueError(f"{nodelist!r} is not a list of Slurm nodes")
     return re.sub(r"\[([0-9]+)[^\]]*\]", r"\1", match[1])

@@ -13,7 +13,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from horovod import _variables
-from horovod._control import ELASTIC_WORKER, Credentials, Placement, name_ranks, place
+from horovod._control import ELASTIC_WORKER, Credentials, Placement, grouped, name_ranks, place
 from horovod._control.rpc import Client, address_of, is_loopback, route_to
 from horovod._core.bootstrap import mpi
 from horovod._core.bootstrap.credentials import obtain_credentials
@@ -218,9 +218,7 @@ def _hosts_of(everyone: Sequence[_WorkerInfo], launch: Launch, is_whole: bool) -
 
 
 def _refuse_mixed_versions(versions: Sequence[str], workers: Sequence[int]) -> None:
-    holders: dict[str, list[int]] = {}
-    for worker, version in zip(workers, versions, strict=True):
-        holders.setdefault(version, []).append(worker)
+    holders = grouped(zip(versions, workers, strict=True))
     if len(holders) > 1:
         sides = "; ".join(f"{version} on {name_ranks(ranks)}" for version, ranks in holders.items())
         raise MismatchError(f"The ranks have different versions of Roundel: {sides}. Install the same one everywhere.")

@@ -150,9 +150,8 @@ class _Handshake:
             if (call := self._read("call")) and call != answered:
                 self._store.set(f"offer/{self._rank}", json.dumps([call[0], self._token, own]))
                 answered = call
-            self._pause(
-                f"{'another rank' if answered else 'rank 0'} of the group did not arrive", is_quiet=bool(answered)
-            )
+            absent = "another rank" if answered else "rank 0"
+            self._pause(f"{absent} of the group did not arrive", is_quiet=bool(answered))
         return _Decision(*found[1])
 
     def reach(self, connect_info: ConnectInfo) -> Credentials:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import xxhash
 
+from horovod._control import grouped
 from horovod._core.transport import HostCopy, is_plain_memory
 from horovod._torch_private import norms_of
 
@@ -34,10 +35,7 @@ class Digests:
         self.digests, self.norms = [0] * len(tensors), [0.0] * len(tensors)
         self._copies: list[tuple[list[int], HostCopy, list[Any]]] = []
         tensors = [torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor for tensor in tensors]
-        kinds: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-        for at, tensor in enumerate(tensors):
-            if tensor.numel():
-                kinds.setdefault((tensor.device, tensor.dtype), []).append(at)
+        kinds = grouped(((tensor.device, tensor.dtype), at) for at, tensor in enumerate(tensors) if tensor.numel())
         for (_, dtype), places in kinds.items():
             group = [tensors[at] for at in places]
             if is_on_host(group[0]):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import queue
 import threading
 import time
 from collections.abc import Sequence
@@ -26,11 +26,7 @@ def probe_links(client: Client, key: str, workers: Sequence[int]) -> None:
         loop.start_thread("roundel-link-listener")
         stack.callback(loop.stop)
         places = client.ask("gather", keep_waiting, key=key, workers=workers, value=[client.address, listener.port])
-        peers = [
-            (worker, host, port)
-            for worker, (host, port) in zip(workers, places, strict=True)
-            if worker != client.worker
-        ]
+        peers = [(worker, *place) for worker, place in zip(workers, places, strict=True) if worker != client.worker]
         client.tell("links", key=key, failures=_dial_all(peers, secret))
         client.ask("gather", keep_waiting, key=f"{key}/done", workers=workers, value=None)
 
@@ -38,15 +34,13 @@ def probe_links(client: Client, key: str, workers: Sequence[int]) -> None:
 def _dial_all(peers: Sequence[tuple[int, str, int]], secret: str) -> list[tuple[int, str]]:
     """Return each worker that did not answer, with its address and the error. Some are left out if time runs short."""
     failures: list[tuple[int, str]] = []
-    undialled: queue.SimpleQueue[tuple[int, str, int]] = queue.SimpleQueue()
-    for peer in peers:
-        undialled.put(peer)
+    undialled = collections.deque(peers)
     last_call = time.monotonic() + DIAL_SECONDS / 2
 
     def dial() -> None:
-        with contextlib.suppress(queue.Empty):
+        with contextlib.suppress(IndexError):
             while time.monotonic() < last_call:
-                worker, address, port = undialled.get_nowait()
+                worker, address, port = undialled.popleft()
                 try:
                     rpc.connect(address, port, secret, DIAL_SECONDS).close()
                 except OSError as error:

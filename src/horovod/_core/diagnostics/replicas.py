@@ -9,7 +9,6 @@ Any other raises on every rank. A rank that waits in join() takes part in these 
 
 from __future__ import annotations
 
-import collections
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from horovod._control import name_ranks
+from horovod._control import grouped, name_ranks
 from horovod._control.health import mistakes
 from horovod._core.diagnostics.digests import Digests
 from horovod._core.engine import Engine
@@ -65,9 +64,7 @@ def examine(engine: Engine, replica: Replica, steps: int) -> Difference | None:
     names = [name for name in shared if len({table[name] for table in tables.values()}) > 1]
     if not names:
         return None
-    holders = collections.defaultdict(list)
-    for rank in sorted(tables):
-        holders[tuple(tables[rank][name] for name in names)].append(rank)
+    holders = grouped((tuple(tables[rank][name] for name in names), rank) for rank in sorted(tables))
     source = max(holders.values(), key=len)[0]  # the first rank of the largest group that agrees
 
     far = []
@@ -106,9 +103,7 @@ def _is_within_rounding(own: torch.Tensor, other: torch.Tensor, steps: int) -> b
 
 
 def _describe(names: list[str], tables: Mapping[int, Mapping[str, int]]) -> str:
-    holders = collections.defaultdict(list)
-    for rank in sorted(tables):
-        holders[tables[rank][names[0]]].append(rank)
+    holders = grouped((tables[rank][names[0]], rank) for rank in sorted(tables))
     most, *rest = sorted(holders.values(), key=len, reverse=True)
     others = [rank for ranks in rest for rank in ranks]
     if len(most) > len(others):
@@ -126,9 +121,7 @@ def describe_unequal_settings(settings: Mapping[int, Mapping[str, Any]]) -> str:
         values = {rank: of_rank[name] for rank, of_rank in sorted(settings.items()) if name in of_rank}
         first = next(iter(values.values()))
         if not all(_are_close(value, first) for value in values.values()):
-            differences[name] = holders = collections.defaultdict[Any, list[int]](list)
-            for rank, value in values.items():
-                holders[repr(value)].append(rank)
+            differences[name] = grouped((repr(value), rank) for rank, value in values.items())
     return mistakes.describe_settings(differences) if differences else ""
 
 

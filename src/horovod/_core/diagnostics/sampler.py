@@ -99,7 +99,8 @@ class StatusSampler:
                 waits.append(Wait(group, _digest_of(operation.key), operation.rule, what, where, now - since))
         self._first_seen = first_seen
         logs = call_logs(engines)
-        waits += self._gpu_waits(logs, locate(training), now)
+        line = locate(training)
+        waits += self._gpu_waits(logs, line, now)
         reached = {group: log.reached for group, log in logs.items()}
 
         has_native = any(thread in stacks and is_native(stacks[thread]) for thread in waiting_threads)
@@ -114,15 +115,7 @@ class StatusSampler:
         waits.sort(key=lambda wait: -wait.seconds)
         blocked_seconds = now - self._blockage[1]
         return Status(
-            progress.steps,
-            self._step_seconds(),
-            fraction,
-            locate(training),
-            waits,
-            asked,
-            blocked_seconds,
-            usage(),
-            reached,
+            progress.steps, self._step_seconds(), fraction, line, waits, asked, blocked_seconds, usage(), reached
         )
 
     def _pending_keys(self, engines: dict[str, Engine]) -> dict[str, list[str]]:

@@ -193,9 +193,7 @@ class Watchdog:
             self._abort(HorovodInternalError(text), None)
 
     def _ask_cause(self) -> str | None:
-        """Ask the coordinator which rank failed first. A transport sees only that a peer left, perhaps because of
-        another.
-        """
+        """Ask which rank failed first. A transport sees only that a peer left, perhaps because of another."""
         with contextlib.suppress(OSError):
             return self._client.ask("cause", for_at_most(2))
         return None

@@ -36,8 +36,7 @@ class Alltoall(TensorOperation):
         what = self._set_sources([tensor], name)
         self._refuse_scalars(what)
         self.spec = self._row_forms()
-        shares = _checked_splits(splits, len(self.sources[0]), communicator.size, what)
-        self._shares = shares
+        self._shares = shares = _checked_splits(splits, len(self.sources[0]), communicator.size, what)
         self._is_large_job = is_large_job(communicator)
         if self._is_large_job:
             self.detail = shares[0] if shares.count(shares[0]) == len(shares) else None

@@ -50,6 +50,10 @@ class _IntoOperation(TensorOperation):
             rank, problem = min((rank, problem) for rank, problem in details.items() if problem)
             raise MismatchError(f"{self.describe()} cannot run: on rank {rank} of the group, {problem}.")
 
+    @classmethod
+    def facts(cls, spec: Any) -> dict[str, str]:
+        return form_facts(spec)
+
 
 def _misfit(output: torch.Tensor, source: torch.Tensor, count: float) -> str | None:
     if output.dtype != source.dtype:
@@ -96,10 +100,6 @@ class AllgatherInto(_IntoOperation):
                     transport.allgather(flat, output, [source.numel()] * communicator.size)
         return self.targets
 
-    @classmethod
-    def facts(cls, spec: Any) -> dict[str, str]:
-        return form_facts(spec)
-
 
 class AllgatherIntoLists(_IntoOperation):
     """Copies rank r's input `i` to `outputs[i][r]`. The ranks' inputs may differ in shape."""
@@ -125,10 +125,6 @@ class AllgatherIntoLists(_IntoOperation):
                 transport.allgather(flatten(source), joined := source.new_empty(sum(counts)), counts)
                 _copy_to_parts(joined, parts)
         return self.targets
-
-    @classmethod
-    def facts(cls, spec: Any) -> dict[str, str]:
-        return form_facts(spec)
 
 
 def _in_words(form: Form | None) -> str:

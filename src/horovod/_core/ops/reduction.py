@@ -34,8 +34,6 @@ Collective = Callable[[torch.Tensor, torch.Tensor, ReduceOp, float, int], None]
 
 @dataclasses.dataclass(frozen=True)
 class Reduction:
-    """An op with its scale factors."""
-
     op: ReduceOp
     prescale: float = 1.0
     postscale: float = 1.0

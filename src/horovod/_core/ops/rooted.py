@@ -34,19 +34,14 @@ class Gather(TensorOperation):
         (source,), rows, is_root = self.sources, in_rank_order(details), communicator.rank == self._root
         target, width = source.new_empty((sum(rows) * is_root, *source.shape[1:])), math.prod(source.shape[1:])
         if width and any(rows):
-            counts = [_only_at(self._root, count * width, len(rows)) for count in rows]
+            before, after = [0] * self._root, [0] * (len(rows) - self._root - 1)
+            counts = [[*before, count * width, *after] for count in rows]  # Only the root receives.
             communicator.transport(source.device).alltoall(flatten(source), target.view(-1), counts)
         return [target if is_root else None]
 
     @classmethod
     def facts(cls, spec: Any) -> dict[str, str]:
         return {"the root rank": str(spec[0])} | form_facts(spec[1], shape_label="shape after the first dimension")
-
-
-def _only_at(index: int, count: int, size: int) -> list[int]:
-    counts = [0] * size
-    counts[index] = count
-    return counts
 
 
 class Scatter(TensorOperation):

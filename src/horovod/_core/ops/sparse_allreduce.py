@@ -27,9 +27,8 @@ def sum_sparse(communicator: Communicator, tensor: torch.Tensor, divisor: float)
     indices, values = gather_rows(transport, tensor.indices().T, rows), gather_rows(transport, tensor.values(), rows)
     total = torch.sparse_coo_tensor(indices.T, values, tensor.shape, check_invariants=False).coalesce()
     if divisor != 1:
-        total.values().div_(
-            divisor, rounding_mode=None if values.is_floating_point() or values.is_complex() else "trunc"
-        )
+        rounding = None if values.is_floating_point() or values.is_complex() else "trunc"
+        total.values().div_(divisor, rounding_mode=rounding)
     return total
 
 

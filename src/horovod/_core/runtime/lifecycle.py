@@ -73,9 +73,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
                 )
             process_sets = None
         settings = Settings.from_environment()
-        shared = next(
-            (candidate for candidate in dormant if candidate.membership.launcher and candidate.is_usable), None
-        )
+        shared = next((session for session in dormant if session.membership.launcher and session.is_usable), None)
         if shared is not None and comm is None:
             dormant.remove(shared)
             shared.settings = settings

@@ -45,9 +45,7 @@ def launch_earlier_operations() -> None:
 
 def _await_launches(engine: Engine) -> None:
     global _has_warned
-    pending = [
-        waiting for waiting in list(engine.pending.values()) if waiting.order is not None and waiting not in _given_up
-    ]
+    pending = [each for each in list(engine.pending.values()) if each.order is not None and each not in _given_up]
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
     for operation in pending:
         if engine.wait_until(operation, deadline):

@@ -39,10 +39,8 @@ class ProcessSetTable:
         On a newcomer the global set does not count. A newcomer repeats the calls of the job's start, when the global
         set may have had another size.
         """
-        sets = [
-            process_set for number, process_set in registered.items() if number or not self._membership.is_provisional
-        ]
-        return any(process_set.ranks == ranks for process_set in sets)
+        is_newcomer = self._membership.is_provisional
+        return any(known.ranks == ranks for number, known in registered.items() if number or not is_newcomer)
 
     def connect(self, process_set: ProcessSet) -> None:
         key, ranks = f"{self._membership.key}/{next(self._serials)}", process_set.ranks or []
@@ -64,9 +62,8 @@ class ProcessSetTable:
         groups = [members]
         if client:
             key, ranks = f"{self._membership.key}/{next(self._serials)}", range(len(workers))
-            groups = Rendezvous(CoordinatorStore(client), key, workers, ranks, lambda: None).gather(
-                "communicators", members
-            )
+            rendezvous = Rendezvous(CoordinatorStore(client), key, workers, ranks, lambda: None)
+            groups = rendezvous.gather("communicators", members)
         if not any(groups) or not {worker for group in groups for worker in group} <= set(workers):
             raise ArgumentError(
                 "A process set's communicator needs members, all from the communicator given to init()."

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from horovod._control import name_ranks
-from horovod._core.bootstrap import is_communicator
+from horovod._core.bootstrap import mpi
 from horovod._core.engine import Engine
 from horovod._core.runtime.groups import Group
 from horovod._errors import ArgumentError
@@ -25,7 +25,7 @@ class ProcessSet:
         self.ranks: list[int] | None = None
         self.mpi_comm: Any = None
         self._engine: Group | None = None  # is set only on the set's members
-        if is_communicator(ranks_or_comm):
+        if mpi.is_communicator(ranks_or_comm):
             self.mpi_comm = ranks_or_comm
             return
         try:
@@ -128,12 +128,8 @@ def engine_of(process_set: ProcessSet) -> Group:
 
 def connected_engines() -> list[Engine]:
     """The engine of each process set that this rank is in, and of each of their pairs."""
-    return [
-        engine
-        for process_set in registered.values()
-        if process_set._engine is not None
-        for engine in process_set._engine.engines
-    ]
+    groups = (process_set._engine for process_set in registered.values())
+    return [engine for group in groups if group is not None for engine in group.engines]
 
 
 def root_in(engine: Engine, root_rank: Any) -> tuple[int, int]:

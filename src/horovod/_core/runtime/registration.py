@@ -13,12 +13,11 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     """Register a set and return it. Every rank of the job must make the same call."""
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
-    is_listed = process_set.mpi_comm is None
-    described = str(process_set.ranks) if is_listed else "a communicator"
-    _agree("add_process_set", described)
-    if is_listed:
+    if process_set.mpi_comm is None:
+        _agree("add_process_set", str(process_set.ranks))
         current().sets.add(process_set)
     else:
+        _agree("add_process_set", "a communicator")
         current().sets.add_communicator(process_set)
     return process_set
 

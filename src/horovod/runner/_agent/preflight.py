@@ -20,7 +20,11 @@ def run_preflight(check: PreflightRequest) -> PreflightResult:
     """
     from concurrent.futures import ThreadPoolExecutor
 
-    if problem := _find_problem(check):
+    for path in check.paths:
+        if not os.path.exists(path):
+            fix = "copy it to the same path on every host, or use a shared folder"
+            return PreflightResult(f"{path} does not exist there; {fix}", {}, {})
+    if problem := interface_problem(check.interfaces):
         return PreflightResult(problem, {}, {})
     sources, errors = {}, {}
 
@@ -34,10 +38,3 @@ def run_preflight(check: PreflightRequest) -> PreflightResult:
     with ThreadPoolExecutor(max(1, len(check.addresses))) as pool:
         list(pool.map(attempt, check.addresses))
     return PreflightResult("", sources, errors)
-
-
-def _find_problem(check: PreflightRequest) -> str:
-    for path in check.paths:
-        if not os.path.exists(path):
-            return f"{path} does not exist there; copy it to the same path on every host, or use a shared folder"
-    return interface_problem(check.interfaces)

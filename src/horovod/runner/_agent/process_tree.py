@@ -61,12 +61,12 @@ def end_descendants() -> None:
     """Ask every descendant to end, kill those that do not, and reap them."""
     if not _has_children():
         return
-    _signal_descendants(signal.SIGTERM)
-    _signal_descendants(signal.SIGCONT)
+    signal_each(_descendants(), signal.SIGTERM)
+    signal_each(_descendants(), signal.SIGCONT)
     kill_at = time.monotonic() + _TERMINATE_SECONDS
     while _has_children() and time.monotonic() < kill_at + _KILL_SECONDS:
         if time.monotonic() >= kill_at:
-            _signal_descendants(signal.SIGKILL)  # This is repeated, because a process can fork after it was listed.
+            signal_each(_descendants(), signal.SIGKILL)  # It is repeated, as a process can fork after it was listed.
         time.sleep(_POLL_SECONDS)
 
 
@@ -119,10 +119,6 @@ def _has_children() -> bool:
     except ChildProcessError:
         return False
     return True
-
-
-def _signal_descendants(number: int) -> None:
-    signal_each(_descendants(), number)
 
 
 def _descendants() -> list[psutil.Process]:

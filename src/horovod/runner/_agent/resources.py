@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import socket
 from pathlib import Path
@@ -27,11 +28,7 @@ def free_port() -> int:
 def sweep_shared_memory(job: str) -> None:
     """Remove the files and semaphores that a job's workers had no chance to unlink."""
     prefix = shared_memory_prefix(job)
-    try:
-        names = os.listdir(SHARED_MEMORY_FOLDER)
-    except OSError:
-        return
-    for name in names:
-        if name.startswith((prefix, f"sem.{prefix}")):
+    for pattern in (f"{prefix}*", f"sem.{prefix}*"):
+        for path in glob.glob(pattern, root_dir=SHARED_MEMORY_FOLDER):
             with contextlib.suppress(OSError):
-                os.unlink(os.path.join(SHARED_MEMORY_FOLDER, name))
+                os.unlink(os.path.join(SHARED_MEMORY_FOLDER, path))

@@ -17,28 +17,8 @@ import time
 from collections import deque
 
 from horovod._control import EventLoop, usable_cores
-from horovod.runner._agent import process_tree, resources
+from horovod.runner._agent import process_tree, protocol, resources
 from horovod.runner._agent.input_pipe import InputPipe
-from horovod.runner._agent.protocol import (
-    HEARTBEAT_SECONDS,
-    READ_SIZE,
-    SILENCE_SECONDS,
-    AgentMessage,
-    AgentReady,
-    Exited,
-    Frozen,
-    Heartbeat,
-    Input,
-    InputWanted,
-    MessageDecoder,
-    Output,
-    PreflightRequest,
-    Probe,
-    Signal,
-    Start,
-    Stop,
-    encode_message,
-)
 from horovod.runner._agent.recipients import WARNING_SIGNALS
 from horovod.runner._agent.worker import Worker, explain_start_failure
 
@@ -55,11 +35,11 @@ class LauncherConnection:
     STDIN, STDOUT = 0, 1
 
     def __init__(self) -> None:
-        self.requests: deque[AgentMessage] = deque()
+        self.requests: deque[protocol.AgentMessage] = deque()
         self.is_connected = True
         # The longest wait between calls of keep_alive(). It is None until the first heartbeat arrives.
         self.poll_interval: float | None = None
-        self._decoder = MessageDecoder()
+        self._decoder = protocol.MessageDecoder()
         self._heard_at = self._sent_at = time.monotonic()
         for descriptor in (self.STDIN, self.STDOUT):
             os.set_blocking(descriptor, False)
@@ -67,9 +47,9 @@ class LauncherConnection:
     def receive(self) -> None:
         """Queue the requests that have arrived, and disconnect if the launcher is gone or silent."""
         try:
-            data = os.read(self.STDIN, READ_SIZE)
+            data = os.read(self.STDIN, protocol.READ_SIZE)
         except BlockingIOError:
-            if self.poll_interval and time.monotonic() - self._heard_at > SILENCE_SECONDS:
+            if self.poll_interval and time.monotonic() - self._heard_at > protocol.SILENCE_SECONDS:
                 self.is_connected = False
             return
         except ConnectionError:
@@ -77,19 +57,19 @@ class LauncherConnection:
         self._heard_at = time.monotonic()
         self.is_connected &= bool(data)
         for request in self._decoder.feed(data):
-            if isinstance(request, Heartbeat):
-                self.poll_interval = HEARTBEAT_SECONDS / 2
+            if isinstance(request, protocol.Heartbeat):
+                self.poll_interval = protocol.HEARTBEAT_SECONDS / 2
             else:
                 self.requests.append(request)
 
     def keep_alive(self) -> None:
         if self.poll_interval:
             self.receive()
-            if time.monotonic() - self._sent_at > HEARTBEAT_SECONDS:
-                self.send(Heartbeat())
+            if time.monotonic() - self._sent_at > protocol.HEARTBEAT_SECONDS:
+                self.send(protocol.Heartbeat())
 
-    def send(self, message: AgentMessage) -> None:
-        unsent = memoryview(encode_message(message))
+    def send(self, message: protocol.AgentMessage) -> None:
+        unsent = memoryview(protocol.encode_message(message))
         while unsent and self.is_connected:
             try:
                 unsent = unsent[os.write(self.STDOUT, unsent) :]
@@ -119,7 +99,8 @@ class Agent:
     def serve(self) -> None:
         try:
             ssh = os.environ.get("SSH_CONNECTION", "")
-            self._launcher.send(AgentReady(resources.machine_name(), usable_cores(), resources.free_port(), ssh))
+            ready = protocol.AgentReady(resources.machine_name(), usable_cores(), resources.free_port(), ssh)
+            self._launcher.send(ready)
             while self._serving and self._launcher.is_connected:
                 self._loop.run_once(0 if self._launcher.requests else self._launcher.poll_interval)
                 self._launcher.keep_alive()
@@ -135,24 +116,24 @@ class Agent:
     def _handle_requests(self) -> None:
         while self._launcher.requests:
             request = self._launcher.requests.popleft()
-            if isinstance(request, Start):
+            if isinstance(request, protocol.Start):
                 self._start(request)
-            elif isinstance(request, Signal) and request.worker in self._workers:
+            elif isinstance(request, protocol.Signal) and request.worker in self._workers:
                 self._workers[request.worker].send_signal(signal.Signals[request.name])
                 self._report_exits()
-            elif isinstance(request, Input) and request.worker in self._inputs:
+            elif isinstance(request, protocol.Input) and request.worker in self._inputs:
                 self._inputs[request.worker].feed(request.payload)
-            elif isinstance(request, Probe) and process_tree.is_stopped_descendant(request.pid):
-                self._launcher.send(Frozen(request.worker, request.seconds))
-            elif isinstance(request, PreflightRequest):
+            elif isinstance(request, protocol.Probe) and process_tree.is_stopped_descendant(request.pid):
+                self._launcher.send(protocol.Frozen(request.worker, request.seconds))
+            elif isinstance(request, protocol.PreflightRequest):
                 # A job on one host has no preflight, and starts faster without this import.
                 from horovod.runner._agent.preflight import run_preflight
 
                 self._launcher.send(run_preflight(request))
-            elif isinstance(request, Stop):
+            elif isinstance(request, protocol.Stop):
                 self._stop()
 
-    def _start(self, request: Start) -> None:
+    def _start(self, request: protocol.Start) -> None:
         with contextlib.ExitStack() as workers_ends:
             try:
                 stdin = self._open_input(request.worker, workers_ends) if request.takes_input else subprocess.DEVNULL
@@ -164,7 +145,7 @@ class Agent:
     def _open_input(self, worker: int, workers_ends: contextlib.ExitStack) -> int:
         read_end, write_end = os.pipe()
         workers_ends.callback(os.close, read_end)
-        ask = functools.partial(self._launcher.send, InputWanted(worker))
+        ask = functools.partial(self._launcher.send, protocol.InputWanted(worker))
         self._inputs[worker] = InputPipe(write_end, self._loop, ask)
         ask()
         return read_end
@@ -182,11 +163,11 @@ class Agent:
         if pipe not in self._pipes:
             return 0
         try:
-            data = os.read(pipe, READ_SIZE)
+            data = os.read(pipe, protocol.READ_SIZE)
         except BlockingIOError:
             return 0
         if data:
-            self._launcher.send(Output(*self._pipes[pipe], data))
+            self._launcher.send(protocol.Output(*self._pipes[pipe], data))
         else:
             self._loop.remove_reader(pipe)
             del self._pipes[pipe]
@@ -200,7 +181,7 @@ class Agent:
             remaining -= forwarded
 
     def _reap(self) -> None:
-        os.read(self._wakeups, READ_SIZE)
+        os.read(self._wakeups, protocol.READ_SIZE)
         ended = process_tree.reap()
         for worker in self._workers.values():
             if worker.pid in ended:
@@ -216,7 +197,7 @@ class Agent:
                     self._inputs.pop(number).close()
                 for pipe in [pipe for pipe, (owner, _) in self._pipes.items() if owner == number]:
                     self._drain(pipe)
-                self._launcher.send(Exited(number, status))
+                self._launcher.send(protocol.Exited(number, status))
 
 
 def _wake_on_child_exit() -> int:

@@ -142,14 +142,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("-prefix-timestamp", "--prefix-output-with-timestamp", **_FLAG, help="put the time before each line")
     add("--verbose", **_FLAG, help="log each step of the start, as --log-level INFO does")
     add("command", nargs=argparse.REMAINDER, help="what each rank runs; no shell reads it")
-    _add_host_options(parser.add_argument_group("hosts").add_argument)
-    _add_meeting_options(parser.add_argument_group("without ssh", "run the same command on each host").add_argument)
-    _add_elastic_options(parser.add_argument_group("elastic").add_argument)
-    _add_tunables(parser.add_argument_group("Horovod's settings", "see docs/launcher.md").add_argument)
-    return parser
 
-
-def _add_host_options(add: Callable[..., Any]) -> None:
+    add = parser.add_argument_group("hosts").add_argument
     add("-H", "--hosts", metavar="HOST:SLOTS,...", help="the hosts to reach by ssh")
     add("-hostfile", "--hostfile", metavar="FILE", help="the same, from lines of `host slots=N`")
     add("--slots-per-host", dest="slots", **_COUNT, help="the slots of a host that is given none")
@@ -158,29 +152,24 @@ def _add_host_options(add: Callable[..., Any]) -> None:
     interfaces = {"dest": "nics", "action": "append", "metavar": "NAME,..."}
     add("--network-interface", "--network-interfaces", **interfaces, help="each host uses the first that it has")
 
-
-def _add_meeting_options(add: Callable[..., Any]) -> None:
+    add = parser.add_argument_group("without ssh", "run the same command on each host").add_argument
     add("--coordinator", metavar="HOST:PORT", help="where the hosts meet: the address of one of them")
     add("--num-hosts", **_COUNT, help="how many hosts run this command")
     add("--host-rank", type=_typed(whole_number()), metavar="K", help="this host's place; 0 is the coordinator")
     add("--secret-file", metavar="FILE", help="holds the job's secret, in place of ROUNDEL_SECRET")
 
-
-def _add_elastic_options(add: Callable[..., Any]) -> None:
+    add = parser.add_argument_group("elastic").add_argument
     add("--min-np", "--min-num-proc", dest="min_num_proc", **_COUNT, help="the fewest ranks to go on with")
     add("--max-np", "--max-num-proc", dest="max_num_proc", **_COUNT, help="the most ranks to grow to")
     add("--host-discovery-script", metavar="FILE", help="prints a host:slots line for each host; run every second")
     add("--elastic-timeout", **_SECONDS, help="how long to wait for enough slots (default 600)")
     add("--reset-limit", type=_typed(whole_number()), metavar="N", help="the most changes of membership to allow")
     cooldown = "the least and most time before a failed host gets a new worker (default: never)"
-    add(
-        "--blacklist-cooldown-range",
-        dest="cooldown_range",
-        nargs=2,
-        type=_typed(NUMBER),
-        metavar="SECONDS",
-        help=cooldown,
-    )
+    two_numbers = {"type": _typed(NUMBER), "nargs": 2, "metavar": "SECONDS"}
+    add("--blacklist-cooldown-range", dest="cooldown_range", **two_numbers, help=cooldown)
+
+    _add_tunables(parser.add_argument_group("Horovod's settings", "see docs/launcher.md").add_argument)
+    return parser
 
 
 def _add_tunables(add: Callable[..., Any]) -> None:

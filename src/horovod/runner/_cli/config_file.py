@@ -21,6 +21,7 @@ _SETTINGS: dict[str, tuple[str, Parser]] = {tunable.key: (tunable.name, tunable.
     "controller": ("controller", Parser(str, "a name")),
 }
 _SECTIONS = {key.partition(".")[0] for key in _SETTINGS if "." in key}
+_NULL = "tag:yaml.org,2002:null"
 _LONGEST_KEY = 100  # The rest of a key is neither shown nor compared with the known ones.
 
 
@@ -32,7 +33,7 @@ def parse_config(text: str, source: str, log: logging.Logger) -> dict[str, Any]:
     """Return the options that the file sets, under the names that the command line's parser gives them."""
     options: dict[str, Any] = {}
     for key, line, node in _leaves(text, source):
-        if _is_null(node):
+        if node.tag == _NULL:
             continue
         place = f"{source}, line {line}: {key}"
         if key not in _SETTINGS:
@@ -71,7 +72,7 @@ def _compose(text: str, source: str) -> tuple[yaml.Node | None, set[yaml.Node]]:
         mark = getattr(error, "problem_mark", None)
         place = f"{source}, line {mark.line + 1}" if mark else source
         raise ArgumentError(f"{place}: {getattr(error, 'problem', error)}; the file must be YAML") from None
-    if root is not None and not _is_null(root) and not isinstance(root, yaml.MappingNode):
+    if root is not None and root.tag != _NULL and not isinstance(root, yaml.MappingNode):
         raise ArgumentError(f"{source}, line {root.start_mark.line + 1}: expected a section, such as `params:`")
     return root, loader.aliased
 
@@ -85,7 +86,3 @@ def _leaves(text: str, source: str) -> Iterator[tuple[str, int, yaml.Node]]:
                 yield section, line, node
             elif section in _SECTIONS or node not in aliased:  # Any other section only holds an anchor.
                 yield from ((f"{section}.{key[:_LONGEST_KEY]}", at, value) for key, at, value in entries(node, source))
-
-
-def _is_null(node: yaml.Node) -> bool:
-    return bool(node.tag == "tag:yaml.org,2002:null")

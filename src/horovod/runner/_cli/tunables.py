@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -35,10 +36,6 @@ class Tunable(NamedTuple):
         return self.flag.replace("-", "_")
 
 
-def _opposite(value: bool) -> bool:
-    return not value
-
-
 # fmt: off
 TUNABLES = [
     Tunable("fusion-threshold-mb", "params.fusion_threshold_mb", variable_of("bucket_bytes"), NUMBER,
@@ -58,7 +55,7 @@ TUNABLES = [
             "HOROVOD_AUTOTUNE_GAUSSIAN_PROCESS_NOISE", NUMBER),
     Tunable("timeline-filename", "timeline.filename", variable_of("timeline"), PATH),
     Tunable("timeline-mark-cycles", "timeline.mark_cycles", variable_of("marks_cycles"), SWITCH),
-    Tunable("stall-check", "stall_check.enabled", variable_of("is_stall_check_off"), SWITCH, _opposite),
+    Tunable("stall-check", "stall_check.enabled", variable_of("is_stall_check_off"), SWITCH, operator.not_),
     Tunable("stall-check-warning-time-seconds", "stall_check.warning_time_seconds",
             variable_of("stall_warning"), TIME_LIMIT),
     Tunable("stall-check-shutdown-time-seconds", "stall_check.shutdown_time_seconds",
@@ -94,7 +91,7 @@ def to_variables(options: Mapping[str, Any]) -> dict[str, str]:
 
 
 def read_tunables(**given: Any) -> dict[str, Any]:
-    """Check keyword arguments as the command line would check the flags of the same names."""
+    """Check keyword arguments as the command line would check the flags of the same names. Others are left out."""
     options = {}
     for tunable in TUNABLES:
         value = given.get(tunable.name)

@@ -77,10 +77,8 @@ class Keyboard:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
         while not self._is_closed:
             if stop := self._next_stop():
-                with (
-                    contextlib.closing(stop[1]),
-                    contextlib.suppress(OSError),
-                ):  # The link ends when the worker goes on.
+                # The link ends when the worker goes on.
+                with contextlib.closing(stop[1]), contextlib.suppress(OSError):
                     self._debug(*stop)
                 self._turn = stop[0], time.monotonic() + _TURN_SECONDS
                 self._stops.remove(stop)

@@ -54,9 +54,7 @@ class Preflight:
         self._failures += [f"\n  {host.name} to {address}: {error}" for address, error in answer.errors.items()]
         if len(self._answers) < len(self._remote):
             return
-        shared = [
-            address for address in self._asked if all(address in answer.sources for answer in self._answers.values())
-        ]
+        shared = [address for address in self._asked if all(address in each.sources for each in self._answers.values())]
         if shared:
             self.address = shared[0]
         elif self._untried:
@@ -78,13 +76,10 @@ class Preflight:
 
     def _ask(self, addresses: list[str]) -> None:
         self._asked, self._answers = addresses, {}
+        paths = [self._job.directory, *_script_of(self._job)]
         for host in self._remote:
-            job, credentials = self._job, host.info.redact(self._credentials)
-            host.send(
-                PreflightRequest(
-                    [job.directory, *_script_of(job)], job.interfaces, addresses, credentials.port, credentials.secret
-                )
-            )
+            credentials = host.info.redact(self._credentials)
+            host.send(PreflightRequest(paths, self._job.interfaces, addresses, credentials.port, credentials.secret))
 
 
 def _script_of(job: Job) -> list[str]:

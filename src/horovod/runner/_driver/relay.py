@@ -7,6 +7,7 @@ import errno
 import json
 import queue
 import signal
+import sys
 import threading
 import time
 
@@ -28,7 +29,14 @@ from horovod.runner._agent import (
 from horovod.runner._driver.fixed import FixedSupervisor
 from horovod.runner._driver.job import Job, JobResult
 from horovod.runner._driver.signals import signals_sent_to
-from horovod.runner._hosts import JOIN_TIMEOUT_SECONDS, JoinedHosts, JoinOptions, LinkStream, start_local_agent
+from horovod.runner._hosts import (
+    JOIN_TIMEOUT_SECONDS,
+    ArrivingHosts,
+    JoinedHosts,
+    JoinOptions,
+    LinkStream,
+    start_local_agent,
+)
 from horovod.runner._output import Console
 
 _RETRY_SECONDS = 0.25
@@ -46,11 +54,7 @@ def join_job(job: Job, options: JoinOptions, console: Console) -> JobResult:
             return JobResult(1, f"cannot listen as {where}: {error.strerror}; choose another port", is_final=True)
         if coordinator:
             with contextlib.closing(coordinator):
-                if job.is_elastic:
-                    from horovod.runner._driver.elastic import lead_elastic_job
-
-                    return lead_elastic_job(job, options, console, coordinator)
-                return FixedSupervisor(job, console, coordinator, JoinedHosts(options, coordinator)).run()
+                return _lead(job, options, console, coordinator)
         try:
             link, answer, early = connect_to_leader(options.host, options.port, options.secret, options.introduction())
             if job.is_restart and "refusal" in answer:  # The leader has not yet closed the job that failed.
@@ -75,6 +79,16 @@ def join_job(job: Job, options: JoinOptions, console: Console) -> JobResult:
         console.log.warning(f"joined {where}, which prints the job's output")
         job = job._replace(variables={})  # The leader's flags apply to every host.
         return Relay(job, answer["job"], options.secret, LinkStream(link), where).run(early)
+
+
+def _lead(job: Job, options: JoinOptions, console: Console, coordinator: Coordinator) -> JobResult:
+    if options.elastic is None:
+        return FixedSupervisor(job, console, coordinator, JoinedHosts(options, coordinator)).run()
+    from horovod.runner._driver.elastic import ElasticOptions, ElasticSupervisor
+
+    elastic = ElasticOptions.from_options(options.elastic, sys.executable)
+    elastic = elastic._replace(arrivals=ArrivingHosts(options, coordinator))
+    return ElasticSupervisor(job, console, coordinator, elastic).run()
 
 
 def _try_to_lead(options: JoinOptions) -> Coordinator | None:
@@ -150,11 +164,9 @@ class Relay:
                     self._agent.write(encode_message(localize(request, self._job, self._secret)))
                 data = self._leader.read(SILENCE_SECONDS)
         except OSError as error:
-            message = (
-                f"lost this host's agent: {self._agent_end}" if self._agent_end else f"lost {self._where}: {error}"
-            )
+            lost = f"this host's agent: {self._agent_end}" if self._agent_end else f"{self._where}: {error}"
             self._leader.interrupt()
-            return JobResult(1, message)
+            return JobResult(1, f"lost {lost}")
 
     def _forward_reports(self) -> None:
         decoder = MessageDecoder()

@@ -24,12 +24,7 @@ class Shutdown:
     """Ends a job. The first cause is the one that is reported, and only a signal can alter the steps after that."""
 
     def __init__(
-        self,
-        registry: WorkerRegistry,
-        loop: EventLoop,
-        blame: Callable[[int], Fault],
-        log: logging.Logger,
-        job: Job,
+        self, registry: WorkerRegistry, loop: EventLoop, blame: Callable[[int], Fault], log: logging.Logger, job: Job
     ) -> None:
         self._registry, self._loop, self._blame, self._log = registry, loop, blame, log
         self._save_seconds, self._terminate_seconds = job.save_seconds, job.terminate_seconds

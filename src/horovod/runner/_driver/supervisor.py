@@ -101,7 +101,7 @@ class Supervisor(abc.ABC):
 
     def report_error(self, worker: int, error: Error) -> None:
         """Report that a worker has raised, perhaps before it connected to the coordinator. Safe from any thread."""
-        self._loop.call_soon(lambda: self._on_event(Failed(Fault(worker, None, "", "", 0, error))))
+        self._loop.call_soon(lambda: self._on_event(Failed(Fault(worker, None, "", "", error))))
 
     def abort(self, message: str) -> None:
         """End the job, unless it is already shutting down. Safe from any thread."""
@@ -210,10 +210,9 @@ class Supervisor(abc.ABC):
             if report.status:
                 # A worker's error report can arrive after its exit status. The coordinator reads it before answering.
                 fault = self._blame(report.worker)
-                is_own = fault.worker == report.worker
-                self._on_failure(
-                    fault if is_own else self._registry.fault_of(report.worker, describe_exit(report.status))
-                )
+                if fault.worker != report.worker:
+                    fault = self._registry.fault_of(report.worker, describe_exit(report.status))
+                self._on_failure(fault)
             self._on_exit(report.worker, not report.status)
 
     def _record_exits(self, host: AgentConnection, report: AgentMessage | AgentGone) -> list[int]:

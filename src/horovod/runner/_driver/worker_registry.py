@@ -81,7 +81,7 @@ class WorkerRegistry:
         return self.fault_of(worker, "")._replace(how="").describe().rstrip()
 
     def fault_of(self, worker: int, how: str) -> Fault:
-        return self.complete(Fault(worker, None, "", how, 0, None))
+        return self.complete(Fault(worker, None, "", how, None))
 
     def complete(self, fault: Fault) -> Fault:
         """Fill in the rank, host and error, which the coordinator does not know before the worker calls hvd.init()."""

@@ -90,7 +90,6 @@ class FunctionJob:
 
 
 def run_function(func: Callable[..., Any], args: Any, kwargs: Any, executable: str | None, **flags: Any) -> list[Any]:
-    """The implementation of horovod.run."""
     call = FunctionJob("horovod.run", func, args, kwargs, executable, **flags)
     with contextlib.closing(open_console()) as console:
         if call.options.output_filename:

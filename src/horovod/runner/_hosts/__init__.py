@@ -9,7 +9,7 @@ from horovod.runner._hosts.connection import (
     start_local_agent,
 )
 from horovod.runner._hosts.hostlist import MOST_RANKS, fill_slots, parse_discovered
-from horovod.runner._hosts.joined_hosts import JOIN_TIMEOUT_SECONDS, JoinedHosts, JoinOptions
+from horovod.runner._hosts.joined_hosts import JOIN_TIMEOUT_SECONDS, ArrivingHosts, JoinedHosts, JoinOptions
 from horovod.runner._hosts.listed_hosts import (
     SSH_START_TIMEOUT_SECONDS,
     ListedHosts,

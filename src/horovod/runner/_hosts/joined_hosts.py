@@ -56,9 +56,6 @@ class JoinOptions(NamedTuple):
             )
         return cls(address[1] or address[2], int(address[3]), secret, size, count, rank, slots, elastic)
 
-    def arrivals_at(self, coordinator: Coordinator) -> ArrivingHosts:
-        return ArrivingHosts(self, coordinator)
-
     def introduction(self) -> rpc.Message:
         must_match = {"Roundel": roundel_version(), "-np": self.size}
         must_match["--min-np"] = self.elastic.min_num_proc if self.elastic else "unset"

@@ -35,13 +35,12 @@ class SshConnector(NamedTuple):
     ) -> tuple[HostInfo, AgentStream]:
         if not is_remote:
             return HostInfo(name, order, slots, True), start_local_agent(job_id)
-        from horovod.runner._hosts.ssh import Login, SshStream
+        from horovod.runner._hosts.ssh import SshStream
 
         if self.key and not os.path.exists(self.key):
             raise ArgumentError(f"the ssh identity file {self.key} does not exist; check the path after -i")
-        return HostInfo(name, order, slots, False, portable_environment(os.environ)), SshStream(
-            name, Login(*self), job_id
-        )
+        info = HostInfo(name, order, slots, False, portable_environment(os.environ))
+        return info, SshStream(name, self.python, self.port, self.key, job_id)
 
 
 class ListedHosts:

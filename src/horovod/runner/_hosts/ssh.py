@@ -10,7 +10,6 @@ import re
 import shlex
 import subprocess
 import tempfile
-from typing import NamedTuple
 
 from horovod._errors import ArgumentError
 from horovod._installation import roundel_version
@@ -37,28 +36,17 @@ _FIXES = {
 }
 
 
-class Login(NamedTuple):
-    python: str
-    port: int | None = None
-    identity_file: str | None = None
-
-    def flags(self) -> list[str]:
-        return [
-            *(["-p", str(self.port)] if self.port else []),
-            *(["-i", self.identity_file] if self.identity_file else []),
-        ]
-
-
 class SshStream(ProcessStream):
     """The stream to a remote agent. Anything that the remote shell prints before the agent's greeting is skipped."""
 
-    def __init__(self, host: str, login: Login, job_id: str) -> None:
-        self._host, self._login = host, login
+    def __init__(self, host: str, python: str, port: int | None, key: str | None, job_id: str) -> None:
+        self._host, self._python = host, python
+        self._flags = (["-p", str(port)] if port else []) + (["-i", key] if key else [])
         self._is_greeted = False
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (close() closes it)
         options = [word for option in _OPTIONS for word in ("-o", option)]
-        remote = shlex.join(["exec", "sh", "-c", _SHELL, login.python, _PYTHON])
-        command, pipe = ["ssh", "-T", "-x", *options, *login.flags(), "--", host, remote], subprocess.PIPE
+        remote = shlex.join(["exec", "sh", "-c", _SHELL, python, _PYTHON])
+        command, pipe = ["ssh", "-T", "-x", *options, *self._flags, "--", host, remote], subprocess.PIPE
         try:
             process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._stderr, start_new_session=True)
         except OSError as error:
@@ -76,7 +64,7 @@ class SshStream(ProcessStream):
         received = b""
         while not (greeting := _GREETING.search(received)):
             received = received[-_KEPT_BYTES:] + super().read(timeout)
-        facts, python = json.loads(greeting[1]), self._login.python
+        facts, python = json.loads(greeting[1]), self._python
         if "error" in facts:
             raise ConnectionError(f"{python} cannot import Roundel there ({facts['error']}); install it on every host")
         if facts["version"] != (version := roundel_version()):
@@ -94,10 +82,10 @@ class SshStream(ProcessStream):
             return f"ssh ended with status {status}{said}"
         if status == _SSH_FAILED:
             fix = next(fix for sign, fix in _FIXES.items() if re.search(sign, tail))
-            login = shlex.join(["ssh", *self._login.flags(), self._host])
+            login = shlex.join(["ssh", *self._flags, self._host])
             return f"ssh could not log in{said}\n  fix: {fix.format(login=login)}"
         return (
-            f"ssh logged in, but {self._login.python} did not start (status {status}){said}\n"
+            f"ssh logged in, but {self._python} did not start (status {status}){said}\n"
             "  fix: install Python and Roundel at that path on every host, or share them over a network file system"
         )
 

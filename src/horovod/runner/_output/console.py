@@ -15,6 +15,7 @@ from horovod._logging import launcher_logger
 from horovod.runner._output.line_merger import LineMerger
 from horovod.runner._output.writer import Writer
 
+_LOSS = "output is being lost, as {} cannot be written: {}. The job goes on."
 _DEBUGGER = "pdb"  # in place of the name of a stream
 
 
@@ -165,16 +166,12 @@ class Console:
         self._stderr.close()
 
     def _report_lost_stdout(self, error: OSError) -> None:
-        self.log.error(
-            f"output is being lost, as stdout cannot be written: {error.strerror or error}. The job goes on."
-        )
+        self.log.error(_LOSS.format("stdout", error.strerror or error))
 
     def _report_lost_copy(self, error: OSError) -> None:
         if not self._has_lost_copies:
             self._has_lost_copies = True
-            self.log.error(
-                f"output is being lost, as {self._folder} cannot be written: {error.strerror}. The job goes on."
-            )
+            self.log.error(_LOSS.format(self._folder, error.strerror))
 
 
 def _prefix(rank: int, stream: str) -> bytes:

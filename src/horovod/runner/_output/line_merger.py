@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Callable
 
@@ -9,20 +10,14 @@ LONGEST_HELD_LINE = 1 << 20
 _LINE_ENDS = re.compile(rb"([\r\n])")
 
 
+@dataclasses.dataclass(eq=False)
 class _PendingLine:
-    """The line that one stream is writing."""
-
-    def __init__(self, prefix: bytes) -> None:
-        self.prefix = prefix
-        self.text = bytearray()
-        # How much of the text has been written; None when it must start over, prefix first.
-        self.shown: int | None = None
-        # The text follows a carriage return, so it is a progress bar, which may never end in a newline.
-        self.is_bar = False
-        # A carriage return came last. The next byte says whether that ends the line or redraws it.
-        self.returned = False
-        # Nothing has been added since show_if_idle() last looked.
-        self.is_idle = False
+    prefix: bytes
+    text: bytearray = dataclasses.field(default_factory=bytearray)
+    shown: int | None = None  # how much of the text has been written; None when it must start over, prefix first
+    is_bar: bool = False  # The text follows a carriage return, so it is a progress bar, which may never end its line.
+    returned: bool = False  # A carriage return came last. The next byte says whether that ends the line or redraws it.
+    is_idle: bool = False  # Nothing has been added since show_if_idle() last looked.
 
     def has_unshown_text(self) -> bool:
         return len(self.text) > (self.shown or 0)

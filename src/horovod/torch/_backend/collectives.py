@@ -64,12 +64,6 @@ def _refuse_gpu() -> NoReturn:
     )
 
 
-def _check_if_pickled(operation: TensorOperation) -> None:
-    if is_part_of_object_call((operation.sources or operation.targets)[0]):
-        operation.holds_pickles = True
-        operation.kind += " of objects"  # A checked call must never be matched with an unchecked one.
-
-
 class Collectives(_torch_private.BackendAliases):
     """The methods that PyTorch calls on a process group, and on the back end of each of its devices."""
 
@@ -252,7 +246,9 @@ class Collectives(_torch_private.BackendAliases):
             _refuse_gpu()
         operation.batch, operation.can_linger = None, False
         if self._crosses_hosts and isinstance(operation, TensorOperation):
-            _check_if_pickled(operation)
+            operation.holds_pickles = is_part_of_object_call((operation.sources or operation.targets)[0])
+            if operation.holds_pickles:
+                operation.kind += " of objects"  # A checked call must never be matched with an unchecked one.
         origin: Group | Name = group
         if running_callback.names is not None:
             origin = next(running_callback.names)

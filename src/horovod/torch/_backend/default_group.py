@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 
 import torch.distributed as dist
 
@@ -23,7 +23,7 @@ def init_process_group() -> None:
         check_pytorch_version()
         group, store = torch_groups.open_default_group()
         dist.init_process_group(NAME, store=store, rank=rank, world_size=size, pg_options=group)
-        current.default_group = session.DefaultGroup(_destroy_if(dist.group.WORLD), init_process_group)
+        current.default_group = session.DefaultGroup(functools.partial(_destroy, dist.group.WORLD), init_process_group)
     elif (dist.get_rank(), dist.get_world_size()) != (rank, size):
         raise ArgumentError(
             f"This process is rank {dist.get_rank()} of {dist.get_world_size()} in the default group that exists, and "
@@ -31,9 +31,6 @@ def init_process_group() -> None:
         )
 
 
-def _destroy_if(group: object) -> Callable[[], None]:
-    def destroy() -> None:
-        if dist.is_initialized() and dist.group.WORLD is group:  # The script may have destroyed or replaced it.
-            dist.destroy_process_group()
-
-    return destroy
+def _destroy(group: object) -> None:
+    if dist.is_initialized() and dist.group.WORLD is group:  # The script may have destroyed or replaced it.
+        dist.destroy_process_group()

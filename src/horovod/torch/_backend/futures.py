@@ -79,7 +79,7 @@ class Future(torch.futures.Future[Any]):
         if _torch_private.current_graph_task() >= 0:
             # DDP waits for its futures in C++ when the pass ends. Waiting here first lets this thread do the transfer,
             # shows the watchdog where it is, and raises an error with its own type.
-            _torch_private.after_backward(self._finish)
+            _torch_private.after_backward(self.wait)
 
     def complete_with(self, compute: Callable[[], Any]) -> None:
         try:
@@ -121,9 +121,6 @@ class Future(torch.futures.Future[Any]):
         name.number_origin()  # Here the order is the script's own, and in the callback it would not be.
         self._work.hurry()
         super().add_done_callback(run)
-
-    def _finish(self) -> None:
-        self.wait()
 
     def _with_own_error(self, read: Callable[[], Any]) -> Any:
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import math
 from typing import Any
 
@@ -31,7 +30,8 @@ def create_other_backends(group: Group, request: _torch_private.GroupRequest, op
         # The store may still hold the keys of a destroyed group of this name, which the group's own key keeps apart.
         store = dist.PrefixStore(f"{group.key}/{device}/", options.store)
         if name in (NAME, "nccl"):
-            backend = _create_nccl(group, store, request, options, pg_options, timeout)
+            chosen, is_elastic = _nccl_options(request, options, pg_options), group.context.membership.is_elastic
+            backend = create_process_group(store, options.group_rank, options.group_size, chosen, timeout, is_elastic)
         elif name == "gloo":
             backend = dist.ProcessGroupGloo(store, options.group_rank, options.group_size, timeout)
         else:
@@ -39,14 +39,7 @@ def create_other_backends(group: Group, request: _torch_private.GroupRequest, op
         _torch_private.add_backend(request.plain_group, device, backend)
 
 
-def _create_nccl(
-    group: Group,
-    store: dist.Store,
-    request: _torch_private.GroupRequest,
-    options: Any,
-    pg_options: Any,
-    timeout: datetime.timedelta,
-) -> Any:
+def _nccl_options(request: _torch_private.GroupRequest, options: Any, pg_options: Any) -> Any:
     if not dist.is_nccl_available():
         raise ArgumentError('This PyTorch has no NCCL. Install a CUDA build, or ask for "cpu:roundel,cuda:gloo".')
     kind = getattr(dist, "ProcessGroupNCCL").Options  # noqa: B009
@@ -57,5 +50,4 @@ def _create_nccl(
     if request.split_from is not None:  # The ranks outside this group are in their part of the split already.
         chosen.split_from = request.split_from
         chosen.split_color = _torch_private.split_color_of(options.global_ranks_in_group)
-    is_elastic = group.context.membership.is_elastic
-    return create_process_group(store, options.group_rank, options.group_size, chosen, timeout, is_elastic)
+    return chosen

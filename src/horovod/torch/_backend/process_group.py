@@ -24,11 +24,10 @@ IS_SUPPORTED = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 7)
 
 
 class _GroupMethods(Collectives):
-    def getBackendName(self) -> str:
-        return NAME
-
     def name(self) -> str:
         return NAME
+
+    getBackendName = name
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         self._group.timeout = timeout.total_seconds()

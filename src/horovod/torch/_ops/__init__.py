@@ -22,16 +22,18 @@ from horovod.torch._ops.collectives import (
     broadcast_,
     broadcast_async,
     broadcast_async_,
+    gather,
     grouped_allgather,
     grouped_allgather_async,
     grouped_reducescatter,
     grouped_reducescatter_async,
+    reduce,
     reducescatter,
     reducescatter_async,
+    scatter,
 )
 from horovod.torch._ops.handles import Handle, poll, synchronize
 from horovod.torch._ops.point_to_point import recv, recv_async, send, send_async
-from horovod.torch._ops.rooted import gather, reduce, scatter
 
 __all__ = [
     "allgather",

@@ -1,7 +1,8 @@
-"""The forms of allgather, broadcast, alltoall and reducescatter, and barrier.
+"""The forms of allgather, broadcast, alltoall and reducescatter, and gather, scatter, reduce and barrier.
 
 Calls are matched across ranks by `name`, or by their order if they have none. A MismatchError is raised on every
-rank if they disagree. The blocking forms that return new tensors are differentiable.
+rank if they disagree. `root_rank` is a rank of the job, even in a process set. The blocking forms that return new
+tensors are differentiable, except gather, scatter and reduce.
 """
 
 from __future__ import annotations
@@ -17,9 +18,12 @@ from horovod._core import (
     Alltoall,
     Barrier,
     Broadcast,
+    Gather,
     ProcessSet,
+    Reduce,
     ReduceOp,
     Reducescatter,
+    Scatter,
     engine_of,
     global_process_set,
     reduction_of,
@@ -78,9 +82,8 @@ def broadcast_async(
 ) -> Handle:
     """Start a broadcast()."""
     engine = engine_of(process_set)
-    return start(
-        engine, Broadcast(engine.communicator, [tensor], name, root_in(engine, root_rank), in_place=False), FIRST
-    )
+    operation = Broadcast(engine.communicator, [tensor], name, root_in(engine, root_rank), in_place=False)
+    return start(engine, operation, FIRST)
 
 
 def broadcast_async_(
@@ -88,11 +91,8 @@ def broadcast_async_(
 ) -> Handle:
     """Start a broadcast_()."""
     engine = engine_of(process_set)
-    return start(
-        engine,
-        Broadcast(engine.communicator, [tensor], name, root_in(engine, root_rank), in_place=True),
-        lambda _: tensor,
-    )
+    operation = Broadcast(engine.communicator, [tensor], name, root_in(engine, root_rank), in_place=True)
+    return start(engine, operation, lambda _: tensor)
 
 
 def alltoall(
@@ -182,6 +182,38 @@ def grouped_reducescatter_async(
     reduction = reduction_of(op, prescale_factor, postscale_factor)
     engine = engine_of(process_set)
     return start(engine, Reducescatter(engine.communicator, list(tensors), name, reduction), list)
+
+
+def gather(
+    tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tensor | None:
+    """Return every rank's `tensor` on the root, concatenated along the first dimension, and None elsewhere."""
+    engine = engine_of(process_set)
+    return engine.run(Gather(tensor, name, root_in(engine, root_rank)))[0]
+
+
+def scatter(
+    tensor: Tensor | None, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tensor:
+    """Return this rank's share of the rows of the root's `tensor`. The first ranks get any spare rows.
+
+    The other ranks pass None, or on a GPU any tensor of the device on which they want their share.
+    """
+    engine = engine_of(process_set)
+    return engine.run(Scatter(engine.communicator, tensor, name, root_in(engine, root_rank)))[0]
+
+
+def reduce(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    op: int = ReduceOp.Average,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor | None:
+    """Return the reduction of every rank's `tensor` on the root, and None elsewhere."""
+    engine = engine_of(process_set)
+    root = root_in(engine, root_rank)
+    return engine.run(Reduce(engine.communicator, [tensor], name, reduction_of(op), root, in_place=False))[0]
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:

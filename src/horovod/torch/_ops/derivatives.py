@@ -54,9 +54,8 @@ def allreduce(engine: Engine, tensors: Tensors, name: str | None, reduction: Red
 
     def backward(gradients: Tensors) -> Tensors:
         totals = allreduce(engine, gradients, backward_name(name), SUM)
-        inputs = engine.run(
-            Allgather(engine.communicator, [source[None] for source in operation.sources], backward_name(name))
-        )
+        own = [source[None] for source in operation.sources]
+        inputs = engine.run(Allgather(engine.communicator, own, backward_name(name)))
         slopes = [_slope(stack, reduction)[engine.communicator.rank] for stack in inputs]
         return [total * slope for total, slope in zip(totals, slopes, strict=True)]
 
@@ -110,9 +109,8 @@ def reducescatter(
             raise ArgumentError(
                 f"reducescatter with op={reduction.op.name} has no gradient. Slice an allreduce instead."
             )
-        scale = (
-            reduction.prescale * reduction.postscale * (engine.communicator.size if reduction.op == ReduceOp.Sum else 1)
-        )
+        count = engine.communicator.size if reduction.op == ReduceOp.Sum else 1
+        scale = reduction.prescale * reduction.postscale * count
         return allgather(engine, [gradient * scale for gradient in gradients], backward_name(name))
 
     return _run(engine, Reducescatter(engine.communicator, tensors, name, reduction, rows), tensors, backward)

@@ -1,7 +1,13 @@
 """Apex's mixed-precision API, on PyTorch's own machinery: `from horovod.torch import amp`."""
 
-from horovod.torch.amp._api import initialize, load_state_dict, master_params, scale_loss, state_dict
-from horovod.torch.amp._batch_norm import convert_syncbn_model
+from horovod.torch.amp._api import (
+    convert_syncbn_model,
+    initialize,
+    load_state_dict,
+    master_params,
+    scale_loss,
+    state_dict,
+)
 from horovod.torch.amp._casts import (
     _forward,  # noqa: F401
     disable_casts,

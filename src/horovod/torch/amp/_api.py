@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from horovod._core import ProcessSet
 from horovod._counts import whole_count
 from horovod._errors import ArgumentError
+from horovod.torch._batch_norms import synchronize_batch_norms
 from horovod.torch._optimizer import parameters_of, precision_of
 from horovod.torch.amp._casts import cast_model
 from horovod.torch.amp._levels import choose_level, float_type, positive_scale
@@ -174,3 +176,20 @@ def load_state_dict(state_dict: Mapping[str, Any]) -> None:
     for scaler, (scale, unskipped) in zip(scalers, saved, strict=True):
         if not scaler.is_idle:
             scaler.scale, scaler.unskipped = scale, unskipped
+
+
+def convert_syncbn_model(
+    module: torch.nn.Module, process_group: ProcessSet | None = None, channel_last: bool = False
+) -> torch.nn.Module:
+    """Make each batch norm in `module` use all ranks' rows, and return it. A subclass keeps its own forward()."""
+    if not isinstance(module, torch.nn.Module):
+        raise ArgumentError(f"convert_syncbn_model needs a torch.nn.Module, not a {type(module).__name__}.")
+    if not isinstance(process_group, ProcessSet | None):
+        raise ArgumentError(f"process_group must be a hvd.ProcessSet or None, not a {type(process_group).__name__}.")
+    if channel_last:
+        raise ArgumentError("channel_last=True is not supported. Use memory_format=torch.channels_last instead.")
+    lazy_kinds = torch.nn.LazyBatchNorm1d, torch.nn.LazyBatchNorm2d, torch.nn.LazyBatchNorm3d
+    if any(isinstance(layer, lazy_kinds) for layer in module.modules()):
+        raise ArgumentError("A lazy batch norm has no size yet. Run the model once before convert_syncbn_model.")
+    synchronize_batch_norms(module, process_group)
+    return module

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from horovod._control import grouped
 from horovod._errors import ArgumentError
 from horovod._torch_private import foreach_clone, foreach_copy, version_of
 from horovod.torch._optimizer import parameters_of
@@ -17,6 +18,7 @@ from horovod.torch.amp._scaling import Flags, multiply
 
 STATE_KEY = "amp_master_weights"
 _BATCH_ELEMENTS = 2**25
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 class Master:
@@ -104,9 +106,7 @@ def _flattened(masters: Sequence[Master], tensors: list[Tensor], dtype: torch.dt
 
 def _batches(masters: Iterable[Master]) -> Iterator[list[Master]]:
     """Group masters by their parameter's device and dtype, in batches that keep the flat buffers small."""
-    kinds: dict[tuple[torch.device, torch.dtype], list[Master]] = {}
-    for master in masters:
-        kinds.setdefault((master.parameter.device, master.parameter.dtype), []).append(master)
+    kinds = grouped(((master.parameter.device, master.parameter.dtype), master) for master in masters)
     for kind in kinds.values():
         start = size = 0
         for end, master in enumerate(kind, 1):
@@ -132,11 +132,7 @@ class Masters:
 
     def of(self, optimizer: Any) -> dict[Tensor, Master]:
         if self._is_enabled:
-            halves = [
-                parameter
-                for parameter in parameters_of(optimizer)
-                if parameter.dtype in (torch.float16, torch.bfloat16)
-            ]
+            halves = [parameter for parameter in parameters_of(optimizer) if parameter.dtype in _HALF_DTYPES]
             self._masters = {half: self._masters.get(half) or Master(half) for half in halves}
         return self._masters
 

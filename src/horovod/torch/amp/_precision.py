@@ -45,9 +45,7 @@ class Precision:
         self._checks = checks
         self._scaler = scalers[0]  # The scaler of the latest backward pass.
         self._used: set[Scaler] = set()  # The scalers that were used since the last step.
-        self._applied_scale: float | None = (
-            None  # The factor by which the gradients are scaled, or None if they are not.
-        )
+        self._applied_scale: float | None = None  # The factor by which the gradients are scaled, if they are.
         self._overflowed_before: Flags = []  # Whether the gradients had an inf or a NaN when they were scaled.
         self._must_skip = False
 
@@ -83,9 +81,7 @@ class Precision:
         drop_placeholders(optimizer)
         factor, masters = scaler.scale / (self._applied_scale or 1), self.masters.of(optimizer)
         flags = move_gradients_to_model(list(masters.values()), factor)
-        flags += multiply(
-            _gradients(parameter for parameter in parameters_of(optimizer) if parameter not in masters), factor
-        )
+        flags += multiply(_gradients(each for each in parameters_of(optimizer) if each not in masters), factor)
         if self._applied_scale is None:
             self._overflowed_before = flags
         self._applied_scale = scaler.scale
@@ -126,9 +122,7 @@ class Precision:
         self.masters.follow_model(optimizer)
         masters = self.masters.of(optimizer)
         refresh_gradients(masters.values())
-        return [
-            masters[parameter].weight if parameter in masters else parameter for parameter in parameters_of(optimizer)
-        ]
+        return [masters[each].weight if each in masters else each for each in parameters_of(optimizer)]
 
     def step(self, optimizer: Any, step: Callable[..., Any], closure: Any = None, **kwargs: Any) -> Any:
         """Run or skip the optimizer's own `step`. The gradients are already reduced, unless a closure computes them."""

@@ -34,25 +34,22 @@ exit $status
 class HostPoller:
     """Calls `find` every second on a thread of its own, and passes the outcome to `on_hosts` or `on_problem`."""
 
-    def __init__(
-        self,
-        find: Callable[[], dict[str, int]],
-        on_hosts: Callable[[dict[str, int]], None],
-        on_problem: Callable[[str], None],
-    ) -> None:
+    def __init__(self, find: Callable[[], dict[str, int]]) -> None:
+        self._find, self._closed = find, threading.Event()
+
+    def start(self, on_hosts: Callable[[dict[str, int]], None], on_problem: Callable[[str], None]) -> None:
         self._on_hosts, self._on_problem = on_hosts, on_problem
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._watch, args=(find,), name="roundel-discovery", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="roundel-discovery", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
 
-    def _watch(self, find: Callable[[], dict[str, int]]) -> None:
+    def _watch(self) -> None:
         while not self._closed.is_set():
             try:
-                self._on_hosts(find())
+                self._on_hosts(self._find())
             except ArgumentError as error:
                 self._on_problem(str(error))
             except Exception as error:
@@ -61,23 +58,14 @@ class HostPoller:
 
 
 class ScriptPoller(HostPoller):
-    """Finds the hosts with a script."""
-
-    def __init__(
-        self,
-        script: str,
-        default_slots: int,
-        timeout: float,
-        on_hosts: Callable[[dict[str, int]], None],
-        on_problem: Callable[[str], None],
-    ) -> None:
+    def __init__(self, script: str, default_slots: int, timeout: float) -> None:
         self._name, self._default_slots, self._timeout = f"the host discovery script {script}", default_slots, timeout
         # The script goes through a shell, so it may lack a #! line, or be a command with arguments.
         self._command = shlex.quote(os.path.abspath(script)) if os.path.isfile(script) else script
         self._has_listed_a_host = False
-        super().__init__(self._find, on_hosts, on_problem)
+        super().__init__(self._ask_script)
 
-    def _find(self) -> dict[str, int]:
+    def _ask_script(self) -> dict[str, int]:
         stdout, stderr = bytearray(), bytearray()
         try:
             self._run(stdout, stderr)
@@ -96,14 +84,8 @@ class ScriptPoller(HostPoller):
             raise ArgumentError(f"cannot run {self._name}: {error.strerror}") from None
 
     def _run(self, stdout: bytearray, stderr: bytearray) -> None:
-        pipe = subprocess.PIPE
-        with subprocess.Popen(
-            ["/bin/sh", "-c", _GUARDED, "sh", self._command],
-            stdin=pipe,
-            stdout=pipe,
-            stderr=pipe,
-            start_new_session=True,
-        ) as process:
+        command, pipe = ["/bin/sh", "-c", _GUARDED, "sh", self._command], subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True) as process:
             assert process.stdout and process.stderr
             try:
                 self._collect(process, {process.stdout.fileno(): stdout, process.stderr.fileno(): stderr})

@@ -32,18 +32,14 @@ class Blacklist:
     """A host's cooldown starts at the low end of the range, and doubles with each failure up to the high end."""
 
     def __init__(self, cooldown: tuple[float, float] | None) -> None:
-        self._cooldown = cooldown
+        self._low, self._high = cooldown or (math.inf, math.inf)
         self._until: dict[str, float] = {}
         self._last: dict[str, float] = {}
 
     def add(self, host: str, now: float) -> float:
         """Return the seconds until the host is free. Failures during a cooldown count as one."""
         if not self.holds(host, now):
-            if self._cooldown is None:
-                self._last[host] = math.inf
-            else:
-                low, high = self._cooldown
-                self._last[host] = min(high, max(low, 2 * self._last.get(host, 0.0), _SHORTEST_SECONDS))
+            self._last[host] = min(self._high, max(self._low, 2 * self._last.get(host, 0.0), _SHORTEST_SECONDS))
             self._until[host] = now + self._last[host]
         return self._until[host] - now
 
@@ -57,8 +53,6 @@ class Blacklist:
 
 @dataclasses.dataclass
 class PoolHost:
-    """A host with an agent."""
-
     host: AgentConnection
     credentials: Credentials
     facts: AgentReady | None = None
@@ -78,14 +72,8 @@ class HostPool:
         log: logging.Logger,
         on_change: Callable[[], None],
     ) -> None:
-        self._job, self._options, self._credentials, self._registry, self._loop = (
-            job,
-            options,
-            credentials,
-            registry,
-            loop,
-        )
-        self._log, self._on_change = log, on_change
+        self._job, self._options, self._credentials = job, options, credentials
+        self._registry, self._loop, self._log, self._on_change = registry, loop, log, on_change
         self._timeout = job.start_timeout or SSH_START_TIMEOUT_SECONDS
         self._blacklist = Blacklist(options.cooldown)
         self._is_remote: dict[str, bool] = {}
@@ -98,20 +86,17 @@ class HostPool:
         self.entries: dict[str, PoolHost] = {}
 
     def open(self) -> None:
-        def on_problem(text: str) -> None:
-            self._loop.call_soon(lambda: self._on_discovery_problem(text))
-
-        def on_arrival(info: HostInfo, stream: AgentStream) -> None:
-            self._loop.call_soon(lambda: self._admit(info, stream))
-
-        if self._options.arrivals:
-            self._options.arrivals.open(self._credentials.job, on_arrival)
-        elif script := self._options.script:
-            self._discovery = ScriptPoller(script, self._options.default_slots, self._timeout, self._found, on_problem)
-        elif self._options.finder:
-            self._discovery = HostPoller(self._options.finder, self._found, on_problem)
+        options, later = self._options, self._loop.call_soon
+        if options.arrivals:
+            options.arrivals.open(self._credentials.job, lambda info, stream: later(lambda: self._admit(info, stream)))
+        elif options.script:
+            self._discovery = ScriptPoller(options.script, options.default_slots, self._timeout)
+        elif options.finder:
+            self._discovery = HostPoller(options.finder)
         else:
-            self._found(self._options.hosts)
+            self._found(options.hosts)
+        if self._discovery:
+            self._discovery.start(self._found, lambda text: later(lambda: self._on_discovery_problem(text)))
 
     def close(self) -> None:
         for service in (self._discovery, self._gateway):
@@ -151,7 +136,10 @@ class HostPool:
             except (ArgumentError, OSError) as error:
                 self._log.warning(f"cannot start on {name}: {error}\n{self.blacklist(name)}")
                 return False
-            credentials = self._outer_credentials() if is_remote else self._credentials
+            credentials = self._credentials
+            if is_remote:
+                self._gateway = self._gateway or Gateway(credentials)
+                credentials = self._gateway.credentials
             entry = self.entries[name] = PoolHost(self._registry.add_host(info, stream), credentials)
             if self._options.is_start_timed:
                 self._loop.call_later(self._timeout, lambda: self._on_start_timeout(entry))
@@ -211,10 +199,6 @@ class HostPool:
         self.entries[name] = PoolHost(self._registry.add_host(info._replace(name=name), stream), self._credentials)
         self.listed[name] = info.slots or 1
         self._on_change()
-
-    def _outer_credentials(self) -> Credentials:
-        self._gateway = self._gateway or Gateway(self._credentials)
-        return self._gateway.credentials
 
     def _entry_of(self, host: AgentConnection) -> PoolHost | None:
         entry = self.entries.get(host.name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import signal
 
@@ -56,9 +57,8 @@ class WorkerScaler:
         """Start the workers that can be started, and return them. A job's first workers start only all together."""
         free_slots = self.free_slots()
         is_first = not self._slots
-        if is_first and (
-            sum(self._pool.listed.values()) < self._job.size or len(free_slots) < self._options.min_workers
-        ):
+        is_list_short = sum(self._pool.listed.values()) < self._job.size
+        if is_first and (is_list_short or len(free_slots) < self._options.min_workers):
             return []
         is_ready = {name: self._pool.prepare(name) for name in dict.fromkeys(name for name, _ in free_slots)}
         slots = [slot for slot in free_slots if is_ready[slot[0]]]
@@ -78,10 +78,8 @@ class WorkerScaler:
 
     def stop_after_grace(self, worker: int, grace: float = GRACE_SECONDS) -> None:
         self.active.discard(worker)
-        self._loop.call_later(grace, lambda: self._registry.signal([worker], signal.SIGTERM))
-        self._loop.call_later(
-            grace + self._job.terminate_seconds, lambda: self._registry.signal([worker], signal.SIGKILL)
-        )
+        for seconds, which in ((grace, signal.SIGTERM), (grace + self._job.terminate_seconds, signal.SIGKILL)):
+            self._loop.call_later(seconds, functools.partial(self._registry.signal, [worker], which))
 
     def _start(self, batch: list[int], is_first: bool) -> None:
         everyone = self.staying

@@ -97,10 +97,8 @@ class ElasticSupervisor(Supervisor):
         if (bug := self._bug_in(fault)) and (reason := self._why_fatal(fault, bug)):
             self._shutdown.fail_because_of(fault.worker, f"the job ends on a bug, {reason}:")
             return
-        kind = "a bug, not a lost host:\n" if bug else ""
-        self._log.warning(
-            f"{kind}{describe_fault(fault) if bug else fault.describe()}; {self._pool.blacklist(fault.host)}"
-        )
+        text = f"a bug, not a lost host:\n{describe_fault(fault)}" if bug else fault.describe()
+        self._log.warning(f"{text}; {self._pool.blacklist(fault.host)}")
         self._check_final_failures()
 
     def _bug_in(self, fault: Fault) -> tuple[str, str] | None:
@@ -188,8 +186,7 @@ class ElasticSupervisor(Supervisor):
 
     def _on_formed(self, event: Formed) -> None:
         if (limit := self._options.reset_limit) is not None and event.number > limit:
-            text = f"the job needs reset {event.number}, which is past --reset-limit {limit}"
-            self._end_after_losses(text)
+            self._end_after_losses(f"the job needs reset {event.number}, which is past --reset-limit {limit}")
             return
         self.members, self._has_formed, self._short_since = event.workers, True, None
         self._losses = {worker: fault for worker, fault in self._losses.items() if worker in event.workers}
@@ -198,12 +195,9 @@ class ElasticSupervisor(Supervisor):
         if event.number:
             self._log.warning(f"reset {event.number}: training goes on at size {len(event.workers)}")
 
-    def _possible_workers(self) -> int:
-        return len(self._scaler.staying) + len(self._scaler.free_slots())
-
     def _lacks_slots(self) -> bool:
         is_list_short = not self.members and sum(self._pool.listed.values()) < self._job.size
-        return is_list_short or self._possible_workers() < self._options.min_workers
+        return is_list_short or len(self._scaler.staying) + len(self._scaler.free_slots()) < self._options.min_workers
 
     def _cannot_recover(self) -> bool:
         is_final = bool(self._options.hosts) and not self._options.cooldown
