@@ -27,6 +27,7 @@ from horovod._core import is_initialized, parents_placement, session
 from horovod._errors import ArgumentError
 from horovod._import_hooks import after_import
 from horovod._patches.other_trainers import divides_rows, is_own_job, job_size
+from horovod._patches.wrapping import wrap
 from horovod._settings import SWITCH, read_variable
 from horovod._variables import ACCELERATE
 from horovod.common.util import env
@@ -52,9 +53,9 @@ def _adapt() -> None:
     # A script's own module may have this name.
     if not (hasattr(accelerate, "PartialState") and hasattr(accelerate, "Accelerator")):
         return
-    _wrap_state(accelerate.PartialState)
-    _wrap_prepare_loader(accelerate.Accelerator)
-    _wrap_prepare_optimizer(accelerate.Accelerator)
+    wrap(accelerate.PartialState, "__init__", _initialize_state)
+    wrap(accelerate.Accelerator, "prepare_data_loader", _prepare_loader)
+    wrap(accelerate.Accelerator, "prepare_optimizer", _prepare_optimizer)
     checks_before_wrapping.append(lambda *_: _refuse_if_sharding(accelerate.PartialState))
 
 
@@ -62,30 +63,24 @@ def _is_enabled() -> bool:
     return read_variable(ACCELERATE, SWITCH) is not False
 
 
-def _wrap_state(state_class: Any) -> None:
-    original = state_class.__init__
-
-    @functools.wraps(original)
-    def initialize(state: Any, cpu: bool = False, **options: Any) -> None:
-        # All instances share one dict, and only the first call fills it. TrainingArguments empties it again.
-        if state_class._shared_state:
+def _initialize_state(original: Any, state: Any, cpu: bool = False, **options: Any) -> None:
+    # All instances share one dict, and only the first call fills it. TrainingArguments empties it again.
+    if state._shared_state:
+        original(state, cpu, **options)
+    elif has_made_distributed_optimizer() and is_own_job():
+        with env(**_ALONE):
             original(state, cpu, **options)
-        elif has_made_distributed_optimizer() and is_own_job():
-            with env(**_ALONE):
-                original(state, cpu, **options)
-        elif _is_enabled() and is_own_job() and not _has_own_runtime():
-            cpu = cpu or state.default_device.type == "cpu"
-            _make_group(cpu, options)
-            with env(**_variables()):
-                original(state, cpu, **options)
-            if dist.is_initialized() and dist.get_backend() == NAME:
-                state.backend = NAME
-            if state.device.type == "cpu":  # accelerate says "cpu:0", which torch.load refuses as a map_location.
-                state.device = torch.device("cpu")
-        else:
+    elif _is_enabled() and is_own_job() and not _has_own_runtime():
+        cpu = cpu or state.default_device.type == "cpu"
+        _make_group(cpu, options)
+        with env(**_variables()):
             original(state, cpu, **options)
-
-    state_class.__init__ = initialize
+        if dist.is_initialized() and dist.get_backend() == NAME:
+            state.backend = NAME
+        if state.device.type == "cpu":  # accelerate says "cpu:0", which torch.load refuses as a map_location.
+            state.device = torch.device("cpu")
+    else:
+        original(state, cpu, **options)
 
 
 def _has_own_runtime() -> bool:
@@ -132,19 +127,11 @@ def _refuse_if_sharding(state_class: Any) -> None:
         )
 
 
-def _wrap_prepare_optimizer(accelerator_class: Any) -> None:
-    original = accelerator_class.prepare_optimizer
-
-    @functools.wraps(original)
-    def prepare_optimizer(accelerator: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
-        is_reduced = any(
-            isinstance(layer, _DistributedOptimizer) for layer in (optimizer, *inner_optimizers(optimizer))
-        )
-        if accelerator.num_processes == 1 and not is_reduced and _is_enabled():
-            _refuse_to_train_alone()
-        return original(accelerator, optimizer, *arguments, **options)
-
-    accelerator_class.prepare_optimizer = prepare_optimizer
+def _prepare_optimizer(original: Any, accelerator: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
+    is_reduced = any(isinstance(layer, _DistributedOptimizer) for layer in (optimizer, *inner_optimizers(optimizer)))
+    if accelerator.num_processes == 1 and not is_reduced and _is_enabled():
+        _refuse_to_train_alone()
+    return original(accelerator, optimizer, *arguments, **options)
 
 
 def _refuse_to_train_alone() -> None:
@@ -167,22 +154,16 @@ def _refuse_to_train_alone() -> None:
     )
 
 
-def _wrap_prepare_loader(accelerator_class: Any) -> None:
-    original = accelerator_class.prepare_data_loader
-
-    @functools.wraps(original)
-    def prepare_data_loader(accelerator: Any, data_loader: Any, *arguments: Any, **options: Any) -> Any:
-        prepared = original(accelerator, data_loader, *arguments, **options)
-        is_split = prepared is not data_loader and accelerator.num_processes > 1
-        sampler = getattr(getattr(data_loader, "batch_sampler", None), "sampler", getattr(data_loader, "sampler", None))
-        if is_split and divides_rows(sampler) and _is_enabled() and is_own_job():
-            raise ArgumentError(
-                f"accelerate would shard a DataLoader whose {type(sampler).__name__} has sharded it already, so some "
-                "rows would never be seen. Remove the sampler, or do not pass this loader to accelerate."
-            )
-        return prepared
-
-    accelerator_class.prepare_data_loader = prepare_data_loader
+def _prepare_loader(original: Any, accelerator: Any, data_loader: Any, *arguments: Any, **options: Any) -> Any:
+    prepared = original(accelerator, data_loader, *arguments, **options)
+    is_split = prepared is not data_loader and accelerator.num_processes > 1
+    sampler = getattr(getattr(data_loader, "batch_sampler", None), "sampler", getattr(data_loader, "sampler", None))
+    if is_split and divides_rows(sampler) and _is_enabled() and is_own_job():
+        raise ArgumentError(
+            f"accelerate would shard a DataLoader whose {type(sampler).__name__} has sharded it already, so some "
+            "rows would never be seen. Remove the sampler, or do not pass this loader to accelerate."
+        )
+    return prepared
 
 
 @functools.cache

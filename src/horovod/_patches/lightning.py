@@ -20,6 +20,7 @@ from horovod._errors import ArgumentError
 from horovod._import_hooks import after_import
 from horovod._patches.lightning_plugins import BatchNormSync, JobEnvironment
 from horovod._patches.other_trainers import divides_rows, is_own_job, job_size
+from horovod._patches.wrapping import wrap
 from horovod._settings import SWITCH, read_variable
 from horovod._variables import LIGHTNING
 from horovod.torch._backend import IS_SUPPORTED, init_process_group
@@ -45,10 +46,8 @@ def _wrap_constructor(package_name: str, class_name: str) -> None:
     package = sys.modules[package_name]
     if (trainer_class := getattr(package, class_name, None)) is None:  # A script's own module may have this name.
         return
-    original = trainer_class.__init__
 
-    @functools.wraps(original)
-    def initialize(trainer: Any, *arguments: Any, **options: Any) -> None:
+    def initialize(original: Any, trainer: Any, *arguments: Any, **options: Any) -> None:
         if read_variable(LIGHTNING, SWITCH) is False or not is_own_job() or _has_chosen_its_ranks(package, options):
             original(trainer, *arguments, **options)
         elif _has_own_environment(package, options):
@@ -59,7 +58,7 @@ def _wrap_constructor(package_name: str, class_name: str) -> None:
             _check_devices(trainer.strategy)
             _make_group(trainer.strategy)
 
-    trainer_class.__init__ = initialize
+    wrap(trainer_class, "__init__", initialize)
 
 
 def _plugins(options: dict[str, Any]) -> list[Any]:
@@ -152,18 +151,15 @@ def _make_group(strategy: Any) -> None:
 
 def _wrap_sampler(package_name: str) -> None:
     """Lightning shards every sampler that is no DistributedSampler by putting it inside this class."""
-    if not hasattr(sys.modules[package_name], "Fabric"):
-        return
-    wrapper_class = importlib.import_module(f"{package_name}.utilities.distributed").DistributedSamplerWrapper
-    original = wrapper_class.__init__
+    if hasattr(sys.modules[package_name], "Fabric"):
+        module = importlib.import_module(f"{package_name}.utilities.distributed")
+        wrap(module.DistributedSamplerWrapper, "__init__", _initialize_sampler)
 
-    @functools.wraps(original)
-    def initialize(wrapper: Any, sampler: Any, *arguments: Any, **options: Any) -> None:
-        original(wrapper, sampler, *arguments, **options)
-        if wrapper.num_replicas > 1 and divides_rows(sampler):
-            raise ArgumentError(
-                f"Lightning would shard a DataLoader whose {type(sampler).__name__} has sharded it already, so some "
-                "rows would never be seen. Pass use_distributed_sampler=False, or remove the sampler."
-            )
 
-    wrapper_class.__init__ = initialize
+def _initialize_sampler(original: Any, wrapper: Any, sampler: Any, *arguments: Any, **options: Any) -> None:
+    original(wrapper, sampler, *arguments, **options)
+    if wrapper.num_replicas > 1 and divides_rows(sampler):
+        raise ArgumentError(
+            f"Lightning would shard a DataLoader whose {type(sampler).__name__} has sharded it already, so some "
+            "rows would never be seen. Pass use_distributed_sampler=False, or remove the sampler."
+        )

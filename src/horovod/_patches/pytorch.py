@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from horovod._core import global_process_set, is_initialized, registered, size
 from horovod._errors import ArgumentError
+from horovod._patches.wrapping import wrap
 from horovod._torch_private import BatchNorm, before_clipping
 from horovod.torch._batch_norms import SynchronizedForward, call_over
 from horovod.torch._gradients import record_clipping, while_swapping
@@ -24,38 +25,26 @@ def register() -> None:
 
 @functools.cache
 def _patch_for_optimizers() -> None:
-    _patch_grad_scaler()
-    _patch_swap_tensors()
+    wrap(torch.amp.GradScaler, "step", _scaler_step)
+    wrap(torch.utils, "swap_tensors", _swap_tensors)
     before_clipping(record_clipping)
 
 
-def _patch_grad_scaler() -> None:
-    """Have GradScaler.step() tell a DistributedOptimizer, or a wrapper of one, before it reads gradients."""
-    original = torch.amp.GradScaler.step
-
-    @functools.wraps(original)
-    def step(self: torch.amp.GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.is_enabled() and hasattr(optimizer, "_before_scaler_step"):
-            optimizer._before_scaler_step(self)
-        return original(self, optimizer, *args, **kwargs)
-
-    torch.amp.GradScaler.step = step  # type: ignore[method-assign]
+def _scaler_step(original: Any, self: torch.amp.GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Tell a DistributedOptimizer, or a wrapper of one, before the scaler reads gradients."""
+    if self.is_enabled() and hasattr(optimizer, "_before_scaler_step"):
+        optimizer._before_scaler_step(self)
+    return original(self, optimizer, *args, **kwargs)
 
 
-def _patch_swap_tensors() -> None:
+def _swap_tensors(original: Any, t1: Tensor, t2: Tensor) -> None:
     """Run torch.utils.swap_tensors while Roundel holds no reference to either tensor.
 
     Modules use it to convert and load parameters when PyTorch's swap setting is on. It refuses a tensor that has a
     weak reference, drops the tensor's hooks, and offers no hook of its own.
     """
-    swap = torch.utils.swap_tensors
-
-    @functools.wraps(swap)
-    def swap_tensors(t1: torch.Tensor, t2: torch.Tensor) -> None:
-        with while_swapping(t1), while_swapping(t2):
-            swap(t1, t2)
-
-    torch.utils.swap_tensors = swap_tensors
+    with while_swapping(t1), while_swapping(t2):
+        original(t1, t2)
 
 
 def _patch_sync_batch_norm() -> None:

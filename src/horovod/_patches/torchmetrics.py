@@ -7,32 +7,32 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torchmetrics.metric
+import torchmetrics
+from torchmetrics.metric import jit_distributed_available
 
 import horovod.torch as hvd
+from horovod._patches.wrapping import wrap
 
 
 @functools.cache
 def sync_over_job() -> None:
     """Patch the Metric class, not its instances, since a metric may be made at any time or live in a callback."""
-    plain = torchmetrics.Metric.sync
-    has_default_group = torchmetrics.metric.jit_distributed_available
+    wrap(torchmetrics.Metric, "sync", _sync)
 
-    @functools.wraps(plain)
-    def sync(
-        self: Any,
-        dist_sync_fn: Callable[..., Any] | None = None,
-        process_group: Any = None,
-        should_sync: bool = True,
-        distributed_available: Callable[[], bool] | None = None,
-    ) -> None:
-        if hvd.is_initialized() and hvd.size() > 1 and not has_default_group():
-            dist_sync_fn = dist_sync_fn or _gather
-            if distributed_available is None and self.distributed_available_fn is has_default_group:
-                distributed_available = hvd.is_initialized
-        plain(self, dist_sync_fn, process_group, should_sync, distributed_available)
 
-    torchmetrics.Metric.sync = sync
+def _sync(
+    original: Any,
+    self: Any,
+    dist_sync_fn: Callable[..., Any] | None = None,
+    process_group: Any = None,
+    should_sync: bool = True,
+    distributed_available: Callable[[], bool] | None = None,
+) -> None:
+    if hvd.is_initialized() and hvd.size() > 1 and not jit_distributed_available():
+        dist_sync_fn = dist_sync_fn or _gather
+        if distributed_available is None and self.distributed_available_fn is jit_distributed_available:
+            distributed_available = hvd.is_initialized
+    original(self, dist_sync_fn, process_group, should_sync, distributed_available)
 
 
 def _gather(state: torch.Tensor, group: hvd.ProcessSet | None = None) -> list[torch.Tensor]:

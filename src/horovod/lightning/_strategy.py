@@ -141,13 +141,9 @@ class HorovodStrategy(_Base):
 
     def on_validation_start(self) -> None:
         """Copy rank 0's buffers, such as running statistics, so that all validate the model that it will save."""
-        self._share_buffers()
-
-    def on_train_end(self) -> None:
-        self._share_buffers()
-
-    def _share_buffers(self) -> None:
         hvd.broadcast_parameters(self.model.named_buffers(), root_rank=0)
+
+    on_train_end = on_validation_start
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
