@@ -211,9 +211,8 @@ def _hosts_of(locations: list[ActorLocation], resources: Resources) -> list[Read
     for order, node in enumerate(dict.fromkeys(location.node for location in locations)):
         here = [location for location in locations if location.node == node]
         name = here[0].name
-        if any(
-            location.name == name and location.node != node for location in locations
-        ):  # Workers tell hosts apart by name.
+        # Workers tell hosts apart by name.
+        if any(location.name == name and location.node != node for location in locations):
             name = f"{name}~{node[:8]}"
         info = HostInfo(name, order, len(here), False, visible_gpus(gpu for actor in here for gpu in actor.gpus))
         facts = AgentReady(node, int(resources.cpus) * len(here), here[0].free_port, "")

@@ -43,7 +43,8 @@ def run(
     job ends, and this raises as horovod.run does. So it does when Spark has too few slots after `start_timeout`.
     """
     context = active_context(name := "horovod.spark.run")
-    call = _function_job(name, context, fn, args, kwargs, num_proc, start_timeout, env, verbose, nics, executable)
+    size = context.defaultParallelism if num_proc is None else num_proc
+    call = FunctionJob(name, fn, args, kwargs, executable, env, **_flags(size, start_timeout, verbose, nics))
     _wait_for_slots(context, call.job.size, call.job.start_timeout or JOIN_TIMEOUT_SECONDS)
     return _run_in_tasks(call, context, BarrierStage, executable, stdout, stderr, prefix_output_with_timestamp)
 
@@ -74,64 +75,28 @@ def run_elastic(
     """
     context = active_context(name := "horovod.spark.run_elastic")
     size = context.defaultParallelism if num_proc is None else num_proc
-    least, most = (
-        next(count for count in given if count is not None)
-        for given in ((min_np, min_num_proc, size), (max_np, max_num_proc, size))
-    )
-    elastic = {
-        "min_num_proc": least,
-        "max_num_proc": most,
+    flags = _flags(size, start_timeout, verbose, nics) | {
+        "min_num_proc": next(count for count in (min_np, min_num_proc, size) if count is not None),
+        "max_num_proc": next(count for count in (max_np, max_num_proc, size) if count is not None),
         "elastic_timeout": elastic_timeout,
         "reset_limit": reset_limit,
+        "cooldown_range": _COOLDOWN_SECONDS,
     }
-    call = _function_job(
-        name,
-        context,
-        fn,
-        args,
-        kwargs,
-        size,
-        start_timeout,
-        env,
-        verbose,
-        nics,
-        None,
-        cooldown_range=_COOLDOWN_SECONDS,
-        **elastic,
-    )
+    call = FunctionJob(name, fn, args, kwargs, env=env, **flags)
     if context._jsc.sc().isLocal():  # A cluster may add executors only once tasks are waiting.
         _wait_for_slots(context, call.job.size, 0)
-    tasks = functools.partial(ElasticTasks, most=call.options.max_num_proc)
+    tasks = functools.partial(ElasticTasks, spark_jobs=call.options.max_num_proc)
     return _run_in_tasks(call, context, tasks, None, stdout, stderr, prefix_output_with_timestamp)
 
 
-def _function_job(
-    name: str,
-    context: Any,
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None,
-    num_proc: int | None,
-    start_timeout: float | None,
-    env: Mapping[str, str] | None,
-    verbose: int,
-    nics: Collection[str] | None,
-    executable: str | None,
-    **flags: Any,
-) -> FunctionJob:
-    return FunctionJob(
-        name,
-        fn,
-        args,
-        kwargs,
-        executable,
-        env,
-        num_proc=context.defaultParallelism if num_proc is None else num_proc,
-        start_timeout=start_timeout or read_variable("HOROVOD_SPARK_START_TIMEOUT", TIME_LIMIT),
-        nics=as_interfaces(nics),
-        verbose=(verbose or 0) > 1,
-        **flags,
-    )
+def _flags(size: int, start_timeout: float | None, verbose: int, nics: Collection[str] | None) -> dict[str, Any]:
+    """Return the options of horovodrun that both kinds of job take."""
+    return {
+        "num_proc": size,
+        "start_timeout": start_timeout or read_variable("HOROVOD_SPARK_START_TIMEOUT", TIME_LIMIT),
+        "nics": as_interfaces(nics),
+        "verbose": (verbose or 0) > 1,
+    }
 
 
 def _run_in_tasks(

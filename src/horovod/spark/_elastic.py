@@ -6,7 +6,6 @@ import functools
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from horovod.runner._integration import JOIN_TIMEOUT_SECONDS, AgentStream, HostInfo
 from horovod.spark._tasks import Assignment, Tasks, gpus_of, run_rank
@@ -15,11 +14,6 @@ _RETRY_SECONDS = 1.0
 
 
 class ElasticTasks(Tasks):
-    def __init__(self, *arguments: Any, most: int) -> None:
-        """`most` is the largest number of workers."""
-        super().__init__(*arguments)
-        self._most = most
-
     def open(self, job_id: str, add: Callable[[HostInfo, AgentStream], object]) -> None:
         super().open(job_id, add)
         threading.Thread(target=self._limit_the_start, name="roundel-spark-start", daemon=True).start()
@@ -31,12 +25,6 @@ class ElasticTasks(Tasks):
         seconds = min(self._job.start_timeout or JOIN_TIMEOUT_SECONDS, threading.TIMEOUT_MAX)
         if not self._is_over.wait(seconds) and self._callers < self._job.size:
             self._abort(f"the start timed out after {seconds:g} s: {self.explain_absence([])}")
-
-    def _spark_jobs(self) -> int:
-        return self._most
-
-    def _is_full(self) -> bool:
-        return False
 
     def _submit(self, assignment: Assignment) -> None:
         while not self._is_over.is_set():

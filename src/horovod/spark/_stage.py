@@ -19,9 +19,6 @@ class BarrierStage(Tasks):
     def count(self) -> int:
         return self._job.size
 
-    def _spark_jobs(self) -> int:
-        return 1
-
     def _is_full(self) -> bool:
         return self._callers >= self.count  # A further caller is Spark's retry of a failed stage.
 

@@ -36,9 +36,10 @@ class Tasks(abc.ABC):
         address: str,
         python: str | None,
         abort: Callable[[str], None],
+        spark_jobs: int = 1,  # how many run side by side
     ) -> None:
         self._context, self._job, self._coordinator = context, job, coordinator
-        self._address, self._python, self._abort = address, python, abort
+        self._address, self._python, self._abort, self._spark_jobs = address, python, abort, spark_jobs
         self._parcel = context.broadcast(parcel)
         self._tag = ""
         self._threads: list[threading.Thread] = []
@@ -66,7 +67,7 @@ class Tasks(abc.ABC):
         self._coordinator.register_handler("join", admit)
         self._tag = f"roundel-{job_id}"
         # This kind of thread inherits the caller's scheduler pool and job group.
-        self._threads = [pyspark.InheritableThread(submit, daemon=True) for _ in range(self._spark_jobs())]
+        self._threads = [pyspark.InheritableThread(submit, daemon=True) for _ in range(self._spark_jobs)]
         for thread in self._threads:
             thread.start()
 
@@ -87,16 +88,12 @@ class Tasks(abc.ABC):
             self._parcel.destroy()
 
     @abc.abstractmethod
-    def _spark_jobs(self) -> int:
-        """Return how many Spark jobs run side by side."""
-
-    @abc.abstractmethod
     def _submit(self, assignment: Assignment) -> None:
-        """Run one of those jobs, on a thread of its own."""
+        """Run one Spark job, on a thread of its own."""
 
-    @abc.abstractmethod
     def _is_full(self) -> bool:
         """Whether no further task may connect."""
+        return False
 
 
 def gpus_of(task: Any) -> list[str]:

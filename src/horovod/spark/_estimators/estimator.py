@@ -67,10 +67,8 @@ class HorovodEstimator(Stage, pyspark.ml.Estimator):
         """Train on the Parquet files at the store's get_train_data_path(), and validate on get_val_data_path()."""
         estimator = self.copy(params) if params else self
         values = estimator._checked_values()
-        training, validation = (
-            values.store.get_train_data_path(dataset_idx),
-            values.store.get_val_data_path(dataset_idx),
-        )
+        training = values.store.get_train_data_path(dataset_idx)
+        validation = values.store.get_val_data_path(dataset_idx)
         values.validation = values.validation or values.store.exists(validation)
         return estimator._fit_on(values, training, validation, f"The Parquet data at {training}")
 
@@ -101,7 +99,7 @@ class HorovodEstimator(Stage, pyspark.ml.Estimator):
         return self.get_model_class()(**trained, **columns, run_id=run_id, _metadata=metadata)
 
     def _checked_values(self) -> SimpleNamespace:
-        values = SimpleNamespace(**self._values())
+        values = SimpleNamespace(**{param.name: value for param, value in self.extractParamMap().items()})
         for name in ("model", "store", "feature_cols", "label_cols"):
             if getattr(values, name) is None:
                 raise ArgumentError(f"{type(self).__name__} needs `{name}`. Pass it to the constructor.")

@@ -70,14 +70,39 @@ class HorovodModel(Stage, pyspark.ml.Model):
         if len(sample) < len(labels):
             raise ArgumentError(f"The model has {len(sample)} outputs, and needs one for each of the labels {labels}.")
         shapes = [columns[name].shape if name in columns else None for name in names]
-        predict = _predict_with(
-            self._pickle(predictor), self._environment(), names, shapes, self._dtypes(), len(labels)
-        )
-        df = df.withColumn(_RESULTS, predict(*inputs))
+        df = df.withColumn(_RESULTS, self._udf(predictor, shapes)(*inputs))
         for at, (label, output) in enumerate(zip(labels, outputs, strict=True)):
             kind = columns[label].kind if label in columns else "float64"
             df = df.withColumn(output, _like_label(functions.col(_RESULTS)[str(at)], sample[at][0].size, kind))
         return df.drop(_RESULTS)
+
+    def _udf(self, predictor: Predictor, shapes: Sequence[Any]) -> Any:
+        import pandas
+
+        # Spark sends `predict` to its executors, so that must not refer to `self`.
+        pickled, environment, dtypes = self._pickle(predictor), self._environment(), self._dtypes()
+        names, outputs = self.getFeatureColumns(), len(self.getLabelColumns())
+
+        def predict(batches: Iterator[Any]) -> Iterator[Any]:
+            # Unpickling imports the framework, which reads these. They must not stay, since Spark reuses this process.
+            with env(**environment):
+                predictor = pickle.loads(pickled)
+            for batch in batches:
+                features = batch if isinstance(batch, tuple) else (batch,)
+                for start in range(0, len(features[0]), _BATCH_ROWS):
+                    parts = (pa.array(each.iloc[start : start + _BATCH_ROWS], from_pandas=False) for each in features)
+                    arrays = [to_array(*column) for column in zip(parts, names, shapes, strict=True)]
+                    for array, name in zip(arrays, names, strict=True):
+                        require_exact(array, name, dtypes.get(name))
+                    results = predictor(arrays)[:outputs]
+                    rows = (list(np.asarray(result, np.float64).reshape(len(result), -1)) for result in results)
+                    yield pandas.DataFrame({str(at): row for at, row in enumerate(rows)})
+
+        # Spark tells the kinds of pandas UDF apart by their annotations.
+        arguments: Any = pandas.Series if len(names) == 1 else typing.Tuple[pandas.Series, ...]  # noqa: UP006
+        predict.__annotations__ = {"batches": typing.Iterator[arguments], "return": typing.Iterator[pandas.DataFrame]}
+        fields = [types.StructField(str(at), types.ArrayType(types.DoubleType())) for at in range(outputs)]
+        return functions.pandas_udf(predict, types.StructType(fields))
 
 
 def _without_nulls(df: Any, name: str) -> Any:
@@ -108,40 +133,6 @@ def _holds_integers(kind: Any) -> bool:
     if isinstance(kind, types.ArrayType):
         return _holds_integers(kind.elementType)
     return isinstance(kind, types.IntegralType) or (isinstance(kind, types.DecimalType) and kind.scale == 0)
-
-
-def _predict_with(
-    pickled: bytes,
-    environment: dict[str, str],
-    names: Sequence[str],
-    shapes: Sequence[Any],
-    dtypes: Mapping[str, str],
-    outputs: int,
-) -> Any:
-    import pandas
-
-    def predict(batches: Iterator[Any]) -> Iterator[Any]:
-        # Unpickling imports the framework, which reads these. They must not stay, since Spark reuses this process.
-        with env(**environment):
-            predictor = pickle.loads(pickled)
-        for series in batches:
-            series = series if isinstance(series, tuple) else (series,)
-            for start in range(0, len(series[0]), _BATCH_ROWS):
-                parts = (
-                    pa.array(one_series.iloc[start : start + _BATCH_ROWS], from_pandas=False) for one_series in series
-                )
-                arrays = [to_array(*column) for column in zip(parts, names, shapes, strict=True)]
-                for array, name in zip(arrays, names, strict=True):
-                    require_exact(array, name, dtypes.get(name))
-                results = predictor(arrays)[:outputs]
-                rows = (list(np.asarray(result, np.float64).reshape(len(result), -1)) for result in results)
-                yield pandas.DataFrame({str(at): row for at, row in enumerate(rows)})
-
-    # Spark tells the kinds of pandas UDF apart by their annotations.
-    arguments: Any = pandas.Series if len(names) == 1 else typing.Tuple[pandas.Series, ...]  # noqa: UP006
-    predict.__annotations__ = {"batches": typing.Iterator[arguments], "return": typing.Iterator[pandas.DataFrame]}
-    fields = [types.StructField(str(at), types.ArrayType(types.DoubleType())) for at in range(outputs)]
-    return functions.pandas_udf(predict, types.StructType(fields))
 
 
 def _like_label(values: Any, width: int, kind: str) -> Any:

@@ -70,9 +70,6 @@ class Stage(Params, MLReadable, MLWritable):
     def hasParam(self, paramName: str) -> bool:
         return isinstance(getattr(type(self), paramName, None), Param)
 
-    def _values(self) -> dict[str, Any]:
-        return {param.name: value for param, value in self.extractParamMap().items()}
-
     def _values_to_save(self) -> dict[str, Any]:
         return {param.name: self.getOrDefault(param) for param in self.params if self.isSet(param)}
 

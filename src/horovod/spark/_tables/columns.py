@@ -25,9 +25,8 @@ class Column(NamedTuple):
 
 def column_of(values: pa.Array, name: str) -> Column:
     array = to_array(values, name)
-    return Column(
-        VECTOR if is_vector(values.type) else "array" if array.ndim > 1 else array.dtype.name, array.shape[1:]
-    )
+    kind = VECTOR if is_vector(values.type) else "array" if array.ndim > 1 else array.dtype.name
+    return Column(kind, array.shape[1:])
 
 
 def is_vector(kind: pa.DataType) -> bool:
@@ -97,11 +96,8 @@ def _densify(vectors: pa.StructArray, name: str) -> np.ndarray:
     _, sizes, indices, values = vectors.flatten()
     counts, is_sparse = pc.list_value_length(values).to_numpy(), sizes.is_valid().to_numpy(zero_copy_only=False)
     width = _common_length(np.where(is_sparse, sizes.fill_null(0).to_numpy(), counts), name)
-    dense, numbers, is_sparse_number = (
-        np.zeros((len(vectors), width)),
-        values.flatten().to_numpy(),
-        is_sparse.repeat(counts),
-    )
+    dense = np.zeros((len(vectors), width))
+    numbers, is_sparse_number = values.flatten().to_numpy(), is_sparse.repeat(counts)
     dense[~is_sparse] = numbers[~is_sparse_number].reshape(np.count_nonzero(~is_sparse), width)
     dense[np.flatnonzero(is_sparse).repeat(counts[is_sparse]), indices.flatten().to_numpy()] = numbers[is_sparse_number]
     return dense

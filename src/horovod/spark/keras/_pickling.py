@@ -27,16 +27,10 @@ class _Pickler(cloudpickle.Pickler):
             compiled = optimizer, state, getattr(value, "loss", None)
             return rebuild_model, (config, self.custom_objects, value.get_weights(), *compiled)
         if isinstance(value, keras.optimizers.Optimizer | keras.metrics.Metric | keras.losses.Loss):
-            return rebuild, (keras.utils.serialize_keras_object(value), self.custom_objects | _classes_of(value))
+            kind = type(value)
+            own = {} if kind.__module__.startswith(("keras", "tf_keras", "horovod")) else {kind.__name__: kind}
+            return rebuild, (keras.utils.serialize_keras_object(value), self.custom_objects | own)
         return super().reducer_override(value)
-
-
-def _classes_of(value: Any) -> dict[str, Any]:
-    return (
-        {}
-        if type(value).__module__.startswith(("keras", "tf_keras", "horovod"))
-        else {type(value).__name__: type(value)}
-    )
 
 
 def dumps(value: Any, custom_objects: Mapping[str, Any] | None) -> bytes:

@@ -41,9 +41,9 @@ def train(run: Run) -> bytes | None:
         module.load_state_dict(torch.load(path, "cpu", weights_only=False)["state_dict"])
 
     def convert(batch: Batch) -> Any:
-        return (
-            batch if module is not model else {name: to_tensor(column, model, True) for name, column in batch.items()}
-        )
+        if module is not model:
+            return batch
+        return {name: to_tensor(column, model, True) for name, column in batch.items()}
 
     saver = _checkpoint_callback(package, run)
     trainer = package.Trainer(**_trainer_arguments(package, run, saver))
@@ -60,9 +60,7 @@ def train(run: Run) -> bytes | None:
     if saver.monitor and saver.best_model_path:
         module.load_state_dict(torch.load(saver.best_model_path, "cpu", weights_only=False)["state_dict"])
     params.model.load_state_dict(model.state_dict())
-    return bytes(
-        cloudpickle.dumps({"model": params.model.eval(), "input_shapes": params.input_shapes, "history": history})
-    )
+    return cloudpickle.dumps({"model": params.model.eval(), "input_shapes": params.input_shapes, "history": history})
 
 
 class _Loader:

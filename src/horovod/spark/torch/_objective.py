@@ -20,7 +20,7 @@ _CLASS_LOSS_FUNCTIONS = (torch.nn.functional.cross_entropy, torch.nn.functional.
 
 def one_for_each(value: Any, names: Sequence[str], parameter: str) -> list[Any]:
     """Return a parameter's value for each of these columns. A single value serves them all."""
-    values = list(value) if isinstance(value, list | tuple) else [value]
+    values = as_list(value)
     if len(values) not in (1, len(names)):
         raise ArgumentError(f"{parameter} has {len(values)} entries, and needs one for each of the columns {names}.")
     return values * (len(names) // len(values))
@@ -111,9 +111,8 @@ def _loss_of(loss: Any, output: torch.Tensor, label: torch.Tensor, sample_weight
 
 def optimizer_for(model: torch.nn.Module, optimizer: Any) -> torch.optim.Optimizer:
     """Return the optimizer, or a new one with its settings if it belongs to another model, as in a parameter grid."""
-    if {id(parameter) for group in optimizer.param_groups for parameter in group["params"]} & set(
-        map(id, model.parameters())
-    ):
+    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    if not stepped.isdisjoint(map(id, model.parameters())):
         return optimizer
     if len(optimizer.param_groups) > 1:
         raise ArgumentError("The optimizer has several parameter groups, of another model. Build it on this model's.")

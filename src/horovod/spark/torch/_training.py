@@ -52,12 +52,8 @@ def train(run: Run) -> bytes | None:
     params.model.load_state_dict(model.state_dict())
     optimizer.load_state_dict(trainer.state())
     _move(params.model.eval(), optimizer, "cpu")
-    names = ("model", "input_shapes", "loss", "loss_constructors")
-    return bytes(
-        cloudpickle.dumps(
-            {name: getattr(params, name) for name in names} | {"optimizer": optimizer, "history": history}
-        )
-    )
+    kept = {name: getattr(params, name) for name in ("model", "input_shapes", "loss", "loss_constructors")}
+    return cloudpickle.dumps(kept | {"optimizer": optimizer, "history": history})
 
 
 def _move(model: torch.nn.Module, optimizer: torch.optim.Optimizer, device: str) -> None:
@@ -102,16 +98,29 @@ class _Trainer:
 
     def train(self, batches: Iterator[Batch]) -> dict[str, Any]:
         self._model.train()
-        minibatch, totals = self._params.train_minibatch_fn or _train_minibatch, collections.Counter[str]()
-        takes_position = len(inspect.signature(minibatch).parameters) != 7  # An older form lacks the last two.
+        totals = collections.Counter[str]()
         for index, batch in enumerate(batches):
             inputs, labels, weights = self._objective.tensors_of(batch, self._model)
-            arguments = self._model, self._optimizer, self._objective.align, self._loss, inputs, labels, weights
-            outputs, loss = minibatch(*arguments, *(self._passes, index) * takes_position)
+            outputs, loss = self._train_minibatch(index, inputs, labels, weights)
             self._add(totals, loss, *self._objective.align(outputs, labels))
         if self._has_gradients:
             self._optimizer.step()
         return self._means(totals)
+
+    def _train_minibatch(self, index: int, inputs: Any, labels: Any, weights: Any) -> tuple[Any, Any]:
+        model, optimizer, align = self._model, self._optimizer, self._objective.align
+        if custom := self._params.train_minibatch_fn:
+            is_older_form = len(inspect.signature(custom).parameters) == 7
+            position = () if is_older_form else (self._passes, index)
+            return custom(model, optimizer, align, self._loss, inputs, labels, weights, *position)
+        if index % self._passes == 0:
+            optimizer.zero_grad()
+        outputs, labels = align(model(*inputs), labels)
+        loss = self._loss(outputs, labels, weights)
+        (loss / self._passes).backward()
+        if (index + 1) % self._passes == 0:
+            optimizer.step()
+        return outputs, loss
 
     @torch.no_grad()
     def validate(self, batches: Iterator[Batch]) -> dict[str, Any]:
@@ -143,25 +152,3 @@ class _Trainer:
         means = hvd.average_metrics({name: float(total) / rows for name, total in totals.items()}, rows)
         names = [[f"group_{number}_{name}" for name in self._params.label_cols] for number in range(len(self._metrics))]
         return {"loss": means["loss"], "all_metrics": [{name: means[name] for name in group} for group in names]}
-
-
-def _train_minibatch(
-    model: Any,
-    optimizer: Any,
-    align: Any,
-    loss_of: Any,
-    inputs: Any,
-    labels: Any,
-    weights: Any,
-    passes: int,
-    index: int,
-) -> tuple[Any, Any]:
-    """The default of `train_minibatch_fn`."""
-    if index % passes == 0:
-        optimizer.zero_grad()
-    outputs, labels = align(model(*inputs), labels)
-    loss = loss_of(outputs, labels, weights)
-    (loss / passes).backward()
-    if (index + 1) % passes == 0:
-        optimizer.step()
-    return outputs, loss
