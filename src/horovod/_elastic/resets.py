@@ -60,7 +60,9 @@ def train_with_resets(train: Callable[[], Any], committer: Committer, reset: Cal
                 if loss is None:
                     state.save()  # check_host_updates() does not save, and the sync may still fail.
                 else:
-                    _roll_back(state, loss, has_roots_state)
+                    if session.current().placement.rank == 0 and has_roots_state:
+                        _log.warning("going back to the last commit, since %s", loss)
+                    state.restore()
             is_known = objects.broadcast_object(has_roots_state, 0, "elastic.has_state", global_process_set)
             committer.contents.align_own_values(has_rolled_back=loss is not None)
             if is_reset:
@@ -80,9 +82,3 @@ def train_with_resets(train: Callable[[], Any], committer: Committer, reset: Cal
         except HostsUpdatedInterrupt:
             is_reset, loss = True, None
             progress.missed_commits = 0  # This rank goes on from its present state, so it has missed no commit.
-
-
-def _roll_back(state: Any, loss: str, has_roots_state: bool) -> None:
-    if session.current().placement.rank == 0 and has_roots_state:
-        _log.warning("going back to the last commit, since %s", loss)
-    state.restore()

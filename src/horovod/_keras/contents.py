@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from horovod._core import ProcessSet, basics, global_process_set, objects
+from horovod._core import basics, global_process_set, hash_tensor, objects
 from horovod._elastic import ValueContents
 from horovod._elastic.checkpoints import SettingsGroup, describe, on_success, transaction
 from horovod._errors import ArgumentError
 from horovod._keras import gradients, library, optimizer_patches, process_sets, seeds, variables
-from horovod._keras.arrays import to_portable
+from horovod._keras.arrays import to_portable, to_torch
 from horovod._keras.fitting import FitFollower, Position
-from horovod._keras.replicas import Replica
 from horovod._keras.settings import OptimizerSettings, ScalarSettings
 
 _VARIABLES = "roundel.variables"  # their key in a state_dict(), which no keyword can take
+_MOST_BYTES_ALWAYS_KEPT = 1 << 16
 
 
 class VariableContents(ValueContents):
@@ -28,7 +28,7 @@ class VariableContents(ValueContents):
 
     def __init__(self, state: Any, values: dict[str, Any]) -> None:
         super().__init__(state, values, broadcast_object)
-        self._replica = Replica()
+        self._hashes_at_sync: dict[int, int] = {}  # of the large untrained variables, by their index
         self._has_checkpoints = False
         self._adopted: set[int] = set()  # the indices of variables that a resume has set to the script's new values
         self._save_variables()
@@ -43,7 +43,7 @@ class VariableContents(ValueContents):
         """Those that may be a model's. They come first among the kept ones."""
         return self._kept_variables()
 
-    def _optimizers_process_sets(self) -> list[ProcessSet]:
+    def _optimizers(self) -> list[Any]:
         return []
 
     @contextlib.contextmanager
@@ -74,7 +74,8 @@ class VariableContents(ValueContents):
         library.backend().settle()
         _drop_waiting_gradients()  # A newcomer may have some left from its warm-up.
         shared = self._shared_variables()
-        own = process_sets.find_problem(shared, self._optimizers_process_sets()), self._adopted
+        reducers = filter(None, map(optimizer_patches.reducer_of, self._optimizers()))
+        own = process_sets.find_problem(shared, [reducer.exchange.process_set for reducer in reducers]), self._adopted
         answers = objects.allgather_object(own, "elastic.process_sets", global_process_set)
         for problem, _ in answers:
             if problem:
@@ -83,7 +84,9 @@ class VariableContents(ValueContents):
         variables.broadcast(shared, 0, global_process_set)
         super().broadcast()
         if self._has_checkpoints:
-            self._replica.note_sync(self._untrained_variables())
+            values = ((index, variables.copy_of(variable)) for index, variable in self._untrained_variables().items())
+            large = ((index, value) for index, value in values if value.nbytes > _MOST_BYTES_ALWAYS_KEPT)
+            self._hashes_at_sync = {index: hash_tensor(to_torch(value)) for index, value in large}
 
     def is_between_steps(self) -> bool:
         library.backend().settle()
@@ -138,8 +141,16 @@ class VariableContents(ValueContents):
         return {index: variable for index, variable in listed if id(variable) in shared and not variable.trainable}
 
     def replica_of_commit(self, is_first_rank: bool) -> dict[str, Any]:
-        untrained = {} if is_first_rank else self._untrained_variables()
-        return {"variables": self._replica.committed(untrained, self._snapshot)}
+        """A variable that no optimizer trains, such as BatchNormalization's statistics, follows each rank's own rows.
+
+        A large one is left out while it is unchanged, as if frozen.
+        """
+        own = {}
+        for index in {} if is_first_rank else self._untrained_variables():
+            value = self._snapshot[index][1]
+            if index not in self._hashes_at_sync or self._hashes_at_sync[index] != hash_tensor(to_torch(value)):
+                own[index] = to_portable(value)
+        return {"variables": own}
 
     def resume_replica(self, replica: dict[str, Any], is_shared: bool = False) -> None:
         kept = self._kept_variables()
@@ -202,9 +213,8 @@ class KerasContents(VariableContents):
     def _model_variables(self) -> Sequence[Any]:
         return self.state.model.variables
 
-    def _optimizers_process_sets(self) -> list[ProcessSet]:
-        reducers = filter(None, map(optimizer_patches.reducer_of, _optimizers_of(self.state)))
-        return [reducer.exchange.process_set for reducer in reducers]
+    def _optimizers(self) -> list[Any]:
+        return _optimizers_of(self.state)
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:

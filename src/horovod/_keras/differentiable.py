@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from horovod._core import Barrier, ProcessSet, elastic, engine_of
-from horovod._keras import host
+from horovod._core import Barrier, Engine, ProcessSet, elastic, engine_of
 from horovod._keras.arrays import Form, HostFunction
 from horovod._keras.backends.tensorflow import BACKEND, tf
 from horovod._keras.explicit_graph import run
 
 Tensors = Sequence[Any]
-_serials = host.SyncedCounter()
+_serials: weakref.WeakKeyDictionary[Engine, tuple[int, int]] = weakref.WeakKeyDictionary()
+
+
+def _next_serial(engine: Engine) -> int:
+    """The number is equal on all ranks, because it starts again after an elastic reset and after join()."""
+    joins, serial = _serials.get(engine, (0, 0))
+    serial = serial + 1 if joins == engine.joins else 1
+    _serials[engine] = engine.joins, serial
+    return serial
 
 
 class _SameGradient(Barrier):
@@ -47,7 +55,7 @@ def differentiable(
     def forward(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         results = function(tensors)
         is_counted = name is None and not elastic.is_awaiting_sync()
-        return [*results, torch.tensor(_serials.next(engine_of(process_set)) if is_counted else 0, device="cpu")]
+        return [*results, torch.tensor(_next_serial(engine_of(process_set)) if is_counted else 0, device="cpu")]
 
     def check_order(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         if serial := int(tensors[0]):

@@ -172,15 +172,11 @@ class Exchange:
         self, engine: Engine, gradients: list[torch.Tensor], metadata: torch.Tensor, sources: list[Source]
     ) -> tuple[list[torch.Tensor], torch.Tensor]:
         """Reduce the gradients and the metadata, which is a CPU tensor. On the CPU, one allreduce serves both."""
+        name, reduction = self.name, self.reduction
         if all(gradient.is_cpu for gradient in gradients):
-            *reduced, metadata = engine.run(
-                _GradientAllreduce(engine, [*gradients, metadata], self.name, self.reduction, sources)
-            )
+            operation = _GradientAllreduce(engine, [*gradients, metadata], name, reduction, sources)
+            *reduced, metadata = engine.run(operation)
             return reduced, metadata
         # Reading the metadata back from a GPU would make the host wait for the backward pass in every step.
-        (metadata,) = engine.run(
-            _GradientAllreduce(engine, [metadata], f"{self.name}.metadata", self.reduction, sources)
-        )
-        return engine.run(
-            Allreduce(engine.communicator, gradients, self.name, self.reduction, in_place=False)
-        ), metadata
+        (metadata,) = engine.run(_GradientAllreduce(engine, [metadata], f"{name}.metadata", reduction, sources))
+        return engine.run(Allreduce(engine.communicator, gradients, name, reduction, in_place=False)), metadata

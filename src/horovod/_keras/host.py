@@ -5,7 +5,6 @@ A function looks up its engine each time that it runs, so a traced graph stays v
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 
 from horovod._core import (
@@ -22,19 +21,6 @@ from horovod._core import (
     root_in,
 )
 from horovod._keras.arrays import HostFunction
-
-
-class SyncedCounter:
-    """A counter that is equal on all ranks, because it starts again after an elastic reset and after join()."""
-
-    def __init__(self) -> None:
-        self._counts: weakref.WeakKeyDictionary[Engine, tuple[int, int]] = weakref.WeakKeyDictionary()
-
-    def next(self, engine: Engine) -> int:
-        joins, count = self._counts.get(engine, (0, 0))
-        count = count + 1 if joins == engine.joins else 1
-        self._counts[engine] = engine.joins, count
-        return count
 
 
 def _host_function(process_set: ProcessSet, make: Callable[[Engine, list], Operation]) -> HostFunction:

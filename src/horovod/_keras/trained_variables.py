@@ -59,8 +59,9 @@ def counts_of(engine: Engine) -> StepCounts:
     return _counts.get(engine) or _counts.setdefault(engine, StepCounts())
 
 
-def require_broadcast(error: MismatchError) -> None:
-    """Raise this error as the rank leaves its job, unless the script broadcasts variables before then."""
+def require_broadcast(message: str) -> None:
+    """Raise a MismatchError as the rank leaves its job, unless the script broadcasts variables before then."""
+    error = MismatchError(message)
 
     def check() -> None:
         if error in _stale:

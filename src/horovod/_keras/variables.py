@@ -27,9 +27,8 @@ def variables_of(optimizer: Any) -> list[Any]:
 
 def optimizers_of(model: Any) -> list[Any]:
     """Return a model's compiled optimizer, and any that a model with its own train_step holds as attributes."""
-    return list(
-        {id(value): value for _, value in sorted(vars(model).items()) if optimizer_patches.is_optimizer(value)}.values()
-    )
+    found = [value for _, value in sorted(vars(model).items()) if optimizer_patches.is_optimizer(value)]
+    return list({id(optimizer): optimizer for optimizer in found}.values())
 
 
 def rate_or_schedule_of(optimizer: Any) -> Any:

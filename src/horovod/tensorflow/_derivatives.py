@@ -46,9 +46,8 @@ def allreduce(tensors: Tensors, reduction: Reduction, name: str | None, process_
         place = ask(process_set.rank)
         return [total * _slope(stack, reduction)[place] for total, stack in zip(totals, stacks, strict=True)]
 
-    return differentiable(
-        host.allreduce(reduction, name, process_set), tensors, _same(tensors), backward, name, process_set
-    )
+    forward = host.allreduce(reduction, name, process_set)
+    return differentiable(forward, tensors, _same(tensors), backward, name, process_set)
 
 
 def _slope(stack: Any, reduction: Reduction) -> Any:
@@ -83,15 +82,12 @@ def broadcast(tensors: Tensors, root_rank: int, name: str | None, process_set: P
     name = fixed_name(name, "broadcast", process_set)
 
     def backward(gradients: Tensors, _: Tensors) -> Tensors:
-        means, is_root = (
-            allreduce(gradients, AVERAGE, backward_name(name), process_set),
-            tf.equal(rank_op(), root_rank),
-        )
+        means = allreduce(gradients, AVERAGE, backward_name(name), process_set)
+        is_root = tf.equal(rank_op(), root_rank)
         return [tf.where(is_root, mean, tf.zeros_like(mean)) for mean in means]
 
-    return differentiable(
-        host.broadcast(root_rank, name, process_set), tensors, _same(tensors), backward, name, process_set
-    )
+    forward = host.broadcast(root_rank, name, process_set)
+    return differentiable(forward, tensors, _same(tensors), backward, name, process_set)
 
 
 def alltoall(tensor: Any, splits: Any, name: str | None, process_set: ProcessSet) -> list[Any]:
@@ -114,10 +110,8 @@ def reducescatter(tensors: Tensors, reduction: Reduction, name: str | None, proc
             )
         ranks = ask(process_set.size) if reduction.op == ReduceOp.Sum else 1
         scale = tf.cast(ranks, tf.float64) * (reduction.prescale * reduction.postscale)
-        return allgather(
-            [gradient * tf.cast(scale, gradient.dtype) for gradient in gradients], backward_name(name), process_set
-        )
+        scaled = [gradient * tf.cast(scale, gradient.dtype) for gradient in gradients]
+        return allgather(scaled, backward_name(name), process_set)
 
-    return differentiable(
-        host.reducescatter(reduction, name, process_set), tensors, _any_rows(tensors), backward, name, process_set
-    )
+    forward = host.reducescatter(reduction, name, process_set)
+    return differentiable(forward, tensors, _any_rows(tensors), backward, name, process_set)

@@ -10,7 +10,6 @@ import torch
 
 from horovod._control import name_ranks
 from horovod._core import Engine, Join, allgather_object, engine_of, global_process_set
-from horovod._errors import MismatchError
 from horovod._keras import explicit_graph, optimizer_patches
 from horovod._keras import variables as _variables
 from horovod._keras.backends.tensorflow import BACKEND, tf
@@ -41,7 +40,11 @@ def _join(engine: Engine) -> int:
         if len(set(steps.values())) == 1:
             continue
         if idle := [rank for rank, counts in steps_by_rank.items() if number not in counts]:
-            require_broadcast(_never_stepped(idle, last))
+            require_broadcast(
+                f"{name_ranks(idle)} called join() before any step, so it could not tell which variables to copy, and "
+                "they still have their first values. "
+                f"Call hvd.broadcast_variables(model.variables, root_rank={last}) after join()."
+            )
         else:
             _copy(own[number], max(reversed(steps), key=steps.__getitem__))
     counts.numbers = itertools.count(max(numbers, default=-1) + 1)
@@ -56,10 +59,3 @@ def _copy(trained: TrainedVariables, root: int) -> None:
     )
     model = types.SimpleNamespace(weights=trained.variables())
     _variables.broadcast(_variables.shared_variables(model, [optimizer] * has_state), root, global_process_set)
-
-
-def _never_stepped(ranks: list[int], last: int) -> MismatchError:
-    return MismatchError(
-        f"{name_ranks(ranks)} called join() before any step, so it could not tell which variables to copy, and they "
-        f"still have their first values. Call hvd.broadcast_variables(model.variables, root_rank={last}) after join()."
-    )

@@ -190,7 +190,7 @@ class Checkpointer:
             values, loss = self._score()
             is_asked = self._requests.is_pending
             is_urgent = is_asked or (rank() == 0 and loss < self._run_info.best_loss)
-            own = _Vote(self._commits, is_ready, is_urgent, time.monotonic() >= self._due_at, self._writer.is_busy())
+            own = _Vote(self._commits, is_ready, is_urgent, time.monotonic() >= self._due_at, self._writer.is_writing)
             if not is_ready:
                 self._vote(own)
                 return
@@ -340,8 +340,7 @@ class Checkpointer:
             self._writer.wait()
         if source is not None:
             self._note_source(source)
-        if "random" in own:
-            restore_random_state(own["random"])
+        restore_random_state(own.get("random"))
 
     def _forget_last_commit(self) -> None:
         self._last = None

@@ -41,7 +41,8 @@ class OpenFolder:
             else:
                 self._add_name(temporary, name)
         finally:
-            self.remove(temporary)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(temporary, dir_fd=self._descriptor)
 
     def _rename(self, old: str, new: str) -> None:
         os.rename(old, new, src_dir_fd=self._descriptor, dst_dir_fd=self._descriptor)
@@ -59,10 +60,6 @@ class OpenFolder:
         with self.create(name, writer, overwrites) as file:
             file.write(json.dumps(value, indent=1).encode())
         self.flush_names()
-
-    def remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(name, dir_fd=self._descriptor)
 
     def flush_names(self) -> None:
         os.fsync(self._descriptor)

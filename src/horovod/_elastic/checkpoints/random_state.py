@@ -25,8 +25,11 @@ def capture_random_state() -> dict[str, Any]:
     return state
 
 
-def restore_random_state(state: dict[str, Any]) -> None:
+def restore_random_state(state: dict[str, Any] | None) -> None:
+    """None stands for a state that is unknown, and changes nothing."""
     global _restored
+    if state is None:
+        return
     _restored = state
     random.setstate(state["python"])
     torch.set_rng_state(state["torch"])
@@ -44,8 +47,7 @@ def repeat_restore_of_random_state() -> None:
     A DataLoader draws a seed each time that it is iterated, which a job that never stopped did not do here.
     """
     global _restored
-    if _restored is not None:
-        restore_random_state(_restored)
+    restore_random_state(_restored)
     _restored = None
 
 

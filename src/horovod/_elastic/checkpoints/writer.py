@@ -22,11 +22,8 @@ class BackgroundWriter:
         self._has_copied = threading.Event()
         self._has_copied.set()
         self._copy: Any = None  # kept for the next time, since fresh memory is several times slower to fill
-        self._is_writing = False
+        self.is_writing = False
         self.error: Exception | None = None  # of the latest write
-
-    def is_busy(self) -> bool:
-        return self._is_writing
 
     def reserve(self, contents: dict[str, Any]) -> None:
         """Have the system provide the memory for a copy of these contents now, so that no commit waits for that."""
@@ -63,10 +60,10 @@ class BackgroundWriter:
                 )
             finally:
                 has_copied.set()
-                self._is_writing = False
+                self.is_writing = False
 
         self._has_copied = has_copied = threading.Event()
-        self._is_writing, self.error = True, None
+        self.is_writing, self.error = True, None
         self._start_thread(write)
 
     def _start_thread(self, work: Callable[[], object]) -> None:

@@ -21,9 +21,7 @@ class Backend:
         raise NotImplementedError
 
     def bundle(self, tensors: Sequence[Any]) -> tuple[list[Any], Unbundler]:
-        """Concatenate tensors where that is quicker. Return them, and a function that splits results of the same
-        shapes.
-        """
+        """Concatenate tensors where that is quicker. Also return a function that splits results of those shapes."""
         return list(tensors), list
 
     def convert(self, value: Any) -> Any:
@@ -53,9 +51,7 @@ class Backend:
         return id(variable)
 
     def sampler(self, variables: Sequence[Any]) -> tuple[list[Any], Sampler]:
-        """Return extra inputs for a host function, and a function that turns them into samples of the variables'
-        values.
-        """
+        """Return extra inputs for a host function, and a function that turns them into samples of the variables."""
         return [], lambda _, sample_slice: [
             None if variable is None else to_torch(variable) for variable in variables[sample_slice]
         ]

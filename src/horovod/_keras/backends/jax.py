@@ -40,9 +40,8 @@ class Jax(Backend):
         return any(isinstance(tensor, jax.core.Tracer) for tensor in tensors)
 
     def cond(self, flag: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-        return (
-            jax.lax.cond(flag, if_true, if_false) if self.is_tracing([flag]) else super().cond(flag, if_true, if_false)
-        )
+        choose = jax.lax.cond if self.is_tracing([flag]) else super().cond
+        return choose(flag, if_true, if_false)
 
     def sampler(self, variables: Sequence[Any]) -> tuple[list[Any], Sampler]:
         # While a step runs, the variables are empty: their values exist only inside it.

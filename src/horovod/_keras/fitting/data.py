@@ -11,19 +11,14 @@ import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest.mock import patch
 
 from horovod._core import rank
 from horovod._elastic.checkpoints import capture_random_state, restore_random_state
-from horovod._keras.fitting.patching import replaced
-from horovod._keras.fitting.position import DataPosition, Position, RandomState
+from horovod._keras.fitting.position import DataPosition, Position
 
 _log = logging.getLogger(__name__)
 _used_generators: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def restore_if_known(random: RandomState | None) -> None:
-    if random is not None:
-        restore_random_state(random)
 
 
 class TrainingData:
@@ -77,7 +72,7 @@ class TrainingData:
             return
         if rank() == 0:
             _log.warning("fit() reads past the %d batches of its data that it has trained on", target.batches_read)
-        restore_if_known(target.random_at_first_batch)
+        restore_random_state(target.random_at_first_batch)
         for item in itertools.islice(iterator, math.ceil(target.batches_read / batches_per_item)):
             self._last_skipped = item
 
@@ -92,8 +87,8 @@ class Keras3Data(TrainingData):
     def attach(self, epochs: Any, backend: str, patches: contextlib.ExitStack) -> None:
         self._epochs, self._adapter, self._backend = epochs, epochs.data_adapter, backend
         self._get_iterator, self._enumerate = epochs._get_iterator, epochs._enumerate_iterator
-        patches.enter_context(replaced(epochs, "_get_iterator", self._create_iterator))
-        patches.enter_context(replaced(epochs, "_enumerate_iterator", self._steps_of_epoch))
+        patches.enter_context(patch.object(epochs, "_get_iterator", self._create_iterator))
+        patches.enter_context(patch.object(epochs, "_enumerate_iterator", self._steps_of_epoch))
 
     @property
     def steps(self) -> int | None:
@@ -133,7 +128,7 @@ class Keras3Data(TrainingData):
             return self._get_iterator()
         present = capture_random_state()
         self._set_seed(target.seed_at_first_batch)
-        restore_if_known(target.random_at_creation)
+        restore_random_state(target.random_at_creation)
         iterator = iter(self._get_iterator())
         self._skip(iterator, target, self._batches_per_item())
         self._set_seed(target.seed)
@@ -175,8 +170,8 @@ class Keras2Data(TrainingData):
     def attach(self, handler: Any, patches: contextlib.ExitStack) -> None:
         self._handler, self._iterator = handler, None
         self._enumerate, self._steps = handler.enumerate_epochs, handler.steps
-        patches.enter_context(replaced(handler, "enumerate_epochs", self._epochs))
-        patches.enter_context(replaced(handler, "steps", self._steps_of_epoch))
+        patches.enter_context(patch.object(handler, "enumerate_epochs", self._epochs))
+        patches.enter_context(patch.object(handler, "steps", self._steps_of_epoch))
 
     @property
     def steps(self) -> int | None:

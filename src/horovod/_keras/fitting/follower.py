@@ -10,15 +10,16 @@ import inspect
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
+from unittest.mock import patch
 
 from horovod._core import elastic, rank
 from horovod._elastic.checkpoints import capture_random_state, restore_random_state
 from horovod._errors import ArgumentError, HostsUpdatedInterrupt
 from horovod._keras import optimizer_patches, variables
 from horovod._keras.fitting import metrics
-from horovod._keras.fitting.data import Keras2Data, Keras3Data, TrainingData, restore_if_known
-from horovod._keras.fitting.patching import replaced
+from horovod._keras.fitting.data import Keras2Data, Keras3Data, TrainingData
 from horovod._keras.fitting.position import Position
+from horovod._patches.wrapping import wrap
 
 _log = logging.getLogger(__name__)
 _followers: list[FitFollower] = []  # of the states that are under hvd.elastic.run, the innermost last
@@ -46,12 +47,16 @@ class FitFollower:
         _followers.remove(self)
 
     def position(self) -> Position | None:
-        return self._fit.position() if self._fit and self._fit.has_position else self.interrupted
+        return (self._fit and self._fit.position()) or self.interrupted
 
     def prepare_reset(self) -> None:
         """HostsUpdatedInterrupt is about to end the fit(), and the job will go on from its present state."""
         if self._fit is not None:
-            self._fit.prepare_reset()
+            variables.take_from_step(self.model)
+            # On JAX, fit() replaces the weights with their moving average even when an error ends it.
+            has_average = getattr(optimizer_patches.innermost(self.model.optimizer), "use_ema", False)
+            weights = variables.with_copies(self.model.trainable_variables if has_average else [])
+            self._fit.at_reset = self.position(), weights
 
     def follow(self, package: str, arguments: Mapping[str, Any], run_fit: Callable[[], Any]) -> Any:
         if self._fit is not None or elastic.is_awaiting_sync():
@@ -61,7 +66,9 @@ class FitFollower:
             try:
                 return run_fit()
             except HostsUpdatedInterrupt:
-                fit.keep_for_reset()
+                if fit.at_reset is not None:
+                    self.interrupted, weights = fit.at_reset
+                    variables.assign_all(weights)
                 raise
             finally:
                 self._fit, self.is_new_process = None, False
@@ -74,10 +81,7 @@ def is_continuing(model: Any) -> bool:
 
 @functools.cache
 def _patch_fit(model_class: Any, package: str) -> None:
-    fit = model_class.fit
-
-    @functools.wraps(fit)
-    def fit_and_follow(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def fit_and_follow(fit: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         run_fit = functools.partial(fit, model, *args, **kwargs)
         for follower in reversed(_followers):
             if follower.model is model:
@@ -86,7 +90,7 @@ def _patch_fit(model_class: Any, package: str) -> None:
                 return follower.follow(package, arguments.arguments, run_fit)
         return run_fit()
 
-    model_class.fit = fit_and_follow
+    wrap(model_class, "fit", fit_and_follow)
 
 
 class _Fit:
@@ -98,15 +102,14 @@ class _Fit:
         self, follower: FitFollower, package: str, arguments: Mapping[str, Any], patches: contextlib.ExitStack
     ) -> None:
         self._follower, self._model, self._patches = follower, follower.model, patches
-        self._first_epoch, self._end_epoch, self._source = (
-            arguments[name] for name in ("initial_epoch", "epochs", "x")
-        )
+        self._first_epoch, self._end_epoch = arguments["initial_epoch"], arguments["epochs"]
+        self._source = arguments["x"]
         self._position: Position | None = None
         self._logs: Any = {}
         self._resumed_epoch: Position | None = None  # It is set until that epoch's first real step.
         self._steps: int | None = None
         self._is_placeholder = False
-        self._at_reset: tuple[Position | None, list[tuple[Any, Any]]] | None = None
+        self.at_reset: tuple[Position | None, list[tuple[Any, Any]]] | None = None  # with the weights to put back
         self._library = importlib.import_module(package)
         self._setup = patches.enter_context(contextlib.ExitStack())  # These patches end when training begins.
         self._until_first_step = patches.enter_context(contextlib.ExitStack())
@@ -131,7 +134,7 @@ class _Fit:
                 self._attach_data = lambda: data.attach(epochs, self._library.backend.backend(), self._patches)
                 self._undo_draws_of_build(epochs)
 
-        self._setup.enter_context(replaced(iterator_class, "__init__", initialize_and_note))
+        self._setup.enter_context(patch.object(iterator_class, "__init__", initialize_and_note))
 
     def _undo_draws_of_build(self, epochs: Any) -> None:
         """A process's first fit() reads a batch to build the model, and then calls reset().
@@ -146,7 +149,7 @@ class _Fit:
             restore_random_state(random)
             reset()
 
-        self._setup.enter_context(replaced(epochs, "reset", restore_and_reset))
+        self._setup.enter_context(patch.object(epochs, "reset", restore_and_reset))
 
     def _await_data_handler(self, package: str) -> None:
         module = importlib.import_module(f"{package}.src.engine.data_adapter")
@@ -164,7 +167,7 @@ class _Fit:
             self._attach_data = lambda: data.attach(handler, self._patches)
             return handler
 
-        self._setup.enter_context(replaced(module, "get_data_handler", create_and_note))
+        self._setup.enter_context(patch.object(module, "get_data_handler", create_and_note))
 
     def _await_callbacks(self) -> None:
         list_class = self._library.callbacks.CallbackList
@@ -184,7 +187,7 @@ class _Fit:
             if self._first_epoch < self._end_epoch:
                 self._continue_interrupted()
 
-        self._setup.enter_context(replaced(list_class, "on_train_begin", attach_and_begin))
+        self._setup.enter_context(patch.object(list_class, "on_train_begin", attach_and_begin))
 
     def _attach_callbacks(self, callbacks: Any) -> None:
         hooks: dict[str, Callable[..., None]] = {
@@ -194,17 +197,15 @@ class _Fit:
             "on_epoch_end": self._end_epoch_with,
         }
         for name, hook in hooks.items():
-            self._patches.enter_context(replaced(callbacks, name, functools.partial(hook, getattr(callbacks, name))))
+            bound = functools.partial(hook, getattr(callbacks, name))
+            self._patches.enter_context(patch.object(callbacks, name, bound))
 
     # Following. The first argument of each hook calls the script's callbacks, and any of those may commit.
 
-    @property
-    def has_position(self) -> bool:
-        return self._position is not None
-
-    def position(self) -> Position:
+    def position(self) -> Position | None:
         position = self._position
-        assert position is not None
+        if position is None:
+            return None
         return dataclasses.replace(
             position,
             is_last_epoch=position.is_last_epoch or bool(self._model.stop_training),
@@ -257,7 +258,7 @@ class _Fit:
         if position.steps == self._steps and (is_same_epoch or is_next_epoch):
             self._resumed_epoch = position if is_same_epoch else None
             self._data.continue_at(position, is_same_epoch)
-            restore_if_known(position.random)
+            restore_random_state(position.random)
             return
         self._follower.interrupted = None
         if is_same_epoch and rank() == 0:
@@ -280,7 +281,7 @@ class _Fit:
         assert position is not None
         if position.metrics is not None:
             metrics.write(model, position.metrics, batch)
-        restore_if_known(position.random)
+        restore_random_state(position.random)
 
         def give_logs(*inputs: Any) -> Any:
             model.train_function = train
@@ -293,18 +294,4 @@ class _Fit:
 
         model.train_function, self._is_placeholder = give_logs, True
         if isinstance(self._data, Keras3Data):  # If no batch is left, it would read metrics that no step has built.
-            self._until_first_step.enter_context(replaced(model, "_get_metrics_result_or_logs", keep_logs))
-
-    # Resets.
-
-    def prepare_reset(self) -> None:
-        """On JAX, fit() replaces the weights with their moving average even when an error ends it."""
-        variables.take_from_step(self._model)
-        has_average = getattr(optimizer_patches.innermost(self._model.optimizer), "use_ema", False)
-        weights = variables.with_copies(self._model.trainable_variables if has_average else [])
-        self._at_reset = self._follower.position(), weights
-
-    def keep_for_reset(self) -> None:
-        if self._at_reset is not None:
-            self._follower.interrupted, weights = self._at_reset
-            variables.assign_all(weights)
+            self._until_first_step.enter_context(patch.object(model, "_get_metrics_result_or_logs", keep_logs))

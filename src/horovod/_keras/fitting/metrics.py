@@ -24,8 +24,7 @@ def write(model: Any, values: Sequence[Any], batch: Any) -> None:
         _trace_step(model, batch)
     metrics = _variables_of(model)
     if [list(variable.shape) for variable in metrics] == [list(value.shape) for value in values]:
-        for variable, value in zip(metrics, values, strict=True):
-            variables.assign(variable, value)
+        variables.assign_all(zip(metrics, values, strict=True))
 
 
 def _trace_step(model: Any, batch: Any) -> None:
