@@ -29,7 +29,7 @@ from horovod.torch._optimizer import (
     LocalSgdStepper,
     Stepper,
     arguments,
-    note_scaler,
+    grad_scalers,
     precision_of,
     scaler_of,
 )
@@ -211,7 +211,7 @@ class _DistributedOptimizer(torch.optim.Optimizer):
             self._stepper.synchronize(self, "scaler")
         self._stepper.awaits_step = False  # The scaler may skip the step.
         if scaler_of(self) is None:
-            note_scaler(self, scaler)
+            grad_scalers[self] = weakref.ref(scaler)
 
     def average_weights(self) -> None:
         """With `average_weights_every`, make the replicas alike now. Every rank must call it."""

@@ -20,13 +20,7 @@ from horovod._core import (
     uncompiled,
 )
 from horovod._torch_private import foreach_add, foreach_clone, foreach_copy, foreach_multiply, foreach_non_finite
-from horovod.torch._gradients import (
-    ReduceOptions,
-    TrackedOptimizer,
-    count_step,
-    stop_tracking,
-    tracker_of,
-)
+from horovod.torch._gradients import ReduceOptions, TrackedOptimizer, count_step, stop_tracking
 from horovod.torch._optimizer.arguments import parameters_of
 from horovod.torch._optimizer.checks import OptimizerChecks
 from horovod.torch._optimizer.stepper import Closure, StepFunction, Stepper
@@ -43,7 +37,7 @@ class _LocalStepper(Stepper):
 
     def __init__(self, options: ReduceOptions, process_set: ProcessSet, names: dict[Any, str]) -> None:
         super().__init__(options, process_set, names)
-        self._tracker, self.tracked = tracker_of(process_set), TrackedOptimizer(options, cleared_at=0)
+        self.tracked = TrackedOptimizer(options, cleared_at=0)
         self.checks = OptimizerChecks(self.tracked, process_set, is_local=True)
 
     def adopt(self, optimizer: Any, is_copy: bool = False) -> None:
@@ -88,21 +82,10 @@ class _LocalStepper(Stepper):
         if overflowed and gradients:
             gradients[0].detach().mul_(math.inf)
 
-    def synchronized_by(self) -> str | None:
-        """Return None, because without hooks it is unknown whether the gradients changed after synchronize()."""
-        return None
-
     def clear(self, optimizer: Any) -> None:
         self._must_skip = False
 
-    def prepare_to_rescale(self) -> None:
-        """Do nothing, because no gradient is ever being reduced in the background."""
-
     abandon = clear
-
-    def is_accumulating(self) -> bool:
-        """Return False, because without hooks it is unknown whether a backward pass has run."""
-        return False
 
     def _engine(self) -> Engine | None:
         self._refuse_without_process_set()
@@ -114,6 +97,10 @@ class AdasumStepper(_LocalStepper):
     """Combines the changes in the weights at every step."""
 
     def _step(self, engine: Engine, optimizer: Any, step: StepFunction, closure: Closure | None) -> Any:
+        def combine(packed: Any) -> Any:
+            adasum = Reduction(ReduceOp.Adasum)
+            return engine.run(Allreduce(engine.communicator, packed, "optimizer.step", adasum, in_place=True))
+
         weights = [parameter.detach() for parameter in parameters_of(optimizer) if parameter.requires_grad]
         starts = foreach_clone(weights)
         result = step(closure)
@@ -122,15 +109,9 @@ class AdasumStepper(_LocalStepper):
             starts_here = [start for start in starts if start.device == device]
             changes = foreach_clone(here)
             foreach_add(changes, starts_here, alpha=-1)
-            foreach_add(starts_here, self._allreduce(engine, changes, "optimizer.step"))
+            foreach_add(starts_here, _while_compressed(self.options.compression, changes, combine))
             foreach_copy(here, starts_here)
         return result
-
-    def _allreduce(self, engine: Engine, tensors: list[torch.Tensor], name: str) -> list[torch.Tensor]:
-        def collective(packed: Any) -> Any:
-            return engine.run(Allreduce(engine.communicator, packed, name, Reduction(ReduceOp.Adasum), in_place=True))
-
-        return _while_compressed(self.options.compression, tensors, collective)
 
 
 class LocalSgdStepper(_LocalStepper):
@@ -147,9 +128,7 @@ class LocalSgdStepper(_LocalStepper):
         if self._counted_since != (engine, engine.joins):
             self._counted_since, self.steps_in_period = (engine, engine.joins), 0
         self.steps_in_period += 1
-        self._trained = self._trained.union(
-            id(parameter) for parameter in parameters_of(optimizer) if parameter.requires_grad
-        )
+        self._trained |= {id(parameter) for parameter in parameters_of(optimizer) if parameter.requires_grad}
         if self.steps_in_period >= (self.options.averaging_period or 1):
             self.average_weights(optimizer)
         return result

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,6 +26,13 @@ from horovod.torch._optimizer.placeholders import drop_placeholders
 
 Closure = Callable[[], Any]
 StepFunction = Callable[[Closure | None], Any]
+# The GradScaler that steps each optimizer, so that its scale can be copied with the optimizer's state.
+grad_scalers: weakref.WeakKeyDictionary[Any, weakref.ref[torch.amp.GradScaler]] = weakref.WeakKeyDictionary()
+
+
+def scaler_of(optimizer: Any) -> torch.amp.GradScaler | None:
+    reference = grad_scalers.get(optimizer)
+    return None if reference is None else reference()
 
 
 def precision_of(optimizer: Any) -> Any:
@@ -42,6 +50,7 @@ class Stepper(abc.ABC):
 
     def __init__(self, options: ReduceOptions, process_set: ProcessSet, names: dict[Any, str]) -> None:
         self.options, self.process_set, self.names = options, process_set, names
+        self._tracker = tracker_of(process_set)
 
     def _refuse_without_process_set(self) -> None:
         """After shutdown(), or the removal of the process set, a step would silently be local."""
@@ -74,24 +83,25 @@ class Stepper(abc.ABC):
         """Complete the gradients now. `asker` is "user" or "scaler"."""
 
     @abc.abstractmethod
-    def synchronized_by(self) -> str | None:
-        """The `asker` of the last synchronize(), or None if a pass, a step or zero_grad() has followed it."""
-
-    @abc.abstractmethod
     def clear(self, optimizer: Any) -> None:
         """The gradients are about to be zeroed."""
-
-    @abc.abstractmethod
-    def prepare_to_rescale(self) -> None:
-        """amp is about to multiply the gradients, so none may be in flight, and that must not count as an edit."""
 
     @abc.abstractmethod
     def abandon(self, optimizer: Any) -> None:
         """The gradients are about to be dropped, wherever an error has left them."""
 
-    @abc.abstractmethod
+    # These defaults are for a stepper without hooks, which sees no backward pass and reduces nothing in the background.
+
+    def synchronized_by(self) -> str | None:
+        """The `asker` of the last synchronize(), or None if a pass, a step or zero_grad() may have followed it."""
+        return None
+
+    def prepare_to_rescale(self) -> None:  # noqa: B027
+        """amp is about to multiply the gradients, so none may be in flight, and that must not count as an edit."""
+
     def is_accumulating(self) -> bool:
         """Whether gradients are known to be waiting for a step."""
+        return False
 
     def no_sync(self, optimizer: Any) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -105,7 +115,6 @@ class GradientStepper(Stepper):
 
     def __init__(self, options: ReduceOptions, process_set: ProcessSet, names: dict[Any, str]) -> None:
         super().__init__(options, process_set, names)
-        self._tracker = tracker_of(process_set)
         self.tracked = self._tracker.registry.add_optimizer(options, lifetime=self)
         self.checks = OptimizerChecks(self.tracked, process_set, is_local=False)
         self._parameters: list[torch.Tensor] = []

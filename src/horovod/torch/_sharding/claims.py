@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from horovod._core import hash_repr, hash_tensor
-from horovod._torch_private import map_leaves
+from horovod._torch_private import leaves_of
 
 SHARED_STATE_DIFFERS = (
     "This optimizer cannot be sharded: what it keeps outside optimizer.state[parameter], in its groups or under other "
@@ -28,18 +28,10 @@ def not_elementwise(name: str) -> str:
 
 def can_be_cut(state: Any, shape: Sequence[int]) -> bool:
     """Whether the state for weights of this shape is made of nothing but single values and tensors of that shape."""
-    misfits = []
-
-    def check(value: Any) -> None:
-        if isinstance(value, torch.Tensor):
-            fits = value.numel() <= 1 or list(value.shape) == list(shape)
-        else:
-            fits = _is_plain_value(value)
-        if not fits:
-            misfits.append(value)
-
-    map_leaves(check, state)
-    return not misfits
+    return all(
+        leaf.numel() <= 1 or list(leaf.shape) == list(shape) if torch.is_tensor(leaf) else _is_plain_value(leaf)
+        for leaf in leaves_of(state)
+    )
 
 
 def digest_of(value: Any) -> int:

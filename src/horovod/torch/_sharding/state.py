@@ -68,7 +68,7 @@ class ShardedState:
         self.held: dict[str, Rows | None] = {}
         self._whole: dict[str, StateEntry] | None = None  # a consolidated or loaded state, until the next step
         self._version = 0  # changes with the state, and is the same on all ranks that hold any
-        self._commits = CommittedShards()
+        self.commits = CommittedShards()
         # This is the version of a commit, whose pieces are to be partitioned in place of the live state.
         self.restored_version: int | None = None
 
@@ -142,7 +142,7 @@ class ShardedState:
         if purpose == _PARTITION:
             self._partition(communicator, ranks)
         elif purpose == _REPLICATE:
-            self._version = self._commits.replicate(communicator, self._held_pieces(), self._version, self.is_whole())
+            self._version = self.commits.replicate(communicator, self._held_pieces(), self._version, self.is_whole())
         elif purpose == _CHECK:
             self.awaits_check = False  # This is set here, so that a rank in join() sets it too.
         else:
@@ -192,18 +192,15 @@ class ShardedState:
             saved = optimizer.state_dict()
             load_exactly(optimizer, self._with_state(saved, own))
         self.held = {name: owners.get(communicator.rank) for name, owners in assignment.items()}
-        self.assignment, self._partitioned_for, self._version = (
-            assignment,
-            self._circumstances(ranks),
-            max(versions) + 1,
-        )
+        self.assignment, self._partitioned_for = assignment, self._circumstances(ranks)
+        self._version = max(versions) + 1
         if self.restored_version is not None or communicator.rank not in ranks:
             self._whole = self.restored_version = None
 
     def _held_pieces(self) -> HeldPieces:
         """The pieces of the present state that this rank has."""
         if self.restored_version is not None:
-            return self._commits.pieces_of(self.restored_version)
+            return self.commits.pieces_of(self.restored_version)
         state, held_pieces = self._optimizer().state, {}
         for name, parameter in self._parameters.items():
             if self._whole is not None and name in self._whole:
@@ -237,15 +234,8 @@ class ShardedState:
 
     def save_commit(self) -> int:
         """Keep a copy of this rank's share, and return the version by which to restore it."""
-        self._commits.save(self._held_pieces(), self._version)
+        self.commits.save(self._held_pieces(), self._version)
         return self._version
-
-    def confirm_commit(self, version: int) -> None:
-        """The rest of the state has been saved too, so the commit before is no longer needed."""
-        self._commits.confirm(version)
-
-    def ranks_with_copies(self, version: int) -> list[int]:
-        return self._commits.copied_ranks.get(version, [])
 
     def share_of_commit(
         self, saved: dict[str, Any], version: int | None, with_copies: bool
@@ -254,7 +244,7 @@ class ShardedState:
         keys = dict(zip(self._parameters, parameter_keys(saved), strict=False))
         if version is None:
             return [(key, all_rows(self._parameters[name]), saved["state"].get(key, {})) for name, key in keys.items()]
-        held = self._commits.pieces_of(version) if with_copies else self._commits.own(version)
+        held = self.commits.pieces_of(version) if with_copies else self._commits.own(version)
         return [(keys[name], rows, pieces.opened(piece)) for (name, rows), piece in held.items()]
 
     def _with_state(self, saved: dict[str, Any], states: dict[str, StateEntry]) -> dict[str, Any]:
@@ -285,9 +275,8 @@ class ShardedState:
         for name, entry in whole.items():
             if self._checks_shapes and not claims.can_be_cut(entry, self._parameters[name].shape):
                 raise ArgumentError(claims.not_elementwise(name))
-        is_dealt = self._partitioned_for is not None and self._partitioned_for == self._circumstances(
-            self._partitioned_for[1]
-        )
+        earlier = self._partitioned_for
+        is_dealt = earlier is not None and earlier == self._circumstances(earlier[1])
         assignment = self.assignment if is_dealt else self._assign(list(range(len(engine.ranks))))
         self.held = {name: owners.get(engine.communicator.rank) for name, owners in assignment.items()}
         own = {name: rows for name, rows in self.held.items() if rows}

@@ -17,9 +17,8 @@ from typing import Any
 
 import torch
 
-from horovod._core import ProcessSet, engine_of, hash_repr
+from horovod._core import engine_of, hash_repr
 from horovod._torch_private import run_post_hook_first
-from horovod.torch._gradients import ReduceOptions
 from horovod.torch._optimizer import Closure, GradientStepper, StepFunction, parameters_of
 from horovod.torch._sharding.assignment import Rows
 from horovod.torch._sharding.blocks import in_blocks
@@ -36,10 +35,7 @@ class ShardedStepper(GradientStepper):
     """See [Note: Sharded state]."""
 
     shards: ShardedState
-
-    def __init__(self, options: ReduceOptions, process_set: ProcessSet, names: dict[Any, str]) -> None:
-        super().__init__(options, process_set, names)
-        self._described: list[torch.Tensor] | None = None
+    _described: list[torch.Tensor] | None = None
 
     def adopt(self, optimizer: Any, is_copy: bool = False) -> None:
         super().adopt(optimizer, is_copy)
@@ -69,11 +65,8 @@ class ShardedStepper(GradientStepper):
     @contextlib.contextmanager
     def _stepping_own_share(self, optimizer: Any) -> Iterator[None]:
         """The swap happens in step hooks, so that it follows amp's own, and the script's hooks see all the weights."""
-        names, swap, depth = (
-            [self.names[parameter] for parameter in parameters_of(optimizer)],
-            contextlib.ExitStack(),
-            0,
-        )
+        names = [self.names[parameter] for parameter in parameters_of(optimizer)]
+        swap, depth = contextlib.ExitStack(), 0
         stepped: dict[torch.Tensor, str] = {}  # under amp, these are the master weights
 
         def before(*_: Any) -> None:
@@ -81,11 +74,8 @@ class ShardedStepper(GradientStepper):
             depth += 1  # a subclass's step() may run the hooks again, in its parent's
             if depth == 1:
                 stepped.update(zip(parameters_of(optimizer), names, strict=True))
-                swap.enter_context(
-                    _own_rows_only(
-                        optimizer, {parameter: self.shards.held[stepped[parameter]] for parameter in stepped}
-                    )
-                )
+                held = {parameter: self.shards.held[name] for parameter, name in stepped.items()}
+                swap.enter_context(_own_rows_only(optimizer, held))
                 swap.enter_context(in_blocks(optimizer))
 
         def after(*_: Any) -> None:

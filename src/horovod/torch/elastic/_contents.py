@@ -3,42 +3,52 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from horovod._core import ProcessSet
 from horovod._elastic import State, ValueContents
-from horovod._elastic.checkpoints import SettingsGroup, transaction
+from horovod._elastic.checkpoints import SettingsGroup, on_success, transaction
 from horovod._errors import ArgumentError
-from horovod.torch.elastic import _exports, _handlers, _process_sets, _replicas, _settings
-from horovod.torch.elastic._handlers import SamplerStateHandler, StateHandler
+from horovod.torch._optimizer import LocalSgdStepper, has_local_state
+from horovod.torch._sharding import ShardedState, shards_of
+from horovod.torch.elastic import _exports, _handlers, _process_sets, _settings
+from horovod.torch.elastic._handlers import ModelStateHandler, OptimizerStateHandler, ParameterHandler, PerRankHandler
 from horovod.torch.elastic._snapshots import DetachedCopies, on_gpus_of, snapshot
 from horovod.torch.functions import broadcast_object
-from horovod.torch.optimizer import checks_before_wrapping
+from horovod.torch.optimizer import _DistributedOptimizer, checks_before_wrapping
 
 
 class TorchContents(ValueContents):
-    def __init__(self, state: State, values: dict[str, Any], handlers: dict[str, StateHandler]) -> None:
+    def __init__(self, state: State, values: dict[str, Any], handlers: dict[str, _handlers.StateHandler]) -> None:
         super().__init__(state, {name: values[name] for name in values if name not in handlers}, broadcast_object)
         self._assign({name: handler.value for name, handler in handlers.items()})
         self.handlers = handlers
 
+    def _leaves(self, *kinds: type) -> list[Any]:
+        """Return the handlers of single objects, those inside collections too. `kinds` selects among them."""
+        return [leaf for leaf in _handlers.leaves(self.handlers.values()) if not kinds or isinstance(leaf, kinds)]
+
     def save(self) -> None:
         with transaction():
             super().save()
-            _handlers.save_all(self.handlers.values())
+            for handler in self._leaves():
+                if _handlers.has_own_save(handler):  # It overwrites its last commit as it saves, so it runs at the end.
+                    on_success(handler.save)
+                else:
+                    handler.save()
 
     def restore(self) -> None:
-        for handler in self.handlers.values():
+        for handler in self._leaves():
             handler.restore()
         super().restore()
 
     def broadcast(self) -> None:
         _process_sets.refuse_on_every_rank(self.handlers)
         _synced_contents[id(self)] = self
-        for handler in self.handlers.values():
+        for handler in self._leaves():
             handler.sync()
         super().broadcast()
 
@@ -70,32 +80,86 @@ class TorchContents(ValueContents):
         super().load(plain, is_own_only)
 
     def replica_of_commit(self, is_first_rank: bool) -> dict[str, Any]:
-        return _replicas.committed_replica(self.handlers, is_first_rank)
+        """Buffers follow each rank's own rows, and so does the optimizer's state under local SGD and Adasum.
+
+        Under local SGD the weights do too, between two averages. A job has the bits of one that never stopped only if
+        each rank gets these back.
+        """
+        handlers = _flattened(self.handlers)
+        shared = [(name, handler) for name, handler, _ in handlers if not isinstance(handler, PerRankHandler)]
+        optimizers = [handler.value for _, handler in shared if isinstance(handler, OptimizerStateHandler)]
+        has_own_weights = any(isinstance(vars(each).get("_stepper"), LocalSgdStepper) for each in optimizers)
+        replica: dict[str, Any] = {}
+        for name, handler in shared:
+            if isinstance(handler, ModelStateHandler):
+                parameters = {key for key, _ in handler.value.named_parameters(remove_duplicate=False)}
+                own = {key: item for key, item in handler._saved.items() if has_own_weights or key not in parameters}
+                replica[name] = {"state": {} if is_first_rank else own, "buffers": handler._saved_buffers}
+            elif isinstance(handler, OptimizerStateHandler) and has_local_state(handler.value):
+                replica[name] = {"state": None if is_first_rank else handler._saved[0], "steps": handler._saved_steps}
+            elif isinstance(handler, OptimizerStateHandler) and handler._saved_remainders:
+                replica[name] = {"remainders": handler._saved_remainders}
+            elif isinstance(handler, ParameterHandler) and has_own_weights and not is_first_rank:
+                replica[name] = handler._saved
+        return replica
 
     def resume_replica(self, replica: dict[str, Any], is_shared: bool = False) -> None:
-        _replicas.load_replica(self.handlers, replica, is_shared)
+        """`is_shared` takes only what a sync then sends to all ranks: the buffers that are in no state_dict()."""
+        for name, handler, _ in _flattened(self.handlers):
+            saved = replica.get(name)
+            if saved is None:
+                continue
+            if isinstance(handler, ModelStateHandler):
+                if saved["state"]:
+                    state = handler._read()
+                    state.update(snapshot(saved["state"]))
+                    handler._load(state)
+                handler._load_buffers(saved["buffers"])
+            elif is_shared:
+                continue
+            elif isinstance(handler, OptimizerStateHandler) and "remainders" in saved:
+                handler._load_remainders(saved["remainders"])
+            elif isinstance(handler, OptimizerStateHandler) and has_local_state(handler.value):
+                if saved["state"] is not None:
+                    # The options have come from rank 0, and may be newer than the checkpoint's.
+                    options = {"param_groups": handler.value.state_dict()["param_groups"]}
+                    handler._load(snapshot((saved["state"] | options, handler._scales(), None)))
+                if isinstance(handler.value._stepper, LocalSgdStepper):
+                    handler.value._stepper.resume_period(saved["steps"])
+            elif isinstance(handler, ParameterHandler):
+                handler._load(saved)
 
     def ranks_in_commit(self) -> list[int] | None:
-        return _exports.ranks_in_shards(self.handlers)
+        copies = []
+        for handler in self._leaves(OptimizerStateHandler):
+            if not _handlers.has_own_save(handler) and (version := handler._saved[2]) is not None:
+                shards = shards_of(handler.value)
+                copies.append(set(shards.commits.copied_ranks.get(version, ()) if shards else ()))
+        return sorted(set.intersection(*copies)) if copies else None
 
     def weights(self, values: Mapping[str, Any] | None = None) -> dict[str, torch.Tensor]:
-        return _replicas.weights_of(self.handlers, values)
+        weights = {}
+        for name, handler, value in _flattened(self.handlers, values):
+            if isinstance(handler, ParameterHandler):
+                weights[name] = handler.value if values is None else value
+            elif isinstance(handler.value, torch.nn.Module):
+                live = dict(handler.value.named_parameters())
+                found = live if values is None else {key: item for key, item in (value or {}).items() if key in live}
+                weights |= {f"{name}/{key}": item for key, item in found.items()}
+        return {name: weight for name, weight in weights.items() if type(weight) in (torch.Tensor, torch.nn.Parameter)}
 
     def settings_groups(self) -> list[SettingsGroup]:
         return [*_settings.settings_groups(self.handlers), *super().settings_groups()]
 
-    def _own_handlers(self) -> dict[str, _handlers.PerRankHandler]:
-        return {
-            name: handler for name, handler in self.handlers.items() if isinstance(handler, _handlers.PerRankHandler)
-        }
+    def _own_handlers(self) -> dict[str, PerRankHandler]:
+        return {name: handler for name, handler in self.handlers.items() if isinstance(handler, PerRankHandler)}
 
     def names_kept_by_rank(self) -> list[str]:
         return [*super().names_kept_by_rank(), *self._own_handlers()]
 
     def _own_values(self) -> dict[str, Any]:
-        return super()._own_values() | {
-            name: snapshot(handler._read()) for name, handler in self._own_handlers().items()
-        }
+        handled = {name: snapshot(handler._read()) for name, handler in self._own_handlers().items()}
+        return super()._own_values() | handled
 
     def _load_own_values(self, values: dict[str, Any]) -> None:
         super()._load_own_values(values)
@@ -103,7 +167,7 @@ class TorchContents(ValueContents):
             _exports.load_value(handler, values[name])
 
     def values_to_compare(self) -> dict[str, Any]:
-        kinds = _handlers.StateDictHandler, SamplerStateHandler, _handlers.ScalerHandler
+        kinds = _handlers.StateDictHandler, _handlers.SamplerStateHandler, _handlers.ScalerHandler
         handled = {name: handler for name, handler in self.handlers.items() if type(handler) in kinds}
         return super().values_to_compare() | {name: snapshot(_exports.present_value(handled[name])) for name in handled}
 
@@ -111,18 +175,33 @@ class TorchContents(ValueContents):
         with DetachedCopies():
             return super()._copy(values)
 
+    def _sharded_states(self) -> list[ShardedState]:
+        return list(filter(None, (shards_of(handler.value) for handler in self._leaves(OptimizerStateHandler))))
+
     def prepare_commit(self) -> None:
-        for shards in _handlers.sharded_states(self.handlers.values()):
+        for shards in self._sharded_states():
             shards.replicate()
         super().prepare_commit()
 
     def prepare_reset(self) -> None:
         """Any number of workers may be about to leave, and the state may be newer than the last commit."""
-        for shards in _handlers.sharded_states(self.handlers.values()):
+        for shards in self._sharded_states():
             shards.consolidate(everywhere=True)
 
     def is_between_steps(self) -> bool:
-        return _handlers.are_between_steps(self.handlers.values())
+        values = [handler.value for handler in self._leaves(OptimizerStateHandler, PerRankHandler)]
+        return not any(value._stepper.is_accumulating() for value in values if isinstance(value, _DistributedOptimizer))
+
+
+def _flattened(handlers: Mapping[str, Any], values: Mapping[str, Any] | None = None) -> Iterator[tuple[str, Any, Any]]:
+    """Yield each of Roundel's own handlers, with its name and its entry in `values`. A member's name has a slash."""
+    for name, handler in handlers.items():
+        value = None if values is None else values.get(name)
+        if isinstance(handler, _handlers.CollectionHandler):
+            members = {f"{name}/{at}": member for at, member in enumerate(handler.members)}
+            yield from _flattened(members, None if value is None else dict(zip(members, value, strict=True)))
+        elif isinstance(handler, _handlers.StateDictHandler) and not _handlers.has_own_save(handler):
+            yield name, handler, value
 
 
 _synced_contents: weakref.WeakValueDictionary[int, TorchContents] = weakref.WeakValueDictionary()  # by id()

@@ -15,7 +15,6 @@ from horovod.torch.elastic._handlers import (
     PerRankHandler,
     has_own_save,
 )
-from horovod.torch.elastic._replicas import flattened
 from horovod.torch.elastic._snapshots import snapshot
 
 
@@ -81,13 +80,3 @@ def load_value(handler: Any, value: Any, is_own_only: bool = False) -> None:
         raise ArgumentError(f"A parameter of shape {list(handler.value.shape)} was saved as {list(value.shape)}.")
     else:
         handler._load(snapshot(value))
-
-
-def ranks_in_shards(handlers: Any) -> list[int] | None:
-    """The other ranks whose shards of the last commit this rank has too, or None if it has all of the state."""
-    copies = []
-    for _, handler, _ in flattened(handlers):
-        if isinstance(handler, OptimizerStateHandler) and (version := handler._saved[2]) is not None:
-            shards = shards_of(handler.value)
-            copies.append(set(shards.ranks_with_copies(version) if shards else ()))
-    return sorted(set.intersection(*copies)) if copies else None

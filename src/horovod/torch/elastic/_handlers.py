@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from horovod.torch._optimizer import (
     parameters_of,
     precision_of,
 )
-from horovod.torch._sharding import ShardedState, shards_of
+from horovod.torch._sharding import shards_of
 from horovod.torch.elastic._snapshots import snapshot
 from horovod.torch.functions import allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from horovod.torch.optimizer import _DistributedOptimizer
@@ -46,12 +47,6 @@ class StateHandler:
     def set_value(self, value: Any) -> None:
         self.value = value
         self.save()
-
-    def _is_between_steps(self) -> bool:
-        return True
-
-    def _sharded_states(self) -> list[ShardedState]:
-        return []
 
 
 class StateDictHandler(StateHandler):
@@ -178,9 +173,6 @@ class PerRankHandler(StateDictHandler):
         if isinstance(self.value, torch.optim.Optimizer):
             _abandon_step(self.value)
 
-    def _is_between_steps(self) -> bool:
-        return not _is_accumulating(self.value)
-
     def _read(self) -> Any:
         value = self.value
         if isinstance(value, torch.optim.Optimizer):
@@ -249,7 +241,7 @@ class OptimizerStateHandler(StateDictHandler):
         stepper = vars(self.value).get("_stepper")
         self._saved_steps = stepper.steps_in_period if isinstance(stepper, LocalSgdStepper) else 0
         if saved[2] is not None and (shards := shards_of(self.value)) is not None:
-            shards.confirm_commit(saved[2])
+            shards.commits.confirm(saved[2])  # The rest is saved too, so the commit before is no longer needed.
 
     def restore(self) -> None:
         _abandon_step(self.value)
@@ -271,9 +263,6 @@ class OptimizerStateHandler(StateDictHandler):
             return complete_state_dict(self.value), self._scales(), None
         return shards.settings(), self._scales(), shards.save_commit()
 
-    def _sharded_states(self) -> list[ShardedState]:
-        return [shards] if (shards := shards_of(self.value)) is not None else []
-
     def _load(self, state: Any) -> None:
         saved, scales, version = state
         if version is None or (shards := shards_of(self.value)) is None:
@@ -293,9 +282,6 @@ class OptimizerStateHandler(StateDictHandler):
         for scaler, (scale, unskipped) in zip(self._scalers(), scales, strict=False):
             scaler.scale, scaler.unskipped, scaler.overflowed = scale, unskipped, False
 
-    def _is_between_steps(self) -> bool:
-        return not _is_accumulating(self.value)
-
 
 def _abandon_step(optimizer: torch.optim.Optimizer) -> None:
     for holder in (optimizer, *inner_optimizers(optimizer)):
@@ -310,56 +296,20 @@ def _abandon_step(optimizer: torch.optim.Optimizer) -> None:
         parameter.grad = None
 
 
-def _is_accumulating(value: Any) -> bool:
-    return isinstance(value, _DistributedOptimizer) and value._stepper.is_accumulating()
-
-
 class CollectionHandler(StateHandler):
-    """For a list, tuple or dict of objects that all have handlers."""
+    """For a list, tuple or dict of objects that all have handlers. The state saves, restores and syncs its leaves()."""
 
     def __init__(self, value: Any, members: list[StateHandler]) -> None:
         super().__init__(value)
         self.members = members
 
-    def save(self) -> None:
-        save_all(self.members)
 
-    def restore(self) -> None:
-        for member in self.members:
-            member.restore()
-
-    def sync(self) -> None:
-        for member in self.members:
-            member.sync()
-
-    def _is_between_steps(self) -> bool:
-        return are_between_steps(self.members)
-
-    def _sharded_states(self) -> list[ShardedState]:
-        return sharded_states(self.members)
+def leaves(handlers: Iterable[Any]) -> Iterator[Any]:
+    """Yield the handlers, with each collection's members in its place."""
+    for handler in handlers:
+        yield from leaves(handler.members) if isinstance(handler, CollectionHandler) else [handler]
 
 
 def has_own_save(handler: Any) -> bool:
-    return type(handler).save not in (
-        StateDictHandler.save,
-        ModelStateHandler.save,
-        OptimizerStateHandler.save,
-        CollectionHandler.save,
-    )
-
-
-def save_all(handlers: Any) -> None:
-    """A user's handler overwrites its last commit as it saves, so it runs at the end of a transaction."""
-    for handler in handlers:
-        if has_own_save(handler):
-            on_success(handler.save)
-        else:
-            handler.save()
-
-
-def sharded_states(handlers: Any) -> list[ShardedState]:
-    return [shards for handler in handlers if isinstance(handler, StateHandler) for shards in handler._sharded_states()]
-
-
-def are_between_steps(handlers: Any) -> bool:
-    return all(handler._is_between_steps() for handler in handlers if isinstance(handler, StateHandler))
+    known = StateDictHandler.save, ModelStateHandler.save, OptimizerStateHandler.save
+    return not isinstance(handler, CollectionHandler) and type(handler).save not in known

@@ -45,11 +45,7 @@ def find_problem(handlers: Mapping[str, Any], optimizer: torch.optim.Optimizer, 
 
 def _synced(handler: Any) -> Iterator[torch.Tensor]:
     """Yield the parameters whose values or optimizer state this handler takes from rank 0."""
-    if type(handler).sync is _handlers.CollectionHandler.sync:
-        for member in handler.members:
-            yield from _synced(member)
-    elif type(handler).sync in _SYNCS_FROM_RANK_0:
-        value = handler.value
+    for value in [leaf.value for leaf in _handlers.leaves([handler]) if type(leaf).sync in _SYNCS_FROM_RANK_0]:
         if isinstance(value, torch.optim.Optimizer):
             yield from parameters_of(value)
         else:

@@ -94,11 +94,8 @@ class SamplerSettings(SettingsGroup):
         self._trained = self._sampler._loaded_num
 
     def read(self) -> dict[str, Any]:
-        return {
-            "len(dataset)": len(self._sampler.dataset),
-            "shuffle": self._sampler.shuffle,
-            "seed": self._sampler.seed,
-        }
+        sampler = self._sampler
+        return {"len(dataset)": len(sampler.dataset), "shuffle": sampler.shuffle, "seed": sampler.seed}
 
     def present_text(self, key: str) -> str:
         return f"{self._trained:,} samples of its epoch trained"
@@ -204,11 +201,9 @@ class OptimizerSettings(SettingsGroup):
                 group["lr"] = value if super().is_unambiguous(change) else group["lr"] * change.size_ratio
             else:
                 group[option] = value
-        if any(self._locate(change.key)[1] in _IMPLEMENTATION for change in changes) and self._is_whole():
+        is_sharded = getattr(self._optimizer, "shard_state", False)
+        if not is_sharded and any(self._locate(change.key)[1] in _IMPLEMENTATION for change in changes):
             load_exactly(self._optimizer, complete_state_dict(self._optimizer))  # This moves `step` to its device.
-
-    def _is_whole(self) -> bool:
-        return not getattr(self._optimizer, "shard_state", False)
 
     def _rescale(self, group: dict[str, Any], initial_lr: Any) -> None:
         ratio = initial_lr / group["initial_lr"] if group["initial_lr"] else 1
