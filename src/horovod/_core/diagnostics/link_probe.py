@@ -26,7 +26,9 @@ def probe_links(client: Client, key: str, workers: Sequence[int]) -> None:
         loop.start_thread("roundel-link-listener")
         stack.callback(loop.stop)
         places = client.ask("gather", keep_waiting, key=key, workers=workers, value=[client.address, listener.port])
-        peers = [(worker, *place) for worker, place in zip(workers, places, strict=True) if worker != client.worker]
+        peers = [
+            (peer, host, port) for peer, (host, port) in zip(workers, places, strict=True) if peer != client.worker
+        ]
         client.tell("links", key=key, failures=_dial_all(peers, secret))
         client.ask("gather", keep_waiting, key=f"{key}/done", workers=workers, value=None)
 

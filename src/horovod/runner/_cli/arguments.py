@@ -149,7 +149,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--slots-per-host", dest="slots", **_COUNT, help="the slots of a host that is given none")
     add("-p", "--ssh-port", type=_typed(whole_number(1, 65535)), metavar="PORT", help="sshd's port")
     add("-i", "--ssh-identity-file", metavar="FILE", help="the private key for ssh")
-    interfaces = {"dest": "nics", "action": "append", "metavar": "NAME,..."}
+    interfaces: dict[str, Any] = {"dest": "nics", "action": "append", "metavar": "NAME,..."}
     add("--network-interface", "--network-interfaces", **interfaces, help="each host uses the first that it has")
 
     add = parser.add_argument_group("without ssh", "run the same command on each host").add_argument
@@ -165,7 +165,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--elastic-timeout", **_SECONDS, help="how long to wait for enough slots (default 600)")
     add("--reset-limit", type=_typed(whole_number()), metavar="N", help="the most changes of membership to allow")
     cooldown = "the least and most time before a failed host gets a new worker (default: never)"
-    two_numbers = {"type": _typed(NUMBER), "nargs": 2, "metavar": "SECONDS"}
+    two_numbers: dict[str, Any] = {"type": _typed(NUMBER), "nargs": 2, "metavar": "SECONDS"}
     add("--blacklist-cooldown-range", dest="cooldown_range", **two_numbers, help=cooldown)
 
     _add_tunables(parser.add_argument_group("Horovod's settings", "see docs/launcher.md").add_argument)
