@@ -244,7 +244,7 @@ class ShardedState:
         keys = dict(zip(self._parameters, parameter_keys(saved), strict=False))
         if version is None:
             return [(key, all_rows(self._parameters[name]), saved["state"].get(key, {})) for name, key in keys.items()]
-        held = self.commits.pieces_of(version) if with_copies else self._commits.own(version)
+        held = self.commits.pieces_of(version) if with_copies else self.commits.own(version)
         return [(keys[name], rows, pieces.opened(piece)) for (name, rows), piece in held.items()]
 
     def _with_state(self, saved: dict[str, Any], states: dict[str, StateEntry]) -> dict[str, Any]:
