@@ -75,7 +75,7 @@ def run_elastic(
     """
     context = active_context(name := "horovod.spark.run_elastic")
     size = context.defaultParallelism if num_proc is None else num_proc
-    flags = _flags(size, start_timeout, verbose, nics) | {
+    flags: dict[str, Any] = _flags(size, start_timeout, verbose, nics) | {
         "min_num_proc": next(count for count in (min_np, min_num_proc, size) if count is not None),
         "max_num_proc": next(count for count in (max_np, max_num_proc, size) if count is not None),
         "elastic_timeout": elastic_timeout,
