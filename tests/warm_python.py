@@ -120,6 +120,8 @@ def run(arguments):
     sys.modules["torch"].seed()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True)
+    if "ROUNDEL_COORDINATOR" in os.environ:  # roundel.pth does this in a process that starts in full.
+        __import__("horovod._startup")
     sys.argv = arguments
     sys.path[:1] = [os.path.dirname(arguments[0]), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     runpy.run_path(arguments[0], run_name="__main__")

@@ -13,9 +13,10 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from horovod import _variables
 from horovod._errors import ArgumentError
 
-REPORT = "ROUNDEL_REPORT"  # makes the workers measure where their time goes
+REPORT = "ROUNDEL_REPORT"  # makes the launcher say where the time went
 RUN_COMMAND = "ROUNDEL_RUN_COMMAND"  # stands for a worker's command line in checkpoints, if the worker runs a function
 NO_CHECKPOINTS = "--checkpoint-dir kept nothing, because the script never called a function under hvd.elastic.run"
 GRACE_SECONDS = 30.0  # how long the workers have to save when their job ends
@@ -142,7 +143,7 @@ class Settings:
     autotune_steps: int = _setting("HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE", 10, COUNT)
     timeline: str | None = _setting("HOROVOD_TIMELINE", None, PATH)
     marks_cycles: bool = _setting("HOROVOD_TIMELINE_MARK_CYCLES", False, SWITCH)
-    is_reported: bool = _setting(REPORT, False, SWITCH)
+    is_watched: bool = _setting(_variables.WATCH, True, SWITCH)
     has_checks: bool = _setting("ROUNDEL_CHECKS", True, SWITCH)
     detects_nan: bool = _setting("ROUNDEL_DETECT_NAN", False, SWITCH)
     checkpoint_dir: str | None = _setting("ROUNDEL_CHECKPOINT_DIR", None, FOLDER)

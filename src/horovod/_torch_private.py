@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import functools
+import json
 import operator
 import sys
 import traceback
@@ -230,6 +231,83 @@ def foreach_non_finite(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Return a boolean scalar for each device and dtype, which is true if a dense tensor there has an inf or a NaN."""
     groups = grouped_for_foreach([tensor for tensor in tensors if tensor.numel()])
     return [~torch.stack(torch._foreach_norm(group, torch.inf)).isfinite().all() for (group,) in groups]
+
+
+# These serve to watch a torch.distributed script.
+
+LoaderIterator: Any = torch.utils.data.dataloader._BaseDataLoaderIter
+FSDP_PARAMETERS = "torch.distributed.fsdp._fully_shard._fsdp_param"  # the module, since PyTorch 2.6
+
+
+def on_group_changes(
+    meeting: Callable[[str, int, int], None], made: Callable[[Any, bool], None], destroyed: Callable[[str | None], None]
+) -> None:
+    """Have PyTorch call these functions.
+
+    `meeting` gets the URL, rank and size with which init_process_group() is about to wait for the other ranks. `made`
+    gets each new group and whether it is the default one. `destroyed` gets a group's name, or None for all.
+    """
+
+    def call_first(name: str, callback: Callable[..., None]) -> None:
+        original = getattr(dist.distributed_c10d, name)
+
+        def call_both(*args: Any, **kwargs: Any) -> Any:
+            callback(*args)
+            return original(*args, **kwargs)
+
+        setattr(dist.distributed_c10d, name, call_both)
+
+    call_first("rendezvous", meeting)
+    call_first("_register_process_group", lambda _, group: made(group, not dist.is_initialized()))
+    call_first("_unregister_process_group", destroyed)
+    call_first("_unregister_all_process_groups", lambda: destroyed(None))
+
+
+def store_of(group: Any) -> dist.Store:
+    return dist.distributed_c10d._world.pg_map[group][1]
+
+
+def flight_recorder_calls(most: int) -> list[str]:
+    """Describe the latest calls of PyTorch's own groups. Its Flight Recorder has NCCL's since 2.5, and Gloo's since 2.8."""
+    names = ["_dump_fr_trace_json", *["_dump_nccl_trace_json"] * torch.cuda.is_initialized()]
+    dumps = [getattr(_c10d, name)() for name in names if dist.is_initialized() and hasattr(_c10d, name)]
+    entries = [entry for dump in dumps for entry in json.loads(dump).get("entries", ())]
+    entries.sort(key=lambda entry: entry["time_created_ns"])
+    return [
+        f"{entry['profiling_name']} number {entry['collective_seq_id']} of group {entry['process_group'][0]}, on shapes "
+        f"{entry['input_sizes']}: {'finished' if entry['retired'] else 'unfinished'}"
+        for entry in entries[-most:]
+    ]
+
+
+def comm_hooks_of(model: Any) -> list[Callable[..., Any]]:
+    """The functions that a DDP model's register_comm_hook() has been given."""
+    return [hook for hook, _ in model._comm_hooks]
+
+
+def has_used_join(model: Any) -> bool:
+    """Whether a DDP model has ever been in a Join."""
+    return bool(model._join_config.enable)
+
+
+def after_fsdp_gathers(callback: Callable[[Any], None]) -> None:
+    """Give `callback` FSDP2's record of a parameter, each time that it has gathered that parameter."""
+    record: Any = sys.modules[FSDP_PARAMETERS].FSDPParam
+    original = record.init_unsharded_param
+
+    @functools.wraps(original)
+    def init_unsharded_param(self: Any) -> None:
+        original(self)
+        if not torch.compiler.is_compiling():
+            callback(self)
+
+    record.init_unsharded_param = init_unsharded_param
+
+
+def parts_of_fsdp_parameter(record: Any) -> tuple[str, torch.Tensor, torch.Tensor, Any, int | None]:
+    """Its name, its shard, its gathered tensor, its mesh, and the dimension of that in which shards are replicated."""
+    name, info = record._param_fqn or record._module_info.param_name, record.mesh_info
+    return name, record.sharded_param, record._unsharded_param, info.mesh, info.replicate_mesh_dim
 
 
 # The rest serves the torch.distributed back end.

@@ -1,12 +1,23 @@
 """Collectives between ranks, for any framework. Code outside this package uses only the names below, and `exports`.
 
 Each layer uses only those after it, through their `__init__`: runtime, bootstrap, diagnostics, ops, engine, transport.
-All but the last two may also use `progress`.
+All but the last two may also use `progress`, and all but the last `timing`.
 """
 
 from horovod._core.bootstrap import HOROVODRUN, detect, own_host, parents_placement
-from horovod._core.diagnostics import Digests, Replica, SampleSeries, call_site, hash_tensor, user_line, vote
-from horovod._core.engine import Engine, Key, Operation, differences, tracing, uncompiled
+from horovod._core.diagnostics import (
+    NAN_FIX,
+    Digests,
+    Replica,
+    SampleSender,
+    SampleSeries,
+    call_site,
+    hash_tensor,
+    is_readable,
+    user_line,
+    vote,
+)
+from horovod._core.engine import Engine, Key, Operation, differences, is_training_thread, tracing, uncompiled
 from horovod._core.ops import (
     AVERAGE,
     OBJECT_TAG,
@@ -69,13 +80,16 @@ from horovod._core.runtime import (
     size,
     torch_groups,
     unregistered_error,
+    watched_job,
 )
+from horovod._core.timing import timer
 from horovod._core.transport import (
     ACCELERATOR,
     COMPLETED,
     CPU,
     FUSE_BELOW,
     NO_TIMEOUT,
+    Call,
     CallLog,
     Communicator,
     HostCopy,
@@ -89,6 +103,7 @@ from horovod._core.transport import (
     Work,
     WriterStreams,
     accelerator,
+    allow_queries_during_capture,
     create_process_group,
     even_shares,
     is_capturing,

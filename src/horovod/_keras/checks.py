@@ -60,6 +60,7 @@ def detects_nan() -> bool:
 
 def refuse_nan(gradients: Iterable[tuple[str, torch.Tensor]]) -> None:
     """Raise for the first of this rank's own gradients that is not finite."""
+    progress.used_settings.add("detects_nan")
     for label, gradient in gradients:
         if not gradient.isfinite().all():
             raise FloatingPointError(

@@ -1,10 +1,12 @@
 """Horovod's PyTorch API: `import horovod.torch as hvd`."""
 
+from horovod import _watch
 from horovod._core.exports import *  # noqa: F403 (mypy does not follow these through mpi_ops)
 from horovod._patches import accelerate as _accelerate
 from horovod._patches import distributed_checkpoint as _distributed_checkpoint
 from horovod._patches import lightning as _lightning
 from horovod._patches import pytorch as _pytorch
+from horovod._watch import loaders as _loaders
 from horovod.torch import _backend, amp, elastic, mpi_ops
 from horovod.torch._backend import init_process_group
 from horovod.torch._evaluation import UnpaddedSampler, average_metrics
@@ -36,3 +38,6 @@ _accelerate.register()
 _lightning.register()
 _distributed_checkpoint.register()
 _pytorch.register()
+_watch.install()
+if _watch.is_on():
+    _loaders.time_loaders()

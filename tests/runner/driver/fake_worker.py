@@ -37,7 +37,7 @@ class FakeWorker:
             time.sleep(0.01)
         self.client = Client(Credentials.from_environment(os.environ), self.worker)
         self.client.handlers = dict.fromkeys(("change", "abort"), self.commands.append)
-        error_report.address_to(self.client)
+        error_report.address_to(self.client, lambda: None)
         atexit.register(self.client.tell, "leave", how="exited")
         threading.Thread(target=self.beat, daemon=True).start()
 
@@ -67,7 +67,7 @@ class FakeWorker:
         self.generation, self.workers, hosts = answer
         self.has_state, key = True, str(self.generation)
         limits = True, 60, float(os.environ.get("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", 0))
-        self.client.tell("enter", key=key, workers=self.workers, host=self.host, limits=limits)
+        self.client.tell("enter", key=key, workers=self.workers, host=self.host, limits=limits, is_only_watched=False)
         with contextlib.suppress(ConnectionError):  # one is lost already, and the next generation will do without it
             self.ask("gather", key=f"entered{key}", workers=self.workers, value=None)
         publish(f"generation{key}", list(zip(self.workers, hosts, strict=True)))

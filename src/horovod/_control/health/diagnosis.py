@@ -28,6 +28,10 @@ def explain_stall(
     who = f"{name_ranks(waits)} {'has' if len(waits) == 1 else 'have'} waited {longest.seconds:.0f} s"
     if late:
         headline = f"{who} for {name_ranks(late)} in {longest.what}."
+    elif longest.call_number and len({wait.what for wait in waits.values() if wait[:2] == longest[:2]}) > 1:
+        steps = {rank: members[rank].status.steps for rank in waits}
+        fix = _likely_fix_in_torch_groups(steps, [longest.group])
+        return f"{who} in different calls, which cannot match. {outcome}\n{activity_table(members, now)}\n{fix}"
     else:
         headline = f"{who} in {longest.what}. Every rank has arrived, so the transfer is slow or a link is down."
     return f"{headline} {outcome}\n{activity_table(members, now)}"
@@ -52,10 +56,12 @@ def _activity(member: WorkerState, now: float) -> tuple[str, str]:
     status = member.status
     if member.is_gone:
         return member.fault().how.splitlines()[0], ""
+    if not member.pid:
+        return "has not joined the job yet", ""
     if now - member.heard_at > SILENT_SECONDS:
         return f"silent for {now - member.heard_at:.0f} s (frozen, or holding the GIL)", status.where
     if not status.waits:
-        return "runs", status.where
+        return status.doing or "runs", status.where
     wait = waits_for_own_gpu(status) or status.waits[0]
     title = title_of(wait.group)
     return f"waits in {wait.what}{f' of {title}' if title else ''}", wait.where

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import traceback
+from collections.abc import Callable
 from types import TracebackType
 
 from horovod._control.health.worker_state import Error
@@ -13,12 +15,15 @@ from horovod._errors import HorovodInternalError
 
 _LONGEST_SUMMARY = 2_000
 _LONGEST_TRACEBACK = 20_000
+# Gloo and NCCL give only the text of their errors.
+_LOST_PEER = re.compile(r"HorovodInternalError|gloo/transport.*Connection (closed|reset) by peer|ncclRemoteError")
 
-_recipients: list[Client] = []  # There are several if a process group has a coordinator of its own.
+# There are several if a process group has a coordinator of its own. Each function sends its client a snapshot.
+_recipients: dict[Client, Callable[[], None]] = {}
 
 
-def address_to(client: Client) -> None:
-    _recipients.append(client)
+def address_to(client: Client, send_snapshot: Callable[[], None]) -> None:
+    _recipients[client] = send_snapshot
     earlier_hook = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -38,8 +43,10 @@ def report(error: BaseException) -> None:
     whole = record_of(error)
     brief = whole._replace(summary=whole.summary[:_LONGEST_SUMMARY], traceback=whole.traceback[-_LONGEST_TRACEBACK:])
     while _recipients:
+        client, send_snapshot = _recipients.popitem()
         with contextlib.suppress(OSError):  # A forked child gets this error too, since the client is its parent's.
-            _recipients.pop().tell("raised", error=brief)
+            client.tell("raised", error=brief)
+            send_snapshot()
 
 
 def report_if_crashed() -> None:
@@ -61,4 +68,4 @@ def _is_consequence(error: BaseException) -> bool:
     while link is not None and link not in chain:
         chain.append(link)
         link = link.__cause__
-    return any(isinstance(cause, HorovodInternalError) or "HorovodInternalError" in str(cause) for cause in chain)
+    return any(isinstance(cause, HorovodInternalError) or _LOST_PEER.search(str(cause)) for cause in chain)

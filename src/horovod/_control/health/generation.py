@@ -27,6 +27,7 @@ _TIMEOUT_LEAD_SECONDS = 1.0  # A wait is explained this long before its back end
 _SUSPECT_LINKS_SECONDS = 3.0  # The links are checked once every rank has waited this long.
 _RECHECK_LINKS_SECONDS = 10.0
 _FRESH_CHECK_SECONDS = 2.0
+_UNUSUAL_STEPS = 5  # A pause is unusual only if this many steps would have fitted into it.
 
 
 class StallLimits(NamedTuple):
@@ -47,6 +48,7 @@ class Generation:
         self._cause_requests: list[tuple[float, Reply]] = []
         self.excused_at = -math.inf  # Waiting before this time does not count as lateness.
         self._warn_at = limits.warning
+        self._warned_of_idle = 0.0  # the length that the present pause had at the latest warning about it
         self._quiet_until = 0.0
         self._has_explained_timeout = False
         self.links: LinkCheck | None = None  # None unless the job is elastic
@@ -113,7 +115,7 @@ class Generation:
         """
         for rank, status in statuses.items():
             for wait in status.waits:
-                if not wait.call_number:
+                if not wait.call_number or wait.is_on_host:
                     continue
                 if gone := self._left_before(wait.group, wait.call_number):
                     outcome = "That cannot end, since a rank has left the job without making the call."
@@ -165,6 +167,7 @@ class Generation:
             return
         if seconds < least:
             self._warn_at = limits.warning
+            self._check_progress(statuses, now)
             return
         waits = {rank: wait for rank, wait in longest.items() if wait.seconds >= least / 2}
         late = graph.late(waits.values())
@@ -182,6 +185,20 @@ class Generation:
             has_limit = 0 < limits.shutdown < math.inf
             outcome = f"The job gives up at {limits.shutdown:g} s." if has_limit else "The job goes on."
             self._publish(Notice(diagnosis.explain_stall(self.members, waits, late, now, outcome)))
+
+    def _check_progress(self, statuses: dict[int, Status], now: float) -> None:
+        """Warn if no rank has finished a step or a collective for much longer than usual, though none waits."""
+        seconds = min(now - self.excused_at, *(status.idle_seconds for status in statuses.values()))
+        if seconds < self._warned_of_idle:
+            self._warned_of_idle = 0.0
+        if not 0 < self._limits.warning <= seconds or any(status.waits for status in statuses.values()):
+            return
+        usual_step = max(status.step_seconds or 0.0 for status in statuses.values())
+        longest_pause = max(status.longest_pause for status in statuses.values())
+        if seconds >= max(_UNUSUAL_STEPS * usual_step, 2 * longest_pause, 2 * self._warned_of_idle):
+            self._warned_of_idle = seconds
+            headline = f"no rank has finished a step or a collective for {seconds:.0f} s. The job goes on."
+            self._publish(Notice(f"{headline}\n{diagnosis.activity_table(self.members, now)}"))
 
     def _check_silence(self, now: float) -> None:
         """Warn if every rank is silent, since none of them can then report that it is waiting."""

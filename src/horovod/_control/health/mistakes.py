@@ -4,7 +4,7 @@
 At steps that all ranks agree on, each rank sends a Sample to the coordinator and goes on without waiting. The
 coordinator compares the samples of one step when all have arrived. A rank in join() sends none, so an incomplete step
 is compared once later steps have displaced it, or when the job ends. Each kind of mistake is reported once in a job.
-Replicas that differ must end the job, so the ranks compare those among themselves. See [Note: Replicas].
+Replicas that differ must end a Horovod script, so its ranks compare those among themselves. See [Note: Replicas].
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from horovod._control import name_ranks
 from horovod._control.health.events import Event, Notice
 
 # The topics of samples.
-SETTINGS, GRADIENTS, UNREDUCED = "settings", "gradients", "unreduced"
+SETTINGS, GRADIENTS, UNREDUCED, REPLICAS = "settings", "gradients", "unreduced", "replicas"
 # The topics of what a rank has found by itself, and has put into words.
 NON_FINITE, ROUNDING, RAISED = "non-finite", "rounding", "raised"
 
@@ -29,6 +29,7 @@ HOW_TO_TURN_OFF = "If this is intended, --no-checks or ROUNDEL_CHECKS=0 turns th
 _TITLES = {
     ROUNDING: "the replicas differ by rounding, as on unlike processors",
     RAISED: "the ranks differ, which raised MismatchError",
+    REPLICAS: "the replicas differ",
     SETTINGS: "the optimizer's settings differ between ranks",
     GRADIENTS: "every rank computes the same gradients",
     UNREDUCED: "the ranks never reduce anything",
@@ -144,6 +145,11 @@ class MistakeFinder:
             text = "They seem to read the same rows, so more ranks add nothing."
         elif topic == UNREDUCED and step.is_complete:
             text = "Each of them trains a model of its own."
+        elif topic == REPLICAS and differences:
+            name, holders = next(iter(differences.items()))
+            *others, most = sorted(holders.values(), key=lambda ranks: (len(ranks), -min(ranks)))
+            odd = name_ranks(rank for ranks in others for rank in ranks)
+            text = f"{name!r} on {odd} is not what {name_ranks(most)} hold{'s' * (len(most) == 1)}."
         elif differences:
             text = describe_settings(differences)
         else:

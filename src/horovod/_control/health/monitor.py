@@ -9,7 +9,7 @@ from horovod._control.health import diagnosis
 from horovod._control.health.events import Event, Failed, Notice, Silent
 from horovod._control.health.generation import LOST, Generation, StallLimits
 from horovod._control.health.link_check import LinkCheck
-from horovod._control.health.status import Status
+from horovod._control.health.status import Snapshot, Status
 from horovod._control.health.usage_report import describe_usage
 from horovod._control.health.worker_state import Error, Fault, WorkerState
 from horovod._control.rpc import Message, Reply
@@ -56,6 +56,8 @@ class Monitor:
         elif kind == "leave":
             member.leave_reason = message["how"]
             self._note_departure(member)
+        elif kind == "snapshot":
+            member.snapshot = Snapshot(*message["snapshot"])
         elif kind == "raised":
             member.error = Error(*message["error"])
             self._lose(member, is_unreported=True)
@@ -79,7 +81,7 @@ class Monitor:
         member = self.state_of(worker)
         was_expected, member.dropped_at = member.is_gone, time.monotonic()
         self._note_departure(member)
-        if not was_expected:
+        if not was_expected and not member.is_only_watched:
             self._unexplained.add(member)
 
     def exited(self, worker: int, how: str, succeeded: bool) -> None:
@@ -99,7 +101,7 @@ class Monitor:
     def describe_progress(self) -> str:
         now = time.monotonic()
         tables = [diagnosis.describe_progress(generation.members, now) for generation in self._live_generations()]
-        return "\n".join(tables) or "No rank is between hvd.init() and hvd.shutdown()."
+        return "\n".join(tables) or "No rank has called hvd.init() or init_process_group(), or all have left."
 
     def excuse_lateness(self) -> None:
         for generation in self._live_generations():
@@ -147,6 +149,7 @@ class Monitor:
         self._generations[member.worker] = self._latest = generation
         generation.entered.add(member.worker)
         member.rank, member.host = workers.index(member.worker), message["host"]
+        member.is_only_watched = message["is_only_watched"]
         member.leave_reason, member.has_seen_a_loss, member.status = None, False, member.status.without_waits()
         for lost in self._lost.intersection(workers):  # These workers were lost after the rendezvous.
             generation.note_departure(self._workers[lost])

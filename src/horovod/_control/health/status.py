@@ -17,7 +17,10 @@ SHARED_MEMORY, LINK, GLOO_ON_ONE_HOST = "shared memory", "link", "Gloo on one ho
 
 
 class Usage(NamedTuple):
-    """Where the training thread's seconds went. Measured only for `horovodrun --report`."""
+    """Where the training thread's seconds went, from the end of a generation's first step to the end of its latest.
+
+    Some of `transfer` may really be waiting. See [Note: Transfer and waiting].
+    """
 
     steps: int = 0
     seconds: float = 0.0
@@ -27,10 +30,37 @@ class Usage(NamedTuple):
     path: str = ""
     could_compress: bool = False
     has_gpu_work: bool = False
+    data: float = 0.0  # the time spent waiting for a DataLoader
+    bytes: int = 0  # in the tensors that the rank gave to collectives
+    is_torch_script: bool = False  # It trains with torch.distributed, and has no DistributedOptimizer.
 
     @property
     def compute(self) -> float:
-        return self.seconds - self.transfer - self.waiting
+        return self.seconds - self.data - self.transfer - self.waiting
+
+
+class StepTime(NamedTuple):
+    """The seconds of one step, as in Usage. All ranks of a generation give a step the same number."""
+
+    number: int
+    seconds: float
+    data: float
+    transfer: float
+    waiting: float
+
+
+class Memory(NamedTuple):
+    """A process's bytes at the end of a recent step."""
+
+    host: int = 0  # resident, and not backed by a file
+    gpu: int = 0  # in PyTorch's tensors on the current GPU
+
+
+class Snapshot(NamedTuple):
+    """A rank's answer to the coordinator's command "snapshot". A rank that raises an error sends one unasked."""
+
+    stacks: Mapping[str, Sequence[str]]  # by the thread's name, with the innermost call last
+    calls: Sequence[str]  # its latest collectives, oldest first
 
 
 class Wait(NamedTuple):
@@ -40,9 +70,10 @@ class Wait(NamedTuple):
     what: str
     where: str
     seconds: float
-    # These are set for a call that only the device waits in. See [Note: Watching calls].
+    # These are set for a call that no engine of Roundel's waits in. See [Note: Watching calls].
     call_number: int = 0
     timeout: float | None = None  # the seconds after which its back end gives up
+    is_on_host: bool = False  # The numbered call is on CPU tensors.
 
 
 class Status(NamedTuple):
@@ -56,14 +87,29 @@ class Status(NamedTuple):
     blocked_seconds: float = 0.0  # how long no thread of this rank could have made a new request
     usage: Usage = Usage()
     reached: Mapping[str, int] = {}  # the number of the latest call that the device has reached, by group
+    doing: str = ""  # what the training thread's stack shows, such as "waits for data"
+    seconds_since_step: float | None = None
+    idle_seconds: float = 0.0  # since the rank last finished a step or a collective
+    longest_pause: float = 0.0  # the longest earlier such time, after its first step
+    # Some of the steps since the last heartbeat. Their numbers are the multiples of a power of two, so that the ranks
+    # choose the same ones.
+    step_times: Sequence[StepTime] = ()
+    memory: Memory = Memory()
+    round_trip: float = 0.0  # the seconds to the coordinator and back, as the kernel has measured them
+    used_settings: Sequence[str] = ()  # the fields of Settings that have had an effect, of those that may have none
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> Status:
         status = cls(*fields)
-        return status._replace(waits=[Wait(*wait) for wait in status.waits], usage=Usage(*status.usage))
+        return status._replace(
+            waits=[Wait(*wait) for wait in status.waits],
+            usage=Usage(*status.usage),
+            step_times=[StepTime(*step) for step in status.step_times],
+            memory=Memory(*status.memory),
+        )
 
     def without_waits(self) -> Status:
-        return self._replace(waits=(), asked={}, blocked_seconds=0.0)
+        return self._replace(waits=(), asked={}, blocked_seconds=0.0, idle_seconds=0.0, step_times=())
 
 
 def name_group(ranks: Sequence[int], is_global: bool, title: str = "", key: str = "") -> str:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
-from horovod._control.health.status import Status
+from horovod._control.health.status import Snapshot, Status
 from horovod._control.rpc import Message
 
 # After a link drops, the launcher's report of the exit usually follows within a few milliseconds.
@@ -49,6 +49,8 @@ class WorkerState:
     exit: str | None = None  # how the launcher saw it end
     drop_reason: str | None = None  # why the coordinator took it out of an elastic job while it was alive
     has_seen_a_loss: bool = False
+    is_only_watched: bool = False  # Its script does not use Roundel, so it need not say that it is leaving.
+    snapshot: Snapshot | None = None  # its latest
     has_state: bool = True  # whether it held the training state when it asked for its latest generation
 
     @property

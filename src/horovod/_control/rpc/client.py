@@ -7,6 +7,7 @@ import itertools
 import os
 import queue
 import socket
+import struct
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,8 @@ from typing import Any
 from horovod._control import Credentials, start_thread
 from horovod._control.rpc import wire
 from horovod._control.rpc.addresses import local_end
+
+_ROUND_TRIP = struct.Struct("68xI")  # tcpi_rtt in Linux's struct tcp_info, in microseconds
 
 
 def for_at_most(seconds: float) -> Callable[[], None]:
@@ -49,6 +52,13 @@ class Client:
     @property
     def is_over(self) -> bool:
         return self._loss is not None
+
+    def round_trip(self) -> float:
+        """The kernel's estimate of this connection's round trip in seconds, or 0 where it gives none."""
+        with contextlib.suppress(AttributeError, OSError):
+            facts = self._link.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _ROUND_TRIP.size)
+            return _ROUND_TRIP.unpack(facts)[0] / 1e6
+        return 0.0
 
     def tell(self, kind: str, **fields: Any) -> None:
         if os.getpid() != self._pid:

@@ -12,6 +12,13 @@ from horovod._core.bootstrap.child_processes import (
 )
 from horovod._core.bootstrap.embedded_coordinator import close_coordinators, report_connected
 from horovod._core.bootstrap.launchers import HOROVODRUN, detect
-from horovod._core.bootstrap.membership import Membership, export_placement, meet, meet_next_generation, own_host
+from horovod._core.bootstrap.membership import (
+    Membership,
+    connect,
+    export_placement,
+    meet,
+    meet_next_generation,
+    own_host,
+)
 from horovod._core.bootstrap.stores import CoordinatorStore
 from horovod._core.bootstrap.torch_store import meet_group

@@ -131,7 +131,7 @@ def _elastic_client(settings: Settings) -> Client:
     worker, credentials = int(os.environ[ELASTIC_WORKER]), Credentials.from_environment(os.environ)
     if credentials is None:
         raise ArgumentError(f"{ELASTIC_WORKER} is set, though horovodrun did not start this process. Unset it.")
-    return _connect(credentials, worker, chosen_address(settings, worker))
+    return connect(credentials, worker, settings)
 
 
 def _chosen_workers(comm: Any, worker: int, size: int) -> list[int]:
@@ -159,9 +159,13 @@ def chosen_address(settings: Settings, worker: int) -> str | None:
         raise ArgumentError(f"{variable} is wrong for rank {worker} on {socket.gethostname()}: {error}.") from None
 
 
+def connect(credentials: Credentials, worker: int, settings: Settings) -> Client:
+    """Connect to the coordinator. The connection is reused by every init() of the process."""
+    return _connect(credentials, worker, chosen_address(settings, worker))
+
+
 @functools.cache
 def _connect(credentials: Credentials, worker: int, address: str | None) -> Client:
-    """Connect to the coordinator. The connection is reused by every init() of the process."""
     try:
         client = Client(credentials, worker, address)
     except OSError as error:
@@ -180,7 +184,7 @@ def _is_beside_coordinator(client: Client) -> bool:
 def meet_fixed_job(
     credentials: Credentials, launch: Launch, workers: list[int], deadline: StartDeadline, settings: Settings
 ) -> Membership:
-    client = _connect(credentials, launch.rank, chosen_address(settings, launch.rank))
+    client = connect(credentials, launch.rank, settings)
     own = _own_info(client, settings, launch.local_rank)
     everyone = _read_worker_info(client, own, _gather_at_start(client, workers, own, deadline), workers)
     placements = place(_hosts_of(everyone, launch, is_whole=workers == list(range(launch.size))))

@@ -31,7 +31,7 @@ _SLICE_BYTES = 2**27
 _SMALL_MODEL_BYTES = 2**20  # A model of this size is hashed whole.
 _GRADIENT_STEPS = frozenset((4, 12, 20, 50))  # One more than the coordinator needs, since a step may overflow.
 _LAST_DIGESTS_SECONDS = 1.0
-_NAN_FIX = (
+NAN_FIX = (
     "Run the job again with `horovodrun --detect-nan`, or with ROUNDEL_DETECT_NAN=1, which ends it at the first such "
     "gradient and names the rank, the parameter and the step."
 )
@@ -66,6 +66,18 @@ class SampleSender:
     def when_arrived(self, digests: Sequence[Digests], send: Callable[[], None]) -> None:
         self.waiting.append((digests, send))
         self.send_arrived()
+
+    def send_gradients(
+        self, parts: Sequence[Digests], series: str, size: int, steps: tuple[int, int], fix: str
+    ) -> None:
+        """`parts` are of this step's gradients, as they were before their reduction."""
+
+        def send() -> None:
+            if all(part.are_finite() for part in parts):  # An overflow can look the same whatever the data.
+                digest = sum(sum(part.digests) for part in parts) % 2**64
+                self.send(mistakes.GRADIENTS, series, size, steps, {"all": digest}, fix)
+
+        self.when_arrived(parts, send)
 
     def send_arrived(self) -> None:
         with self._lock:
@@ -156,7 +168,7 @@ class SampleSeries:
             if not digests.are_finite():
                 for name, norm in norms.items():
                     if math.isnan(norm) or (math.isinf(norm) and name not in self._infinite_at_first):
-                        text = f"{name!r} has such a value on rank {self._sender.rank}. {_NAN_FIX}"
+                        text = f"{name!r} has such a value on rank {self._sender.rank}. {NAN_FIX}"
                         self._sender.send(mistakes.NON_FINITE, self._name, self._size, steps, {}, text)
                         return
 
@@ -173,12 +185,4 @@ class SampleSeries:
         self._sender.send(mistakes.SETTINGS, self._name, self._size, (self.step, total_steps), texts, fix)
 
     def send_gradients(self, parts: Sequence[Digests], total_steps: int) -> None:
-        """`parts` cover every gradient of this step, as it was before its reduction."""
-        steps = self.step, total_steps
-
-        def send() -> None:
-            if all(part.are_finite() for part in parts):  # An overflow can look the same whatever the data.
-                digest = sum(sum(part.digests) for part in parts) % 2**64
-                self._sender.send(mistakes.GRADIENTS, self._name, self._size, steps, {"all": digest}, _SAMPLER_FIX)
-
-        self._sender.when_arrived(parts, send)
+        self._sender.send_gradients(parts, self._name, self._size, (self.step, total_steps), _SAMPLER_FIX)

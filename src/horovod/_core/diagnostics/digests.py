@@ -25,6 +25,11 @@ def is_on_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
 
 
+def is_readable(tensor: torch.Tensor) -> bool:
+    """Whether it is a dense tensor with values of its own, which a digest needs."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta
+
+
 class Digests:
     """The digest and the norm of each of some dense tensors, which must be detached from autograd.
 

@@ -8,17 +8,27 @@ import math
 import threading
 import weakref
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 from horovod._control import STRICT, shadows_others
-from horovod._control.health import ANY_RANK, EVERY_KEY, OWN_GPU, Status, Usage, Wait
-from horovod._core.diagnostics.stacks import describe_site, is_delegating, is_native, locate, stacks_of
-from horovod._core.engine import Engine, Operation, tracing
+from horovod._control.health import ANY_RANK, EVERY_KEY, OWN_GPU, Status, StepTime, Usage, Wait
+from horovod._core.diagnostics.stacks import (
+    describe_activity,
+    describe_site,
+    is_delegating,
+    is_native,
+    locate,
+    stacks_of,
+)
+from horovod._core.engine import Engine, Operation
 from horovod._core.progress import progress
-from horovod._core.transport import CallLog, Stage, Unfinished
+from horovod._core.timing import timer
+from horovod._core.transport import CallLog, Stage, Unfinished, accelerator, is_capturing
 
 _WINDOW_SAMPLES = 200
 _LONG_WAIT_SECONDS = 0.9
+_MOST_STEP_TIMES = 16  # in a heartbeat
 # These keep a heartbeat below the limit on a message's size, whatever the names are.
 _MOST_KEYS = 500_000
 _LONGEST_DESCRIPTION = 300
@@ -31,8 +41,15 @@ def _digest_of(key: object) -> str:
 
 
 def usage() -> Usage:
-    recorder = tracing.recorder
-    return Usage() if recorder is None else recorder.usage()._replace(could_compress=progress.sends_whole_gradients)
+    could_compress = progress.sends_whole_gradients
+    return timer.usage()._replace(could_compress=could_compress, is_torch_script=progress.is_torch_script)
+
+
+def take_step_times() -> list[StepTime]:
+    """Return some of the steps since the last call. See Status.step_times."""
+    steps = [timer.recent_steps.popleft() for _ in range(len(timer.recent_steps))]
+    stride = 1 << (max(len(steps) - 1, 0) // _MOST_STEP_TIMES).bit_length()
+    return [StepTime(step.number, *(round(part, 6) for part in step[1:])) for step in steps if not step.number % stride]
 
 
 def call_logs(engines: dict[str, Engine]) -> dict[str, CallLog]:
@@ -57,6 +74,13 @@ def has_unfinished_gpu_work(engine: Engine) -> bool:
     return any(unfinished)
 
 
+def _allocated_on_gpu() -> int:
+    return int(accelerator.memory_allocated()) if accelerator.is_initialized() and not is_capturing() else 0
+
+
+timer.read_gpu_memory = _allocated_on_gpu
+
+
 class StatusSampler:
     """Builds the status in each heartbeat: what this rank waits for, since when, and at which line."""
 
@@ -65,12 +89,21 @@ class StatusSampler:
         self._step_ends: collections.deque[tuple[float, int]] = collections.deque(maxlen=_WINDOW_SAMPLES // 4)
         # The references are weak, so that an operation's tensors are freed when the script drops them.
         self._first_seen: dict[tuple[weakref.ref[Operation], int], float] = {}
-        self._gpu_seen: dict[Unfinished, float] = {}
+        self._calls_seen: dict[Unfinished, float] = {}
         self._digests: dict[object, str] = {}  # of the keys in the last heartbeat
         self._blockage: tuple[Any, float] = (None, 0.0)
+        self.watched_logs: dict[str, CallLog] = {}  # of PyTorch's own groups, by name
+        self._finished = (-1, -1)  # the numbers of steps and collectives at the last sample
+        self._active_at = self._longest_pause = 0.0
 
     def sample(self, engines: Sequence[Engine], now: float) -> None:
-        self._samples.append(any(engine.waiters or engine.outside_waiters for engine in engines))
+        self._samples.append(timer.is_waiting or any(engine.waiters or engine.outside_waiters for engine in engines))
+        for log in list(self.watched_logs.values()):
+            _oldest_unfinished(log)
+        if self._finished != (finished := (progress.steps, timer.completed)):
+            if self._finished[0] > 0:
+                self._longest_pause = max(self._longest_pause, now - self._active_at)
+            self._finished, self._active_at = finished, now
         for engine in engines:
             has_unfinished_gpu_work(engine)  # This releases the events and the tensors of finished calls.
         if not self._step_ends or self._step_ends[-1][1] != progress.steps:
@@ -98,9 +131,9 @@ class StatusSampler:
                 what = operation.describe()[:_LONGEST_DESCRIPTION]
                 waits.append(Wait(group, _digest_of(operation.key), operation.rule, what, where, now - since))
         self._first_seen = first_seen
-        logs = call_logs(engines)
+        logs = call_logs(engines) | self.watched_logs
         line = locate(training)
-        waits += self._gpu_waits(logs, line, now)
+        waits += self._waits_in_logs(logs, line, now)
         reached = {group: log.reached for group, log in logs.items()}
 
         has_native = any(thread in stacks and is_native(stacks[thread]) for thread in waiting_threads)
@@ -115,7 +148,20 @@ class StatusSampler:
         waits.sort(key=lambda wait: -wait.seconds)
         blocked_seconds = now - self._blockage[1]
         return Status(
-            progress.steps, self._step_seconds(), fraction, line, waits, asked, blocked_seconds, usage(), reached
+            steps=progress.steps,
+            step_seconds=self._step_seconds(),
+            waiting_share=fraction,
+            where=line,
+            waits=waits,
+            asked=asked,
+            blocked_seconds=blocked_seconds,
+            usage=usage(),
+            reached=reached,
+            doing=describe_activity(training),
+            seconds_since_step=None if timer.last_step_at is None else perf_counter() - timer.last_step_at,
+            idle_seconds=now - self._active_at,
+            longest_pause=self._longest_pause,
+            memory=timer.memory,
         )
 
     def _pending_keys(self, engines: dict[str, Engine]) -> dict[str, list[str]]:
@@ -126,17 +172,21 @@ class StatusSampler:
         self._digests = {key: known.get(key) or _digest_of(key) for keys in pending.values() for key in keys}
         return {group: [self._digests[key] for key in keys] for group, keys in pending.items()}
 
-    def _gpu_waits(self, logs: dict[str, CallLog], present_line: str, now: float) -> list[Wait]:
-        """Report the calls that the GPU has been in for a while. See [Note: Watching calls]."""
+    def _waits_in_logs(self, logs: dict[str, CallLog], present_line: str, now: float) -> list[Wait]:
+        """Report the calls that the GPU or Gloo has been in for a while. See [Note: Watching calls]."""
         found = {group: unfinished for group, log in logs.items() if (unfinished := _oldest_unfinished(log))}
-        self._gpu_seen = {unfinished: self._gpu_seen.get(unfinished, now) for unfinished in found.values()}
+        self._calls_seen = {unfinished: self._calls_seen.get(unfinished, now) for unfinished in found.values()}
         by_stage: dict[Stage, list[Wait]] = {stage: [] for stage in Stage}
         for group, unfinished in found.items():
             call, stage = unfinished
-            seconds, where = now - self._gpu_seen[unfinished], describe_site(call.site) if call.site else present_line
+            seconds, where = now - self._calls_seen[unfinished], describe_site(call.site) if call.site else present_line
             if seconds < _LONG_WAIT_SECONDS:
                 continue
-            if stage is Stage.QUEUED:
+            if logs[group].is_on_host:
+                # A rank that goes on with its steps is not waiting for an asynchronous call.
+                seconds = min(seconds, now - self._step_ends[-1][0])
+                wait = Wait(group, f"call {call.number}", STRICT, call.what, where, seconds, call.number, None, True)
+            elif stage is Stage.QUEUED:
                 wait = Wait("", OWN_GPU, STRICT, f"its own GPU's kernels, queued before {call.what}", where, seconds)
             else:
                 what = f"the GPU's part of {call.what}{' or later kernels' if stage is Stage.RUNNING_OR_DONE else ''}"

@@ -19,6 +19,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 
+import torch
+
 from horovod._core.engine import Engine
 from horovod._core.transport import CallSite
 from horovod._torch_private import BACKWARD_FUNCTION
@@ -53,6 +55,16 @@ def locate(*stacks: Stack | None) -> str:
             if origin == _LIBRARY and in_library is None:
                 in_library = site
     return describe_site(in_library) if in_library else ""
+
+
+def describe_activity(stack: Stack | None) -> str:
+    """Name the part of PyTorch that a thread is in, if it is one in which a job often hangs."""
+    for code, _ in reversed(stack or ()):
+        if code.co_filename == torch.utils.data.dataloader.__file__:
+            return "waits for data"
+        if code.co_filename == torch.distributed.distributed_c10d.__file__:
+            return f"is in {code.co_name}()"
+    return "is in backward()" if any(code.co_name == BACKWARD_FUNCTION for code, _ in stack or ()) else ""
 
 
 def call_site(skipped: int) -> CallSite | None:

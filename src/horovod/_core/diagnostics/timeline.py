@@ -15,7 +15,6 @@ from horovod._control import start_thread
 from horovod._control.coordinator import trace_file
 from horovod._control.rpc import Client, Message
 from horovod._core.engine import Recorder, Span, tracing
-from horovod._core.progress import progress
 from horovod._errors import ArgumentError
 
 _log = logging.getLogger(__name__)
@@ -32,13 +31,13 @@ class Timeline:
     The coordinator writes the file, so ranks need not share a disk. A job of one process writes it itself.
     """
 
-    def __init__(self, client: Client | None, lane: int, title: str, is_reported: bool) -> None:
-        self._client, self._lane, self._title, self._is_reported = client, lane, title, is_reported
+    def __init__(self, client: Client | None, lane: int, title: str) -> None:
+        self._client, self._lane, self._title = client, lane, title
         self._lock = threading.RLock()
         self._recording: _Recording | None = None
         self._started_here = False
         self._latest_command: Message = {}
-        tracing.recorder = (tracing.recorder or Recorder(lambda: progress.steps)) if is_reported else None
+        tracing.recorder = None
         if client:
             client.handlers["trace"] = self._follow
 
@@ -77,12 +76,10 @@ class Timeline:
             self._started_here = is_local_call and path is not None
             if path == (self._recording and self._recording.path):
                 return
-            recorder = tracing.recorder or Recorder(lambda: progress.steps)
-            ending, self._recording, recorder.spans = self._recording, None, None
+            ending, self._recording, tracing.recorder = self._recording, None, None
             if path is not None:
                 self._recording = _Recording(self._client, path, self._lane, self._title, marks_cycles)
-                recorder.spans = self._recording.spans
-            tracing.recorder = recorder if path is not None or self._is_reported else None
+                tracing.recorder = Recorder(self._recording.spans)
             if ending:
                 ending.finish()
                 if was_started_here and ending.substitute:
@@ -127,7 +124,7 @@ class _Recording:
                     self._send([event for _ in range(count) for event in self._events(self.spans.popleft())])
         except OSError:  # The coordinator has gone, so stop collecting spans that nobody would take.
             if tracing.recorder is not None and tracing.recorder.spans is self.spans:
-                tracing.recorder.spans = None
+                tracing.recorder = None
         finally:
             self._is_sent.set()
 

@@ -11,6 +11,7 @@ import functools
 import logging
 import os
 import random
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -30,14 +31,20 @@ from horovod._control.health import (
 )
 from horovod._control.rpc import Client, Message, for_at_most
 from horovod._core.diagnostics.link_probe import probe_links
-from horovod._core.diagnostics.sampler import StatusSampler, call_logs, has_unfinished_gpu_work, usage
+from horovod._core.diagnostics.sampler import StatusSampler, call_logs, has_unfinished_gpu_work, take_step_times, usage
+from horovod._core.diagnostics.snapshot import take_snapshot
 from horovod._core.engine import Engine
 from horovod._core.progress import progress
+from horovod._core.timing import timer
+from horovod._core.transport import CallLog
 from horovod._errors import DeadlockError, HorovodInternalError, StallError
+from horovod._settings import Settings
 
 _log = logging.getLogger(__name__)
 _SAMPLE_SECONDS = 0.05
 _GPU_GRACE_SECONDS = 10.0
+_STALL_GRACE_SECONDS = 3.0
+EXITED = "exited"
 _ERRORS = {LOST: HorovodInternalError, DEADLOCK: DeadlockError, STALL: StallError}
 
 
@@ -47,7 +54,7 @@ class Watchdog:
         self._sampler = StatusSampler()
         self._lock = threading.Lock()
         self._key = ""
-        self._is_elastic = False
+        self._is_elastic = self._is_only_watched = False
         self._engines: dict[str, Engine] = {}
         self._aborts: list[tuple[BaseException, int | None]] = []
         self._status = Status()
@@ -56,25 +63,48 @@ class Watchdog:
         self._own_wait: tuple[str, str, float] | None = None  # the key, name and start of a wait outside any engine
         self._calls_of_closed: dict[str, int] = {}  # the number of calls on the GPU that each closed group made
         self._gpu_stuck_since: float | None = None
+        self._stall: tuple[str, float] | None = None  # the text and time of one that this rank cannot raise
         self.outdated_generation = -1  # the latest generation whose hosts are known to have changed
         client.handlers |= dict.fromkeys(("heard", "change", "abort", "release"), self._on_command)
         client.handlers["check_links"] = self._check_links
         client.on_loss = self._on_coordinator_loss
-        error_report.address_to(client)
+        client.handlers["snapshot"] = lambda _: self._send_snapshot()
+        error_report.address_to(client, self._send_snapshot)
         self._is_exiting = threading.Event()
         start_thread("roundel-watchdog", self._run, self._is_exiting.set)
 
-    def enter(self, key: str, workers: Sequence[int], host: str, limits: StallLimits, is_elastic: bool) -> None:
+    def enter(
+        self,
+        key: str,
+        workers: Sequence[int],
+        settings: Settings,
+        host: str,
+        is_elastic: bool,
+        is_only_watched: bool = False,
+    ) -> None:
         with self._lock:
             self._key, self._engines, self._aborts, self._is_elastic = key, {}, [], is_elastic
-            self._calls_of_closed = {}
-        self._tell("enter", key=key, workers=list(workers), host=host, limits=limits)
+            self._calls_of_closed, self._is_only_watched = {}, is_only_watched
+        timer.restart()
+        limits = StallLimits(not settings.is_stall_check_off, settings.stall_warning, settings.stall_limit)
+        self._tell("enter", key=key, workers=list(workers), host=host, limits=limits, is_only_watched=is_only_watched)
 
     def leave(self, how: str) -> None:
         """The GPU must have finished this rank's calls."""
         reached = self._calls_of_closed | {group: log.issued for group, log in call_logs(self._engines).items()}
+        for group, log in self._sampler.watched_logs.items():  # After hvd.shutdown(), it may make more of these calls.
+            reached[group] = log.issued if how == EXITED else sys.maxsize
         status = self._status.without_waits()._replace(steps=progress.steps, usage=usage(), reached=reached)
-        self._tell("leave", how=how, status=status)
+        self._tell("leave", how=how, status=self._completed(status))
+
+    def watch_calls(self, name: str, log: CallLog) -> None:
+        """Report the calls of one of PyTorch's own groups. `name` comes from name_group()."""
+        self._sampler.watched_logs = self._sampler.watched_logs | {name: log}
+
+    def unwatch_calls(self, name: str) -> None:
+        logs = dict(self._sampler.watched_logs)
+        self._calls_of_closed[name] = logs.pop(name).issued
+        self._sampler.watched_logs = logs
 
     def watch(self, name: str, engine: Engine) -> None:
         """`name` comes from name_group()."""
@@ -177,6 +207,12 @@ class Watchdog:
             _log.error("The GPU waits in a collective that cannot finish, so this rank exits: %s", stuck[0].failure)
             os._exit(1)
 
+    def _exit_after_stall(self, now: float) -> None:
+        """No exception can reach a thread that waits in PyTorch's back end. horovodrun ends the job sooner."""
+        if self._stall is not None and now - self._stall[1] > _STALL_GRACE_SECONDS:
+            _log.error("%s", self._stall[0])
+            os._exit(1)
+
     def _on_command(self, command: Message) -> None:
         with self._lock:
             if command["type"] == "heard":
@@ -185,6 +221,8 @@ class Watchdog:
                 self.outdated_generation = command["generation"]
             elif command["type"] == "abort" and command["key"] == self._key:
                 self._abort(_ERRORS[command["reason"]](command["text"]), command["rank"])
+                if self._is_only_watched and command["reason"] == STALL:
+                    self._stall = command["text"], time.monotonic()
             elif command["type"] == "release" and command["key"] == self._key and command["group"] in self._engines:
                 self._engines[command["group"]].declare_blocked_elsewhere()
 
@@ -218,9 +256,19 @@ class Watchdog:
             self._status = self._observe(engines, now)
         with self._surviving_errors():
             self._check_gpus(now)
+        self._exit_after_stall(now)
         if self._is_acknowledged:  # Unacknowledged heartbeats would fill a suspended coordinator's buffers.
             self._is_acknowledged = False
-            self._tell("heartbeat", status=self._status)
+            self._tell("heartbeat", status=self._completed(self._status))
+
+    def _completed(self, status: Status) -> Status:
+        """Add what is read only for a status that is sent."""
+        step_times, used = take_step_times(), sorted(progress.used_settings)
+        return status._replace(step_times=step_times, round_trip=self._client.round_trip(), used_settings=used)
+
+    def _send_snapshot(self) -> None:
+        with self._surviving_errors():
+            self._tell("snapshot", snapshot=take_snapshot(self._engines))
 
     @contextlib.contextmanager
     def _surviving_errors(self) -> Iterator[None]:

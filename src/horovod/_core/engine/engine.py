@@ -16,18 +16,19 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from threading import get_ident
-from time import monotonic
+from time import monotonic, perf_counter
 from typing import Any, ClassVar
 
 import torch
 
-from horovod._control import JOIN, priority_of, shadows_others
+from horovod._control import JOIN, STRICT, priority_of, shadows_others
 from horovod._control.rpc import TICK_SECONDS
 from horovod._core.engine import tracing
 from horovod._core.engine.batches import batches_of
 from horovod._core.engine.operation import Operation, explain
 from horovod._core.engine.planner import ELSEWHERE, Action, Key, Matched, RequestList, RequestMatcher, Withdrawn
 from horovod._core.engine.uncompiled import uncompiled
+from horovod._core.timing import timer
 from horovod._core.transport import MARSHAL_VERSION, Communicator, SideStreams
 from horovod._errors import ArgumentError, DeadlockError, HorovodInternalError, MismatchError
 from horovod._torch_private import current_graph_task, is_profiling
@@ -108,7 +109,7 @@ class Engine:
         """
         self.users.add(thread := get_ident())
         if (tracing.recorder or is_profiling()) and not is_traced:
-            with tracing.calling(operation, is_blocking=True, is_training=is_training_thread(thread)):
+            with tracing.calling(operation, is_blocking=True):
                 return self.run(operation, is_traced=True)
         with self._lock:
             alone = self._driver is None and not self.pending and not self._matcher.unmatched
@@ -119,12 +120,15 @@ class Engine:
             else:
                 self._unsent.append(operation)
                 self._send_by = 0.0
+        is_timed = (operation.rule > STRICT or is_training_thread(thread)) and timer.start_wait()
         try:
             if alone:
                 self._drive(thread, operation)
             if not operation.done:
                 self._wait(operation, thread, announced=alone)
         finally:
+            if is_timed:
+                timer.end_wait(True, operation.rule <= STRICT)
             self.waiters.pop(thread, None)
             if self.pending or self.is_probed:
                 self._hand_over_to_progress()
@@ -178,10 +182,13 @@ class Engine:
             thread = get_ident()
             self._refuse_reentry(thread)
             self.waiters[thread] = operation
+            is_timed = is_training_thread(thread) and timer.start_wait()
             try:
                 with self._traced_wait(operation):
                     self._wait(operation, thread, announced=False)
             finally:
+                if is_timed:
+                    timer.end_wait(True, operation.rule <= STRICT)
                 self.waiters.pop(thread, None)
                 if self.pending or self.is_probed:
                     self._hand_over_to_progress()
@@ -231,7 +238,7 @@ class Engine:
 
     def _traced_wait(self, operation: Operation) -> contextlib.AbstractContextManager[None]:
         if tracing.recorder or is_profiling():
-            return tracing.calling(operation, is_blocking=True, is_training=is_training_thread(get_ident()))
+            return tracing.calling(operation, is_blocking=True)
         return _UNTRACED
 
     def _register(self, operation: Operation, blocking_thread: int | None) -> None:
@@ -422,11 +429,12 @@ class Engine:
                 self._execute(batch[0], details_of(batch[0]))
                 self._complete(batch[0])
                 continue
-            self.is_moving = True
+            self.is_moving, start = True, perf_counter()
             recorder = tracing.recorder
-            with recorder.executing(batch, self.communicator.path) if recorder else _UNTRACED:
+            with recorder.executing(batch) if recorder else _UNTRACED:
                 batch[0].execute_batch(self.communicator, batch)
             self.is_moving = False
+            timer.moved += perf_counter() - start
             self._complete(*batch)
 
     def _carry_out(self, action: Action) -> None:
@@ -458,7 +466,7 @@ class Engine:
         waiting.error = waiting.error or substitute.error
 
     def _execute(self, operation: Operation, details: dict[int, Any]) -> None:
-        self.is_moving = True
+        self.is_moving, start = True, perf_counter()
         try:
             if operation.order is None and tracing.recorder is None:
                 operation.result = operation.execute(self.communicator, details)
@@ -467,12 +475,15 @@ class Engine:
         except MismatchError as error:
             operation.error = error
         self.is_moving = False
+        timer.moved += perf_counter() - start
+        timer.path = self.communicator.path
 
     def _execute_in_context(self, operation: Operation, details: dict[int, Any]) -> None:
         """Run an operation that is timed, or that has device tensors and so belongs on the side stream."""
         order, recorder, devices = operation.order, tracing.recorder, self.communicator.devices
+        timer.has_gpu_work |= order is not None
         with (
-            recorder.executing([operation], self.communicator.path) if recorder else _UNTRACED,
+            recorder.executing([operation]) if recorder else _UNTRACED,
             order.running(self._side_streams[operation.stream_index]) if order else _UNTRACED,
         ):
             devices.running, devices.stream_index = operation.describe(), operation.stream_index
@@ -499,6 +510,9 @@ class Engine:
     def _mark_done(self, operations: Iterable[Operation]) -> None:
         for operation in operations:
             operation.done = True
+            timer.completed += 1
+            for source in operation.sources:
+                timer.bytes += source.nbytes
             if operation.on_done is not None:
                 operation.on_done()
             for listener in self.listeners:

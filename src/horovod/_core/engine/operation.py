@@ -23,6 +23,7 @@ class Operation:
     # takes no work for each rank. Read them through common_detail().
     omits_equal_details = False
 
+    sources: Sequence[Any] = ()  # the dense tensors that this rank gives to it
     order: StreamOrder | None = None  # is set if the operation has CUDA tensors
     stream_index = 0  # On a GPU, operations that differ in this can overlap. It must be the same on every rank.
     batch: str | None = None  # Operations with the same label may run as one. See [Note: Batches].

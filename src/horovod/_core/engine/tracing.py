@@ -1,4 +1,4 @@
-"""Timing operations for the timeline, the report and torch.profiler. None of it runs unless one of them is on."""
+"""Timing operations for the timeline and torch.profiler. None of it runs unless one of them is on."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from horovod._control import priority_of, shadows_others
-from horovod._control.health import Usage
 
 if TYPE_CHECKING:
     from horovod._core.engine.operation import Operation
@@ -32,71 +31,42 @@ class _ThreadState(threading.local):
 
 
 class Recorder:
-    """Collects spans for the timeline, and totals for the report."""
+    """Collects spans for the timeline."""
 
-    def __init__(self, count_steps: Callable[[], int]) -> None:
-        self._count_steps = count_steps
-        self.spans: collections.deque[Span] | None = None  # is set while a timeline is being recorded
+    def __init__(self, spans: collections.deque[Span]) -> None:
+        self.spans = spans
         self._here = _ThreadState()
-        self._moving_since: dict[int, float] = {}  # by thread
-        self._moved_seconds = 0.0
-        self._usage, self._since, self._first_step = Usage(), perf_counter(), self._count_steps()
-        self._is_warm = False
-
-    def usage(self) -> Usage:
-        return self._usage
 
     def note(self, name: str, category: str, start: float, end: float, facts: dict[str, Any] | None = None) -> None:
-        if (spans := self.spans) is not None:
-            spans.append(Span(name, category, threading.current_thread().name, start, end, facts))
+        self.spans.append(Span(name, category, threading.current_thread().name, start, end, facts))
 
     @contextlib.contextmanager
     def launching(self, kind: str) -> Iterator[None]:
         """Time the host's part of a call that goes straight to NCCL."""
         start = perf_counter()
-        with self.blocked_in(kind, 0, is_training=True):
-            self._usage = self._usage._replace(has_gpu_work=True)
-            yield
+        yield
         self.note(f"{kind} (host time)", kind.split()[0].replace("_", "").upper(), start, perf_counter())
 
     @contextlib.contextmanager
-    def blocked_in(self, label: str, priority: int, is_training: bool) -> Iterator[None]:
+    def blocked_in(self, label: str) -> Iterator[None]:
         start = perf_counter()
-        # The totals start again after the first step, since start-up and that step are not typical.
-        if not self._is_warm and self._count_steps() > self._first_step:
-            self._since = self._since + self._usage.seconds if self._usage.seconds else start
-            self._usage, self._first_step, self._is_warm = Usage(), self._count_steps(), True
-        moved = self._moved_by(start)
         try:
             yield
         finally:
-            end, usage = perf_counter(), self._usage
-            self.note(f"blocked in {label}", "BLOCKED", start, end)
-            if is_training or priority:
-                transfer = min(end - start, self._moved_by(end) - moved)
-                self._usage = usage._replace(
-                    steps=max(1, self._count_steps() - self._first_step + bool(priority)) * self._is_warm,
-                    seconds=end - self._since,
-                    transfer=usage.transfer + transfer,
-                    waiting=usage.waiting + end - start - transfer,
-                    calls=usage.calls + (not priority),
-                )
+            self.note(f"blocked in {label}", "BLOCKED", start, perf_counter())
 
     @contextlib.contextmanager
-    def executing(self, operations: Sequence[Operation], path: str) -> Iterator[None]:
+    def executing(self, operations: Sequence[Operation]) -> Iterator[None]:
         """Time one operation, or a batch. Every member of a batch gets a span that covers the whole transfer."""
-        start = self._here.copying_since = self._moving_since[threading.get_ident()] = perf_counter()
+        start = self._here.copying_since = perf_counter()
         names = [(_label(operation), operation.kind.upper().replace(" ", "_")) for operation in operations]
         for operation, (label, kind) in zip(operations, names, strict=True):
-            if (since := operation.requested_at) and (spans := self.spans) is not None:
-                spans.append(Span(f"{label}: waiting for peers", f"NEGOTIATE_{kind}", "", since, start))
+            if since := operation.requested_at:
+                self.spans.append(Span(f"{label}: waiting for peers", f"NEGOTIATE_{kind}", "", since, start))
         try:
             yield
         finally:
-            end = perf_counter()
-            self._moved_seconds += end - self._moving_since.pop(threading.get_ident())
-            is_on_gpu = operations[0].order is not None
-            self._usage = self._usage._replace(path=path, has_gpu_work=self._usage.has_gpu_work or is_on_gpu)
+            end, is_on_gpu = perf_counter(), operations[0].order is not None
             if self._here.copying_since > start:
                 self._end_copying(end)
             for label, kind in names:
@@ -126,9 +96,6 @@ class Recorder:
         if self._here.copying_since:
             self.note("copying", "COPY", self._here.copying_since, now)
 
-    def _moved_by(self, now: float) -> float:
-        return self._moved_seconds + sum(now - since for since in list(self._moving_since.values()))
-
 
 recorder: Recorder | None = None
 
@@ -149,12 +116,12 @@ def instrument(transport: Any) -> Any:
 
 
 @contextlib.contextmanager
-def calling(operation: Operation, is_blocking: bool, is_training: bool = False) -> Iterator[None]:
+def calling(operation: Operation, is_blocking: bool) -> Iterator[None]:
     operation.requested_at = operation.requested_at or perf_counter()
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.profiler.record_function(f"horovod::{_label(operation)}"))
         if recorder is not None and is_blocking:
-            stack.enter_context(recorder.blocked_in(_label(operation), priority_of(operation.rule), is_training))
+            stack.enter_context(recorder.blocked_in(_label(operation)))
         yield
 
 

@@ -1,6 +1,6 @@
 """The state between init() and shutdown(): process sets, and the generations of an elastic job."""
 
-from horovod._core.runtime import basics, elastic, lifecycle, mixed_apis, objects, session, torch_groups
+from horovod._core.runtime import basics, elastic, lifecycle, mixed_apis, objects, session, torch_groups, watched_job
 from horovod._core.runtime.basics import (
     ccl_built,
     cross_rank,

@@ -32,6 +32,7 @@ from horovod._core.bootstrap import (
     parent_worker,
     release_rank,
 )
+from horovod._core.diagnostics import EXITED
 from horovod._core.progress import progress
 from horovod._core.runtime import process_sets
 from horovod._core.runtime.process_set_table import disconnect
@@ -215,11 +216,11 @@ def _exit() -> None:
     if Session.expects_checkpoints and not (Session.has_checkpointer or has_failed or process_sets.is_fork):
         _log.warning("WARNING: %s", NO_CHECKPOINTS)
     try:
-        _leave("exited")
+        _leave(EXITED)
     except MismatchError as error:
         exit_with_failure(error)
     while dormant:
-        dormant.pop().leave("exited")
+        dormant.pop().leave(EXITED)
 
 
 def exit_with_failure(error: Exception) -> None:

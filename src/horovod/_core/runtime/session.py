@@ -13,7 +13,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from horovod._control.health import StallLimits
 from horovod._core.bootstrap import Membership, own_host
 from horovod._core.diagnostics import SampleSender, Timeline, watchdog_of
 from horovod._core.engine import Engine
@@ -43,7 +42,7 @@ class Session:
         self.settings, self.membership, self.placement = settings, membership, membership.placement
         Session.expects_checkpoints |= settings.checkpoint_dir is not None and self.placement.rank == 0
         client, title = membership.client, f"rank {self.placement.rank} on {own_host()}"
-        self.timeline = timeline or Timeline(client, client.worker if client else 0, title, settings.is_reported)
+        self.timeline = timeline or Timeline(client, client.worker if client else 0, title)
         self.watchdog = watchdog_of(membership.client) if membership.client else None
         self.samples: SampleSender | None = None  # None where the checks for mistakes are off
         if client and settings.has_checks and self.placement.size > 1 and not membership.is_provisional:
@@ -58,8 +57,7 @@ class Session:
         self.final_checks: list[Callable[[], None]] = []
         self.default_group: DefaultGroup | None = None
         if self.watchdog and not membership.is_provisional:
-            limits = StallLimits(not settings.is_stall_check_off, settings.stall_warning, settings.stall_limit)
-            self.watchdog.enter(membership.key, membership.workers, own_host(), limits, membership.is_elastic)
+            self.watchdog.enter(membership.key, membership.workers, settings, own_host(), membership.is_elastic)
 
     @property
     def is_usable(self) -> bool:

@@ -15,7 +15,7 @@ from horovod._core.transport.base import (
     even_shares,
     offsets,
 )
-from horovod._core.transport.call_log import CallLog, CallSite, Stage, Unfinished
+from horovod._core.transport.call_log import Call, CallLog, CallSite, Stage, Unfinished
 from horovod._core.transport.communicator import Communicator
 from horovod._core.transport.cuda import (
     ACCELERATOR,
@@ -27,6 +27,7 @@ from horovod._core.transport.cuda import (
     StreamOrder,
     WriterStreams,
     accelerator,
+    allow_queries_during_capture,
     create_process_group,
     is_capturing,
     nccl_settings,

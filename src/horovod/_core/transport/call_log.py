@@ -21,6 +21,7 @@ from types import CodeType
 from typing import NamedTuple
 
 _POLL_SECONDS = 1e-4
+_MOST_CALLS = 2**16  # This bounds a log that no watchdog empties.
 CallSite = tuple[CodeType, int]  # a function of the script, and the offset of an instruction in it
 
 
@@ -47,13 +48,14 @@ class Unfinished(NamedTuple):
 class CallLog:
     """The calls among one set of ranks, which all make them in the same order. See [Note: Watching calls]."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_on_host: bool = False) -> None:
+        self.is_on_host = is_on_host  # Its calls are on CPU tensors, so each is reached as soon as it is made.
         self.issued = 0  # the number of the latest call
         self.reached = 0  # the number of the latest call that oldest_unfinished() has seen the device reach
         self.timeout = math.inf  # the seconds after which the back end gives up on a call
         # Prepares the watchdog's thread to query the device, and returns whether it may.
         self.allow_queries: Callable[[], bool] = lambda: True
-        self._calls: collections.deque[Call] = collections.deque()
+        self._calls: collections.deque[Call] = collections.deque(maxlen=_MOST_CALLS)
         self._holder: Call | None = None  # the call whose work object is held
 
     def add(self, what: str, site: CallSite | None, is_reached: Callable[[], bool], count: int = 1) -> Call:

@@ -68,10 +68,10 @@ class PlainTensors(list[torch.Tensor]):
     """Tensors that are known to be plain memory, with their dtypes and sizes, so that fusion need not ask each one."""
 
     def __init__(
-        self, tensors: Sequence[torch.Tensor], dtypes: tuple[torch.dtype, ...], counts: tuple[int, ...]
+        self, tensors: Sequence[torch.Tensor], dtypes: tuple[torch.dtype, ...], counts: tuple[int, ...], nbytes: int
     ) -> None:
         super().__init__(tensors)
-        self.kinds = dtypes, counts
+        self.kinds, self.nbytes = (dtypes, counts), nbytes
 
 
 class Fuser:

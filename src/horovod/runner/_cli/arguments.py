@@ -18,6 +18,7 @@ from horovod.runner._hosts import MOST_RANKS
 
 EXAMPLE = "horovodrun -np 2 python train.py"
 _EFFECTS = {
+    "watch": "watch a torch.distributed script for hangs, mistakes and slow ranks (on by default)",
     "checks": "check for mistakes such as replicas that differ (on by default)",
     "checkpoint-dir": "keep the last commit of hvd.elastic.run in this folder, and resume from it",
     "checkpoint-every": "the seconds between checkpoints (default 300)",
@@ -77,7 +78,7 @@ _FLAG: dict[str, Any] = {"action": "store_true"}
 
 # Horovod has none of these, so a short form that names one of Horovod's flags means that flag.
 _OWN_FLAGS = re.compile(
-    r"--((no-)?(checks|detect-nan|start-afresh)|checkpoint-.*|grace-seconds|max-restarts|output-ranks|resume-from"
+    r"--((no-)?(checks|watch|detect-nan|start-afresh)|checkpoint-.*|grace-seconds|max-restarts|output-ranks|resume-from"
     r"|changed-settings|list-checkpoints)"
 )
 

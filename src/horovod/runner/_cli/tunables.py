@@ -66,6 +66,7 @@ TUNABLES = [
     Tunable("gloo-timeout-seconds", "library_options.gloo_timeout_seconds", "HOROVOD_GLOO_TIMEOUT_SECONDS", TIME_LIMIT),
     Tunable("log-level", "logging.level", _variables.LOG_LEVEL, LOG_LEVEL),
     Tunable("log-hide-timestamp", "logging.hide_timestamp", _variables.LOG_HIDE_TIME, SWITCH),
+    Tunable("watch", "checks.watch", variable_of("is_watched"), SWITCH),
     Tunable("checks", "checks.enabled", variable_of("has_checks"), SWITCH),
     Tunable("detect-nan", "checks.detect_nan", variable_of("detects_nan"), SWITCH),
     Tunable("checkpoint-dir", "checkpoint.dir", variable_of("checkpoint_dir"), FOLDER),

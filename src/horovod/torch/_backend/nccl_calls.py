@@ -14,7 +14,17 @@ from typing import Any
 import torch
 
 from horovod._control.health import name_group
-from horovod._core import ACCELERATOR, CallLog, Group, LaunchRecorder, accelerator, call_site, mixed_apis, tracing
+from horovod._core import (
+    ACCELERATOR,
+    CallLog,
+    Group,
+    LaunchRecorder,
+    accelerator,
+    call_site,
+    mixed_apis,
+    timer,
+    tracing,
+)
 from horovod._torch_private import is_stream_capturing
 
 
@@ -48,9 +58,18 @@ class NcclCalls:
         return call()
 
     def launch(
-        self, what: str, gpu: int, peer: int | None, call: Callable[..., Any], args: Any, kwargs: Any, count: int = 1
+        self,
+        what: str,
+        gpu: int,
+        peer: int | None,
+        call: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        count: int = 1,
+        nbytes: int = 0,
     ) -> Any:
         """Return `call(*args, **kwargs)`. `peer` is the other end of a send or a receive, by its rank in the group."""
+        timer.has_gpu_work = True
         if peer is None:
             self.collective_gpu = gpu
         if self._coalesced is not None:
@@ -74,6 +93,8 @@ class NcclCalls:
             recorder.log.cancel(entry, count)
             raise
         recorder.end(entry, work)
+        timer.completed += 1
+        timer.bytes += nbytes
         return work
 
     def _add_recorder(self, peer: Any) -> LaunchRecorder:

@@ -59,7 +59,7 @@ class Routing(Collectives):
         call = getattr(self._plain, method)
         if self._nccl is None or tensor.is_cpu:
             return call(*args, **kwargs)
-        return self._nccl.launch(what, tensor.get_device(), peer, call, args, kwargs)
+        return self._nccl.launch(what, tensor.get_device(), peer, call, args, kwargs, 1, tensor.nbytes)
 
     def send(self, tensors: Any, dst: int, tag: int = 0) -> Any:
         if self._is_ours(tensor := _first_tensor(tensors)):
@@ -133,7 +133,8 @@ def _routed(method: str, what: str) -> Callable[..., Any]:
         if type(tensor) is not torch.Tensor:  # The usual call needs no search.
             tensor = _first_tensor((*args, *kwargs.values()))
         if tensor is not None and not tensor.is_cpu and self._nccl is not None:  # This saves two calls before a launch.
-            return self._nccl.launch(what, tensor.get_device(), None, getattr(self._plain, method), args, kwargs)
+            plain = getattr(self._plain, method)
+            return self._nccl.launch(what, tensor.get_device(), None, plain, args, kwargs, 1, tensor.nbytes)
         if self._is_ours(tensor):
             return ours(self, *args, **kwargs)
         return self._pass_on(method, what, tensor, None, args, kwargs)

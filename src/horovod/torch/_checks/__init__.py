@@ -1,4 +1,4 @@
-"""Checks for mistakes in any PyTorch training loop.
+"""Checks for mistakes that end a job, for which its ranks compare notes. Those of `_watch/` only warn.
 
 They take named weights, an optimizer, and a function that returns the engine of the ranks that train together.
 A library's adapter calls them around each step. _optimizer/checks.py is the adapter for DistributedOptimizer.

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from horovod._control import name_ranks
-from horovod._core import Engine, is_capturing, rank, uncompiled, vote
+from horovod._core import Engine, is_capturing, progress, rank, uncompiled, vote
 from horovod._torch_private import uncoalesced_values
 
 
 class NanDetector:
     """`find_engine` gives the engine of the ranks that reduce the gradients together, or None if they stay local."""
 
-    def __init__(self, find_engine: Callable[[], Engine | None], find_rank: Callable[[], int] = rank) -> None:
-        self._find_engine, self._find_rank = find_engine, find_rank
+    def __init__(self, find_engine: Callable[[], Engine | None]) -> None:
+        self._find_engine = find_engine
         # By name, the number of the reduction to which this rank first brought a NaN or an infinity.
         self._non_finite_since: dict[str, int] = {}
 
@@ -56,6 +56,7 @@ class NanDetector:
 
     @uncompiled
     def _refuse_nan(self, optimizer: Any, labels: list[str], step_number: int) -> None:
+        progress.used_settings.add("detects_nan")
         culprits, self._non_finite_since = self._non_finite_since, {}
         # GradScaler gives a fused optimizer `found_inf`, and leaves it to skip the step by itself.
         if is_capturing() or getattr(optimizer, "found_inf", None) is not None:
@@ -65,7 +66,7 @@ class NanDetector:
         label = next((label for label, gradient in named if not _is_finite(gradient)), None)
         if label is None:
             return
-        engine, ranks, cause = self._find_engine(), [self._find_rank()], ""
+        engine, ranks, cause = self._find_engine(), [rank()], ""
         if engine is not None and len(engine.ranks) > 1:
             # The reduced gradients are the same everywhere, so every rank has come here and can say what it sent.
             own = min(((count, name) for name, count in culprits.items()), default=None)

@@ -1,6 +1,6 @@
 """Counting the steps of plain optimizers, until the process makes a DistributedOptimizer.
 
-The count is the progress of a DDP script, and it reveals a job that never reduces its gradients. See [Note: Checks].
+The count reveals a Horovod script that never reduces its gradients. See [Note: Checks].
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from horovod._control.health import mistakes
-from horovod._core import Engine, Operation, is_initialized, progress, session
+from horovod._core import Engine, Operation, is_initialized, session
+from horovod._watch import steps as watched_steps
 
 _UNREDUCED_STEPS = 200
 _COMBINING_KINDS = ("reduce", "gather", "alltoall")  # A script can average by hand with any of these operations.
@@ -27,16 +28,13 @@ def has_made_distributed_optimizer() -> bool:
 def stop_counting() -> None:
     """Call this when the process makes a DistributedOptimizer."""
     _unwrapped_hook.remove()
+    watched_steps.stop_counting()
     Engine.listeners = [listener for listener in Engine.listeners if listener is not _note_operation]
     _UnwrappedSteps.is_over = True
 
 
 def _note_operation(operation: Operation) -> None:
     _kinds_run.add(operation.kind)
-
-
-def _wraps_another(optimizer: torch.optim.Optimizer) -> bool:
-    return any(isinstance(value, torch.optim.Optimizer) for value in vars(optimizer).values())
 
 
 class _UnwrappedSteps:
@@ -47,12 +45,7 @@ class _UnwrappedSteps:
 
     @classmethod
     def count(cls, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
-        # A script on the torch.distributed back end has only plain optimizers. One that wraps another counts once.
-        if any(open_session.groups for open_session in session.all_sessions()) and not _wraps_another(optimizer):
-            progress.note_step()
-        if not is_initialized():
+        if torch.compiler.is_compiling() or not is_initialized():
             return
         cls.taken += 1
         if cls.taken != _UNREDUCED_STEPS or (dist.is_available() and dist.is_initialized()):

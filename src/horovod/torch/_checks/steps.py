@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from horovod._core import Digests, Engine, Replica, SampleSeries, elastic, is_capturing, session, vote
+from horovod._core import Digests, Engine, Replica, SampleSeries, elastic, is_capturing, is_readable, session, vote
+from horovod._watch.settings import label_of, settings_of
 from horovod.torch._checks.nan import values_of
 
 # It returns every parameter with its name. None stands for one that is free to differ, such as a frozen one.
 NamedWeights = Callable[[], Iterable[tuple[str, torch.Tensor | None]]]
 
-_IMPLEMENTATION_KEYS = {"foreach", "fused", "capturable", "differentiable"}
-# With local gradients, an optimizer that tunes itself may keep other numbers of its own in its groups.
-_CHOSEN_KEYS = {"lr", "momentum", "betas", "eps", "weight_decay"}
 _FIRST_ELASTIC_CHECK = 9  # A script may take warm-up steps before hvd.elastic.run has synced its state.
 
 
@@ -30,15 +27,7 @@ class Advice(NamedTuple):
 class StepChecks:
     """One optimizer's checks, over the ranks of the engine that `find_engine` gives. All make the same calls."""
 
-    def __init__(
-        self,
-        find_engine: Callable[[], Engine | None],
-        group_id: int | None,
-        advice: Advice,
-        find_session: Callable[[], session.Session] = session.current,
-    ) -> None:
-        """A script that never calls hvd.init() has no current session, so its adapter passes its group's."""
-        self._find_session = find_session
+    def __init__(self, find_engine: Callable[[], Engine | None], group_id: int | None, advice: Advice) -> None:
         self._find_engine, self._group_id, self._advice = find_engine, group_id, advice
         self._series: SampleSeries | None = None
         self._gradients: list[Digests] | None = None  # It is a list during a step whose gradients are sampled.
@@ -52,7 +41,7 @@ class StepChecks:
     def note_local_gradients(self, gradients: Iterable[torch.Tensor | None]) -> None:
         if self._gradients is not None and not is_capturing():
             present = [values_of(gradient) for gradient in gradients if gradient is not None]
-            self._gradients.append(Digests([values for values in present if _is_readable(values)]))
+            self._gradients.append(Digests([values for values in present if is_readable(values)]))
 
     def compare_first_weights(self, weights: NamedWeights) -> None:
         """Call this before a step that overwrites weights with other ranks', which would hide that they began apart."""
@@ -66,7 +55,7 @@ class StepChecks:
     def compare_learning_rates(self, rates_by_rank: Mapping[int, Sequence[float | None]]) -> None:
         _, series = self._current()
         settings = {
-            rank: {_label("lr", number): rate for number, rate in enumerate(rates) if rate is not None}
+            rank: {label_of("lr", number): rate for number, rate in enumerate(rates) if rate is not None}
             for rank, rates in rates_by_rank.items()
         }
         if series is not None:
@@ -83,7 +72,7 @@ class StepChecks:
             return False
         is_due = series.advance()
         if is_due:
-            settings = _settings_of(optimizer, has_local_state)
+            settings = settings_of(optimizer, has_local_state)
             if must_be_alike:
                 series.refuse_unequal_settings(vote(engine, settings), self.steps, self._advice.settings)
             else:
@@ -99,7 +88,7 @@ class StepChecks:
         engine = self._find_engine()
         if engine is None or (self._series is not None and self._series.is_current(engine)):
             return engine, self._series
-        sender = self._find_session().samples
+        sender = session.current().samples
         if sender is None or len(engine.ranks) == 1 or elastic.is_awaiting_sync():
             return engine, None
         first_check = _FIRST_ELASTIC_CHECK if elastic.is_elastic() else 1
@@ -111,7 +100,7 @@ class StepChecks:
 
         def read(part: slice) -> dict[str, torch.Tensor]:
             named = sorted(weights(), key=lambda pair: pair[0])[part]
-            chosen = {name: weight.detach() for name, weight in named if weight is not None and _is_readable(weight)}
+            chosen = {name: weight.detach() for name, weight in named if weight is not None and is_readable(weight)}
             seen.update(chosen)
             return chosen
 
@@ -122,33 +111,3 @@ def learning_rates_of(optimizer: Any) -> tuple[float | None, ...]:
     """Return the rates that can be read at no cost, so that the ranks can compare them at every step."""
     rates = [group.get("lr") for group in optimizer.param_groups]
     return tuple([float(rate) if isinstance(rate, float) else None for rate in rates])
-
-
-def _is_readable(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta
-
-
-def _settings_of(optimizer: Any, has_local_state: bool) -> dict[str, Any]:
-    keys = _CHOSEN_KEYS if has_local_state else _CHOSEN_KEYS.union(optimizer.defaults) - _IMPLEMENTATION_KEYS
-    return {
-        _label(key, number): value
-        for number, group in enumerate(optimizer.param_groups)
-        for key in sorted(keys.intersection(group), key=str)
-        if (value := _as_numbers(group[key])) is not None
-    }
-
-
-def _label(key: str, group: int) -> str:
-    return f"{key} in param_groups[{group}]"
-
-
-def _as_numbers(value: Any) -> Any:
-    """Return None for anything but numbers. A tensor on a GPU is left out too, because reading it would wait."""
-    if isinstance(value, torch.Tensor):
-        return _as_numbers(value.item()) if value.is_cpu and value.numel() == 1 else None
-    if isinstance(value, tuple | list):
-        parts = tuple(map(_as_numbers, value))
-        return None if None in parts else parts
-    if isinstance(value, bool):
-        return value
-    return float(value) if isinstance(value, numbers.Real) else None

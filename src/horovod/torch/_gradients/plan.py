@@ -37,6 +37,7 @@ class Bucket:
         self.device: torch.device = states[0].parameter().device
         self._forms = self._present_forms()
         self._are_as_before: Callable[..., bool] | None = None  # recognizes gradients like the last usual ones
+        self._nbytes = 0  # of those
         self.members = frozenset(states)
         self.expected = len(states)  # the accumulations that a pass makes, if the bucket is reduced while it goes on
 
@@ -62,13 +63,14 @@ class Bucket:
             if self._are_as_before is not None and self._are_as_before(
                 *(found := [s.parameter().grad for s in self.states])
             ):
-                return PlainTensors(found, *self._forms[:2])
+                return PlainTensors(found, *self._forms[:2], self._nbytes)
         if (gradients := dense_gradients(self.states)) is None or any(map(_requires_grad, gradients)):
             return None
         sizes, devices = map(torch.Tensor.numel, gradients), map(torch.Tensor.get_device, gradients)
         if (tuple(map(_dtype_of, gradients)), tuple(sizes), set(devices)) != self._forms:
             return None
         self._are_as_before = matcher_of(gradients) if all(map(is_plain_memory, gradients)) else None
+        self._nbytes = sum(gradient.nbytes for gradient in gradients)
         return gradients
 
 

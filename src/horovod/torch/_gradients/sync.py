@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 
 from horovod._control import JOIN
-from horovod._core import Engine, ReduceOp, is_capturing, progress, reduction_of, tracing
+from horovod._core import Engine, PlainTensors, ReduceOp, is_capturing, progress, reduction_of, timer, tracing
 from horovod.torch._compressors import ErrorFeedback
 from horovod.torch._gradients import checksums, special_cases
 from horovod.torch._gradients.checksums import DEFERRED, EditChecks
@@ -31,7 +31,7 @@ from horovod.torch._gradients.state import ParameterState, ReduceOptions, Tracke
 from horovod.torch._ops import derivatives
 from horovod.torch.compression import NoneCompressor
 
-_dim_order_of = operator.attrgetter("dim_order")
+_dim_order_of, _nbytes_of = operator.attrgetter("dim_order"), operator.attrgetter("nbytes")
 _UNTRACED = contextlib.nullcontext()
 
 
@@ -145,7 +145,7 @@ class GradientSync:
         graphs = None if gradients is not None or is_joined else _prepare(states)
         if (before_reduction := states[0].optimizer.before_reduction) is not None and not is_joined:
             before_reduction(states, self.reduction_count)
-        with torch.no_grad(), _traced(states, options):
+        with torch.no_grad(), _traced(states):
             if sparse_dim is not None and not options.sparse_as_dense:
                 own = special_cases.sparse_gradient(states[0], sparse_dim, is_joined)
                 gradients = [special_cases.reduce_sparse(self._communicator, own, options.op)]
@@ -172,6 +172,8 @@ class GradientSync:
         self, states: Sequence[ParameterState], gradients: list[torch.Tensor], options: ReduceOptions, is_joined: bool
     ) -> None:
         reduction = reduction_of(options.op, 1 / options.predivide, options.predivide)
+        timer.bytes += gradients.nbytes if isinstance(gradients, PlainTensors) else sum(map(_nbytes_of, gradients))
+        progress.sends_whole_gradients |= not isinstance(options.compression, ErrorFeedback)
         if options.compression is NoneCompressor:
             if any(map(_dim_order_of, states)):
                 gradients = special_cases.in_memory_order(states, gradients)
@@ -273,8 +275,7 @@ def _prepare(states: Sequence[ParameterState]) -> list[torch.Tensor | None] | No
     return gradients if any(gradient is not None and gradient.requires_grad for gradient in gradients) else None
 
 
-def _traced(states: Sequence[ParameterState], options: ReduceOptions) -> contextlib.AbstractContextManager[None]:
+def _traced(states: Sequence[ParameterState]) -> contextlib.AbstractContextManager[None]:
     if (recorder := tracing.recorder) is None:
         return _UNTRACED
-    progress.sends_whole_gradients |= not isinstance(options.compression, ErrorFeedback)
     return recorder.bucket([state.name for state in states])

@@ -3,6 +3,7 @@
 from horovod._core.transport.cuda import nccl_settings
 from horovod._core.transport.cuda.backend import CudaBackend
 from horovod._core.transport.cuda.device import ACCELERATOR, accelerator
+from horovod._core.transport.cuda.driver import allow_queries_during_capture
 from horovod._core.transport.cuda.launches import LaunchRecorder
 from horovod._core.transport.cuda.nccl import create_process_group
 from horovod._core.transport.cuda.streams import (

@@ -1,0 +1,155 @@
+"""Logging and timing the calls of one of PyTorch's own groups, through its hooks. See [Note: Watching calls]."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from horovod import _torch_private
+from horovod._control.health import TORCH_GROUP, name_group
+from horovod._core import (
+    ACCELERATOR,
+    Call,
+    CallLog,
+    LaunchRecorder,
+    allow_queries_during_capture,
+    call_site,
+    is_training_thread,
+    timer,
+    watched_job,
+)
+
+HAS_HOOKS = hasattr(dist.ProcessGroup, "register_pre_hook")  # since PyTorch 2.14
+
+_HOOK_ID = 0x5761746368  # Any number will do that the script's own hooks do not have.
+_NAMES = {"ALLREDUCE": "all_reduce", "ALLGATHER": "all_gather", "ALLTOALL": "all_to_all"}
+_MESSAGES = {"send": "send to", "recv": "recv from"}
+_NOT_CALLS = {"split", "new_window"}
+
+
+class GroupCalls:
+    """It has a log for the calls on the CPU, one for the collectives on the GPU, and one for each peer of a GPU."""
+
+    has_sent_messages = False  # This process has made a send or a receive, in any group.
+
+    def __init__(self, group: Any, key: str, job: watched_job.WatchedJob) -> None:
+        self._group, self._key, self._job = group, key, job
+        backends = _torch_private.backends_of(group)
+        self._has_nccl = ACCELERATOR in backends and backends[ACCELERATOR].name() == "nccl"
+        self._names: list[str] = []  # of the logs
+        self._recorders: dict[int | None, LaunchRecorder] = {}  # by peer; None stands for the collectives
+        # By thread, the call that is between its two hooks.
+        self._open: dict[int, tuple[CallLog, Call, LaunchRecorder | None]] = {}
+        self._timed_pass = -1
+        _time_waits()
+        group.register_pre_hook(_HOOK_ID, self._before)
+        group.register_post_hook(_HOOK_ID, self._after)
+
+    def close(self) -> None:
+        self._group.unregister_pre_hook(_HOOK_ID)
+        self._group.unregister_post_hook(_HOOK_ID)
+        for name in self._names:
+            self._job.watchdog.unwatch_calls(name)
+
+    @functools.cached_property
+    def _ranks(self) -> list[int]:
+        """PyTorch records them only after it has announced the group."""
+        return dist.get_process_group_ranks(self._group)
+
+    @functools.cached_property
+    def _host_log(self) -> CallLog:
+        log = self._add_log(self._ranks, "cpu", is_on_host=True)
+        if self._has_nccl:  # A barrier shows no device, so NCCL's is logged here too.
+            log.allow_queries = allow_queries_during_capture
+        return log
+
+    def _add_log(self, ranks: list[int], purpose: str, is_on_host: bool = False) -> CallLog:
+        is_global = sorted(ranks) == list(range(self._job.placement.size))
+        title = "" if self._group is dist.group.WORLD else f"process group {self._ranks}"
+        log, name = CallLog(is_on_host), name_group(ranks, is_global, title, f"{self._key}/{purpose}/{TORCH_GROUP}")
+        self._names.append(name)
+        self._job.watchdog.watch_calls(name, log)
+        return log
+
+    def _before(self, call: Any) -> None:
+        thread, what = threading.get_ident(), _name_of(call.name)
+        if refused := self._open.pop(thread, None):  # PyTorch raised, so the peers will not count that call.
+            refused[0].cancel(refused[1], 1)
+        if what in _NOT_CALLS:
+            return
+        tensors = call.input_tensors or call.output_tensors
+        timer.bytes += sum([tensor.nbytes for tensor in tensors if tensor.layout is torch.strided])
+        GroupCalls.has_sent_messages |= what in _MESSAGES
+        if tensors and self._has_nccl and tensors[0].device.type == ACCELERATOR:
+            self._before_launch(thread, what, tensors[0].get_device(), call.root)
+        elif what not in _MESSAGES:  # Gloo's messages end only inside wait(), so the stack must show those.
+            log = self._host_log
+            self._open[thread] = log, log.add(what, call_site(1), _yes), None
+            if call.async_op and what == "all_reduce":
+                self._time_end_of_pass()
+
+    def _before_launch(self, thread: int, what: str, gpu: int, root: int) -> None:
+        timer.has_gpu_work = True
+        if _torch_private.is_stream_capturing():
+            return
+        peer = self._ranks[root] if what in _MESSAGES else None
+        if peer not in self._recorders:
+            ranks = self._ranks if peer is None else sorted({peer, self._job.placement.rank})
+            self._recorders[peer] = LaunchRecorder(self._add_log(ranks, "gpu" if peer is None else "messages"))
+        recorder, what = self._recorders[peer], what if peer is None else f"{_MESSAGES[what]} rank {peer}"
+        self._open[thread] = recorder.log, recorder.begin(gpu, what, call_site(2)), recorder
+
+    def _after(self, call: Any) -> None:
+        timer.completed += 1
+        if (opened := self._open.pop(threading.get_ident(), None)) is None:
+            return
+        (log, entry, recorder), work = opened, call.work
+        if recorder is not None:
+            recorder.end(entry, work)
+        else:
+            log.hold_work(entry, _yes if work is None else work.is_completed)
+
+    def _time_end_of_pass(self) -> None:
+        """DDP waits in C++, in a callback at the end of the pass. It queues that after its last call, and so after ours."""
+        task = _torch_private.current_graph_task()
+        if task >= 0 and task != self._timed_pass and not _torch_private.is_in_compiled_autograd():
+            self._timed_pass = task
+            _torch_private.after_backward(_start_wait_of_pass)
+
+
+def _start_wait_of_pass() -> None:
+    if timer.start_wait():
+        _torch_private.after_backward(functools.partial(timer.end_wait, False, False))
+
+
+@functools.cache
+def _name_of(operation: Any) -> str:
+    return _NAMES.get(operation.name) or str(operation.name).lower()
+
+
+def _yes() -> bool:
+    return True
+
+
+@functools.cache
+def _time_waits() -> None:
+    original = dist.Work.wait
+
+    @functools.wraps(original)
+    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_timed = is_training_thread(threading.get_ident()) and timer.start_wait()
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            if is_timed:
+                timer.end_wait(False, _torch_private.current_graph_task() < 0)
+
+    dist.Work.wait = wait  # type: ignore[method-assign]
+
+
+# A hook can run while a compiled function does, and must not be compiled with it.
+_torch_private.never_trace(GroupCalls)

@@ -1,0 +1,181 @@
+"""The checks for a script that uses DDP or FSDP2. They only send samples to the coordinator. See [Note: Checks]."""
+
+from __future__ import annotations
+
+import collections
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from horovod._control import grouped
+from horovod._control.health import mistakes
+from horovod._core import NAN_FIX, Digests, SampleSender, SampleSeries, hash_repr, is_capturing, is_readable, timer
+from horovod._watch import calls, models
+from horovod._watch.models import ParallelWeight
+from horovod._watch.settings import settings_of
+
+# One slice of the weights is hashed in steps 1, 2, 4 and so on, and then once in this many steps. The period is prime,
+# so that it does not keep meeting the same phase of a script's own cycle.
+_CHECK_PERIOD = 97
+_SLICE_BYTES, _SLICE_TENSORS, _MOST_SLICES = 2**25, 100, 20
+_SAMPLED_GRADIENTS = 16
+_UNWRAPPED_STEPS = 200
+
+_WEIGHTS_FIX = (
+    "Run the forward pass through the DistributedDataParallel model, and not through its `module`. Load a checkpoint "
+    "before wrapping the model, or on every rank. Otherwise look for code that changes the weights or the optimizer on "
+    "some ranks only."
+)
+_SETTINGS_FIX = (
+    "Step the scheduler on every rank, and give one that follows a metric the same value everywhere, as from "
+    "dist.all_reduce(). Load the optimizer's state on every rank."
+)
+_SAMPLER_FIX = (
+    "Give each rank its own part of the data, with DataLoader(dataset, sampler=DistributedSampler(dataset)), a shard of "
+    "the dataset, or a seed of its own."
+)
+_UNWRAPPED_FIX = "Wrap the model: model = torch.nn.parallel.DistributedDataParallel(model), or call fully_shard(model)."
+
+# For each generation, how many optimizers have had the same weights. That tells them apart alike on every rank.
+_serials: weakref.WeakKeyDictionary[SampleSender, collections.Counter[int]] = weakref.WeakKeyDictionary()
+
+
+class GradientHook:
+    """A hook on a tensor that only reads its gradient."""
+
+    __torch_unserializable__ = True  # Otherwise pickling the parameter would warn.
+
+    def __init__(self, digests: list[Digests]) -> None:
+        self._digests = digests
+
+    @torch.compiler.disable
+    def __call__(self, gradient: torch.Tensor | None) -> None:
+        if gradient is not None and is_readable(local := models.local_part(gradient)) and not is_capturing():
+            self._digests.append(Digests([local]))
+
+
+class OptimizerChecks:
+    """One optimizer's checks in one generation. It holds no reference to the optimizer."""
+
+    def __init__(self, samples: SampleSender) -> None:
+        self.samples = samples
+        self.steps = self._checks = 0
+        self._is_due = False  # This step is one of those that check the weights and the settings.
+        self._series: dict[int, str] = {}  # by the hash of some ranks and the names of their weights
+        self._infinite_at_first: set[str] = set()
+        self._hashed: dict[
+            tuple[int, ...], tuple[list[str], Digests]
+        ] = {}  # in this step, by the ranks of the replicas
+        self._gradients: dict[str, tuple[int, list[Digests]]] = {}  # in this step, by series, with its number of ranks
+        self._hooks: list[Any] = []
+
+    def before_step(self, optimizer: Any) -> None:
+        """The weights are read here, since ZeRO and the like may leave them unequal until after a step."""
+        self.samples.send_arrived()
+        step = self.steps + 1
+        if not (step % _CHECK_PERIOD == 0 or (step < _CHECK_PERIOD and step.bit_count() == 1)):
+            return
+        self._checks += 1
+        for replicas, weights in grouped((weight.replicas, weight) for weight in _weights_of(optimizer)).items():
+            tensors = {weight.name: models.local_part(weight.weight) for weight in self._next_slice(weights)}
+            names = [name for name, tensor in tensors.items() if is_readable(tensor)]
+            self._hashed[replicas] = names, Digests([tensors[name] for name in names])
+        self._is_due = True
+
+    def after_step(self, optimizer: Any) -> None:
+        self.steps += 1
+        if self._is_due:
+            self._is_due = False
+            self._send_weights_and_settings(optimizer)
+        while self._hooks:
+            self._hooks.pop().remove()
+        while self._gradients:
+            series, (size, digests) = self._gradients.popitem()
+            self.samples.send_gradients(digests, series, size, (self.steps, self.steps), _SAMPLER_FIX)
+        if SampleSeries.samples_gradients_at(self.steps + 1):
+            self._sample_next_gradients(optimizer)
+
+    def _next_slice(self, weights: list[ParallelWeight]) -> list[ParallelWeight]:
+        """A DTensor gives the size of its whole, so every rank makes the same slices."""
+        total = sum(weight.weight.numel() * weight.weight.itemsize for weight in weights)
+        count = min(_MOST_SLICES, max(math.ceil(total / _SLICE_BYTES), math.ceil(len(weights) / _SLICE_TENSORS)))
+        return weights if self._checks == 1 else weights[self._checks % count :: count]
+
+    def _send_weights_and_settings(self, optimizer: Any) -> None:
+        weights, steps = _weights_of(optimizer), (self.steps, self.steps)
+        # This step may have shown that the replicas are meant to differ.
+        alike = grouped((weight.replicas, weight) for weight in weights if weight.is_in_step)
+        while self._hashed:
+            replicas, (names, digests) = self._hashed.popitem()
+            series = self._name_series(replicas, alike[replicas]) if len(replicas) > 1 and replicas in alike else None
+            self._send_digests(names, digests, series, len(replicas))
+        for ranks, members in grouped((weight.ranks, weight) for weight in weights if weight.is_in_step).items():
+            texts = {name: repr(value) for name, value in settings_of(optimizer, has_local_state=True).items()}
+            series = self._name_series(ranks, members)
+            self.samples.send(mistakes.SETTINGS, series, len(ranks), steps, texts, _SETTINGS_FIX)
+
+    def _send_digests(self, names: list[str], digests: Digests, series: str | None, size: int) -> None:
+        steps, is_first = (self.steps, self.steps), self._checks == 1
+
+        def send() -> None:
+            norms = dict(zip(names, digests.norms, strict=True))
+            if is_first:  # Some models begin with -inf in a parameter, as a mask.
+                self._infinite_at_first |= {name for name, norm in norms.items() if math.isinf(norm)}
+            for name, norm in norms.items():
+                if math.isnan(norm) or (math.isinf(norm) and name not in self._infinite_at_first):
+                    text = f"{name!r} has such a value on rank {self.samples.rank}. {NAN_FIX}"
+                    self.samples.send(mistakes.NON_FINITE, "", size, steps, {}, text)
+                    return
+            if series is not None:
+                values = dict(zip(names, digests.digests, strict=True))
+                self.samples.send(mistakes.REPLICAS, series, size, steps, values, _WEIGHTS_FIX)
+
+        self.samples.when_arrived([digests], send)
+
+    def _sample_next_gradients(self, optimizer: Any) -> None:
+        weights = [weight for weight in _weights_of(optimizer) if weight.is_in_step and len(weight.ranks) > 1]
+        for ranks, members in grouped((weight.ranks, weight) for weight in weights).items():
+            digests: list[Digests] = []
+            self._gradients[self._name_series(ranks, members)] = len(ranks), digests
+            for weight in members[:: math.ceil(len(members) / _SAMPLED_GRADIENTS)]:
+                if weight.in_backward.requires_grad:
+                    self._hooks.append(weight.in_backward.register_hook(GradientHook(digests)))
+
+    def _name_series(self, ranks: tuple[int, ...], weights: Sequence[ParallelWeight]) -> str:
+        """Optimizers that have other weights on each rank get other names, and so are never compared."""
+        key = hash_repr((ranks, [weight.name for weight in weights]))
+        if key not in self._series:
+            serials = _serials.setdefault(self.samples, collections.Counter())
+            serials[key] += 1
+            self._series[key] = f"{key:x}/{serials[key]}"
+        return self._series[key]
+
+
+class UnwrappedCheck:
+    """Finds a script whose ranks each train alone. All ranks must report that, or the coordinator says nothing."""
+
+    def __init__(self) -> None:
+        self._bytes_at_start = timer.bytes
+
+    def after_step(self, optimizer: Any, samples: SampleSender, steps: int) -> None:
+        if steps != _UNWRAPPED_STEPS or models.is_any_wrapped() or calls.GroupCalls.has_sent_messages:
+            return
+        if not dist.is_initialized() or (type(dist.group.WORLD) is dist.ProcessGroup and not calls.HAS_HOOKS):
+            return  # Its calls cannot be seen.
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        # Any other way to train together moves at least the model's size, and a logged loss far less.
+        is_plain = all(type(weight) is torch.nn.Parameter for weight in weights)
+        if is_plain and timer.bytes - self._bytes_at_start < sum(weight.nbytes for weight in weights):
+            samples.send(mistakes.UNREDUCED, "torch", dist.get_world_size(), (steps, steps), {}, _UNWRAPPED_FIX)
+
+
+def _weights_of(optimizer: Any) -> list[ParallelWeight]:
+    own = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    found = [weight for weight in models.parallel_weights() if id(weight.weight) in own]
+    if hasattr(optimizer, "averager"):  # PyTorch's PostLocalSGDOptimizer
+        found = [weight._replace(replicas=()) for weight in found]
+    return sorted(found, key=lambda weight: weight.name)

@@ -1,0 +1,76 @@
+"""Counting and checking the steps of plain optimizers, until the process makes a DistributedOptimizer."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from horovod._core import is_capturing, progress, watched_job
+from horovod._watch import models
+from horovod._watch.checks import OptimizerChecks, UnwrappedCheck
+from horovod._watch.nan import NanDetector
+
+
+class _StepHooks:
+    def __init__(self) -> None:
+        self._stepping: weakref.ref[Any] | None = None  # the outermost optimizer that is inside step()
+        self._job_key = ""
+        self._checks: weakref.WeakKeyDictionary[Any, OptimizerChecks] = weakref.WeakKeyDictionary()
+        self._unwrapped = UnwrappedCheck()
+        job = watched_job.current()
+        self._nan_detector = NanDetector() if job is not None and job.settings.detects_nan else None
+        self.handles = [register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after)]
+
+    def _before(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if torch.compiler.is_compiling():
+            return None
+        outer = self._stepping and self._stepping()
+        if outer is not None and any(value is optimizer for value in vars(outer).values()):
+            return None  # One optimizer that wraps another makes one step.
+        self._stepping = weakref.ref(optimizer)
+        if (checks := self._checks_of(optimizer)) is not None:
+            checks.before_step(optimizer)
+        return None if self._nan_detector is None else self._nan_detector.guard(optimizer, args, kwargs)
+
+    def _after(self, optimizer: Any, *_: Any) -> None:
+        if torch.compiler.is_compiling() or self._stepping is None or self._stepping() is not optimizer:
+            return
+        self._stepping, progress.is_torch_script = None, True
+        models.note_step()
+        if (checks := self._checks_of(optimizer)) is not None:
+            checks.after_step(optimizer)
+            self._unwrapped.after_step(optimizer, checks.samples, checks.steps)
+        progress.note_step()
+
+    def _checks_of(self, optimizer: Any) -> OptimizerChecks | None:
+        job = watched_job.current()
+        if job is None or job.samples is None or job.placement.size == 1 or is_capturing():
+            return None
+        if job.key != self._job_key:  # New ranks count their steps from the same start.
+            self._job_key, self._checks = job.key, weakref.WeakKeyDictionary()
+        if optimizer not in self._checks:
+            self._checks[optimizer] = OptimizerChecks(job.samples)
+        return self._checks[optimizer]
+
+
+_hooks: _StepHooks | None = None
+_is_over = False
+
+
+@functools.cache
+def count_steps() -> None:
+    global _hooks
+    if not _is_over:
+        _hooks = _StepHooks()
+
+
+def stop_counting() -> None:
+    """A DistributedOptimizer counts and checks its steps itself."""
+    global _is_over
+    _is_over, progress.is_torch_script = True, False
+    for handle in _hooks.handles if _hooks else ():
+        handle.remove()
