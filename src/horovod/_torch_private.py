@@ -268,14 +268,14 @@ def store_of(group: Any) -> dist.Store:
 
 
 def flight_recorder_calls(most: int) -> list[str]:
-    """Describe the latest calls of PyTorch's own groups. Its Flight Recorder has NCCL's since 2.5, and Gloo's since 2.8."""
+    """Describe the latest calls of PyTorch's own groups, as far as this release's Flight Recorder has them."""
     names = ["_dump_fr_trace_json", *["_dump_nccl_trace_json"] * torch.cuda.is_initialized()]
     dumps = [getattr(_c10d, name)() for name in names if dist.is_initialized() and hasattr(_c10d, name)]
     entries = [entry for dump in dumps for entry in json.loads(dump).get("entries", ())]
     entries.sort(key=lambda entry: entry["time_created_ns"])
     return [
-        f"{entry['profiling_name']} number {entry['collective_seq_id']} of group {entry['process_group'][0]}, on shapes "
-        f"{entry['input_sizes']}: {'finished' if entry['retired'] else 'unfinished'}"
+        f"{entry['profiling_name']} number {entry['collective_seq_id']} of group {entry['process_group'][0]}, "
+        f"on shapes {entry['input_sizes']}: {'finished' if entry['retired'] else 'unfinished'}"
         for entry in entries[-most:]
     ]
 

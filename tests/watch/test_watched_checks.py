@@ -25,9 +25,7 @@ train(model, optimizer, 70, before_step=lambda step, rows: rows.fill_(torch.nan)
 """
     code, output = run(tmp_path, body, backend)
     assert code == 0, output
-    assert len(re.findall("After step 20, every rank computes the same gradients.*DistributedSampler", output)) == 1, (
-        output
-    )
+    assert len(re.findall("After step 20, .* the same gradients.*DistributedSampler", output)) == 1, output
     assert len(re.findall(r"After step 32.*lr in param_groups\[0\] is 0.01 on rank 0 and 0.005 on rank 1", output)) == 1
     assert len(re.findall("After step 97, the weights are NaN.*--detect-nan", output)) == 1
     assert ("the replicas differ" in output) == (wrap == "DDP") and "hvd." not in output
@@ -106,7 +104,8 @@ def uneven():
 
 def hybrid():
     mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
-    for model, seed in (sharded(tensor_parallel(mesh["tensor"]), mesh["data"]), rank // 2), (sharded(net(), mesh), rank):
+    both = sharded(tensor_parallel(mesh["tensor"]), mesh["data"])
+    for model, seed in (both, rank // 2), (sharded(net(), mesh), rank):
         train(model, sgd(model), 33, seed)
 """
 

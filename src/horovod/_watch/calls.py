@@ -114,7 +114,7 @@ class GroupCalls:
             log.hold_work(entry, _yes if work is None else work.is_completed)
 
     def _time_end_of_pass(self) -> None:
-        """DDP waits in C++, in a callback at the end of the pass. It queues that after its last call, and so after ours."""
+        """DDP waits in a callback at the end of the pass. It queues that after its last call, and so after ours."""
         task = _torch_private.current_graph_task()
         if task >= 0 and task != self._timed_pass and not _torch_private.is_in_compiled_autograd():
             self._timed_pass = task

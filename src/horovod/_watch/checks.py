@@ -35,8 +35,8 @@ _SETTINGS_FIX = (
     "dist.all_reduce(). Load the optimizer's state on every rank."
 )
 _SAMPLER_FIX = (
-    "Give each rank its own part of the data, with DataLoader(dataset, sampler=DistributedSampler(dataset)), a shard of "
-    "the dataset, or a seed of its own."
+    "Give each rank its own part of the data, with DataLoader(dataset, sampler=DistributedSampler(dataset)), a shard "
+    "of the dataset, or a seed of its own."
 )
 _UNWRAPPED_FIX = "Wrap the model: model = torch.nn.parallel.DistributedDataParallel(model), or call fully_shard(model)."
 
@@ -67,9 +67,7 @@ class OptimizerChecks:
         self._is_due = False  # This step is one of those that check the weights and the settings.
         self._series: dict[int, str] = {}  # by the hash of some ranks and the names of their weights
         self._infinite_at_first: set[str] = set()
-        self._hashed: dict[
-            tuple[int, ...], tuple[list[str], Digests]
-        ] = {}  # in this step, by the ranks of the replicas
+        self._hashed: dict[tuple[int, ...], tuple[list[str], Digests]] = {}  # in this step, by the replicas' ranks
         self._gradients: dict[str, tuple[int, list[Digests]]] = {}  # in this step, by series, with its number of ranks
         self._hooks: list[Any] = []
 

@@ -74,7 +74,7 @@ def parallel_weights() -> Iterator[ParallelWeight]:
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a DTensor, or any other tensor itself, detached."""
     detached: Any = tensor.detach()
-    return detached.to_local() if hasattr(detached, "to_local") else detached  # type: ignore[no-any-return]
+    return detached.to_local() if hasattr(detached, "to_local") else detached
 
 
 def _note_fsdp_parameter(parameter: Any) -> None:

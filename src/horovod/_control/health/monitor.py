@@ -8,6 +8,7 @@ from collections.abc import Callable
 from horovod._control.health import diagnosis
 from horovod._control.health.events import Event, Failed, Notice, Silent
 from horovod._control.health.generation import LOST, Generation, StallLimits
+from horovod._control.health.history import History
 from horovod._control.health.link_check import LinkCheck
 from horovod._control.health.status import Snapshot, Status
 from horovod._control.health.usage_report import describe_usage
@@ -23,6 +24,7 @@ class Monitor:
         """`on_loss` is called for each worker that will take no further part."""
         self._publish, self._on_loss = publish, on_loss
         self.is_elastic = False
+        self.history = History()
         self._workers: dict[int, WorkerState] = {}
         self._generations: dict[int, Generation] = {}  # each worker's latest generation
         self._latest: Generation | None = None
@@ -49,6 +51,8 @@ class Monitor:
         member.heard_at = now
         if "status" in message:
             member.status = Status.from_json(message["status"])
+            if generation := self._generations.get(worker):
+                self.history.note(generation.key, len(generation.members), member)
         if kind == "heartbeat":
             member.send({"type": "heard"})
         elif kind == "enter":
@@ -108,7 +112,7 @@ class Monitor:
             generation.excused_at = time.monotonic()
 
     def describe_usage(self) -> str:
-        return describe_usage(self._latest.members if self._latest else [])
+        return describe_usage(self._latest.members if self._latest else [], self.history)
 
     def review(self) -> bool:
         """Check for lost, silent and stalled workers, unless that was done recently. Return whether it was done now."""

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 
 from horovod._control import tabulate
+from horovod._control.health.history import History
 from horovod._control.health.status import GLOO_ON_ONE_HOST, LINK, Usage
 from horovod._control.health.worker_state import WorkerState
 
@@ -19,7 +20,7 @@ _HOST_TIME = (
 _ACCUMULATE = "raise the batch size, or accumulate gradients with backward_passes_per_step"
 
 
-def describe_usage(members: Sequence[WorkerState]) -> str:
+def describe_usage(members: Sequence[WorkerState], history: History) -> str:
     usages = {rank: member.status.usage for rank, member in enumerate(members) if member.status.usage.seconds}
     if not usages:
         return "There is nothing to report, since no rank ran a collective."

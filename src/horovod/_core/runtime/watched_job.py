@@ -1,7 +1,7 @@
 """The job to which a torch.distributed script reports, though it may use nothing else of Roundel's.
 
-It is the session of hvd.init() or of the roundel back end, if there is one. Otherwise a worker of horovodrun connects to
-the coordinator by itself, and waits for no other rank. Under another launcher the ranks must first meet, to start one.
+It is the session of hvd.init() or of the roundel back end, if there is one. Otherwise a worker of horovodrun connects
+to the coordinator by itself, and waits for no other rank. Under another launcher, the ranks first meet to start one.
 """
 
 from __future__ import annotations
