@@ -65,3 +65,8 @@ def _advise(usages: Sequence[Usage], slowest: Usage, its_name: str) -> str:
     if LINK in paths and slowest.could_compress:
         return "The link between the hosts limits the job. Pass compression=hvd.Compression.int8() to the optimizer."
     return f"Transfer limits the job. Send less often: {_ACCUMULATE}."
+
+
+def name_straggler(history: History) -> str | None:
+    """Return a sentence about the rank that the others have lately waited for, if there is one beyond the noise."""
+    return None

@@ -1,0 +1,20 @@
+"""The page that `horovodrun --report-file` writes. Only write_page() loads the plotting library."""
+
+from __future__ import annotations
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from horovod._errors import ArgumentError
+
+
+def check_available() -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ArgumentError("--report-file needs matplotlib. Install it with: pip install 'roundel[report]'")
+
+
+def write_page(record: dict[str, Any], path: Path) -> None:
+    """Write the page for a job's record, as one file that needs no network."""
+    check_available()
+    path.write_text("", encoding="utf-8")
