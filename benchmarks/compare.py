@@ -37,6 +37,7 @@ WORKLOADS = [
     "sharding",
     "sharding_memory",
     "checks",
+    "watching",
     "compression",
     "accuracy",
     "horovod",
@@ -116,6 +117,9 @@ class Bench:
 
     def checks(self) -> Table:
         return self._run("check_cost.py", *MODELS)
+
+    def watching(self) -> Table:
+        return self._run("watch_cost.py", *MODELS, "memory")
 
     def compression(self) -> Table:
         trainers = [

@@ -499,3 +499,46 @@ def test_buffers_outside_the_state_dict_are_found_at_any_depth():
     model.register_buffer("empty", None, persistent=False)
     model[0].register_buffer("cache", torch.ones(1), persistent=False)
     assert private.buffers_outside_state_dict(model) == {"empty": None, "0.cache": model[0].cache}
+
+
+def test_every_loader_has_the_timed_kind_of_iterator():
+    assert type(iter(torch.utils.data.DataLoader([1]))).__next__ is private.LoaderIterator.__next__
+
+
+@pytest.mark.skipif(not IS_SUPPORTED, reason="needs FSDP2")
+def test_what_watching_reads_of_groups_ddp_and_fsdp2(monkeypatch):
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+    from torch.distributed.fsdp import fully_shard
+
+    record = sys.modules[private.FSDP_PARAMETERS].FSDPParam
+    monkeypatch.setattr(record, "init_unsharded_param", record.init_unsharded_param)  # This puts it back afterwards.
+    for name in (
+        "rendezvous",
+        "_register_process_group",
+        "_unregister_process_group",
+        "_unregister_all_process_groups",
+    ):
+        monkeypatch.setattr(dist.distributed_c10d, name, getattr(dist.distributed_c10d, name))
+    seen, gathered = [], []
+    private.on_group_changes(lambda *meeting: seen.append(meeting), lambda _, first: seen.append(first), seen.append)
+    private.after_fsdp_gathers(gathered.append)
+    dist.init_process_group("gloo", "tcp://127.0.0.1:0", rank=0, world_size=1)
+    try:
+        dist.destroy_process_group(dist.new_group([0]))
+        assert isinstance(private.store_of(dist.group.WORLD), dist.Store)
+        dist.all_reduce(torch.ones(3))
+        if torch.__version__ >= "2.9":
+            assert re.fullmatch(r"gloo:all_reduce .* \[\[3\]\]: \w+", private.flight_recorder_calls(1)[0])
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        model.register_comm_hook(None, allreduce_hook)
+        assert private.comm_hooks_of(model) == [allreduce_hook] and not private.has_used_join(model)
+        model.join()
+        assert private.has_used_join(model)
+        model = fully_shard(torch.nn.Linear(1, 1, bias=False), mesh=dist.init_device_mesh("cpu", (1,)))
+        shard = model.weight
+        model(torch.ones(1))
+        name, sharded, whole, mesh, replicated_in = private.parts_of_fsdp_parameter(gathered[0])
+        assert (name, mesh.size(), replicated_in) == ("weight", 1, None) and sharded is shard and whole.requires_grad
+    finally:
+        dist.destroy_process_group()
+    assert seen == [("tcp://127.0.0.1:0", 0, 1), True, False, "1", None]

@@ -15,7 +15,7 @@ from horovod._watch.checks import OptimizerChecks, UnwrappedCheck
 from horovod._watch.nan import NanDetector
 
 
-class _StepHooks:
+class StepHooks:
     def __init__(self) -> None:
         self._stepping: weakref.ref[Any] | None = None  # the outermost optimizer that is inside step()
         self._job_key = ""
@@ -57,7 +57,7 @@ class _StepHooks:
         return self._checks[optimizer]
 
 
-_hooks: _StepHooks | None = None
+_hooks: StepHooks | None = None
 _is_over = False
 
 
@@ -65,7 +65,7 @@ _is_over = False
 def count_steps() -> None:
     global _hooks
     if not _is_over:
-        _hooks = _StepHooks()
+        _hooks = StepHooks()
 
 
 def stop_counting() -> None:
