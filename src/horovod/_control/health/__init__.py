@@ -1,7 +1,9 @@
 """What the coordinator knows about each worker: heartbeats, failures, stalls, deadlocks and mistakes."""
 
-from horovod._control.health import error_report, mistakes
+from horovod._control.health import checkpoint_report, error_report, mistakes
+from horovod._control.health.checkpoint_report import report_checkpoint
 from horovod._control.health.events import (
+    Checkpointed,
     Dismissed,
     Event,
     Failed,
@@ -14,8 +16,11 @@ from horovod._control.health.events import (
     Stuck,
 )
 from horovod._control.health.generation import DEADLOCK, LOST, STALL, StallLimits
+from horovod._control.health.history import History
 from horovod._control.health.link_check import CHECK_SECONDS, DIAL_SECONDS
-from horovod._control.health.monitor import REVIEW_SECONDS, Monitor
+from horovod._control.health.monitor import HAD_REPORTS, HAD_SESSION, REVIEW_SECONDS, Monitor
+from horovod._control.health.snapshots import MOST_ROUNDS
+from horovod._control.health.series import PARTS, Series
 from horovod._control.health.status import (
     ANY_RANK,
     CONNECTING,
@@ -36,4 +41,5 @@ from horovod._control.health.status import (
     Wait,
     name_group,
 )
+from horovod._control.health.usage_report import NOTHING_TO_REPORT, UsageReport, describe_usage, report_usage
 from horovod._control.health.worker_state import Error, Fault, WorkerState

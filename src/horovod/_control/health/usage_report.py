@@ -1,72 +1,75 @@
-"""Where a job's time went, and the one change that would help most."""
+"""Where a job's time went, and the changes that would help most."""
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from horovod._control import tabulate
 from horovod._control.health.history import History
-from horovod._control.health.status import GLOO_ON_ONE_HOST, LINK, Usage
+from horovod._control.health.verdict import RankTime, judge, name_late_rank
 from horovod._control.health.worker_state import WorkerState
 
-_NEGLIGIBLE_SHARE = 0.1
-_MANY_CALLS = 10  # collectives in one step
+NOTHING_TO_REPORT = "There is nothing to report, since no rank ran a collective."
 _MOST_ROWS = 16
-_HOST_TIME = (
-    "This is host time. The host does not wait for the GPU's kernels, so their time counts wherever the script next "
-    "reads a result. Use torch.profiler to see the GPU's time."
-)
-_ACCUMULATE = "raise the batch size, or accumulate gradients with backward_passes_per_step"
+
+
+class Row(NamedTuple):
+    rank: int
+    host: str
+    seconds: list[float]  # of data, computing, transfer and waiting
+    shares: list[float]
+
+    def cells(self) -> list[str]:
+        parts = zip(self.seconds, self.shares, strict=True)
+        return [str(self.rank), self.host, *(f"{seconds * 1e3:,.1f} ms ({share:.0%})" for seconds, share in parts)]
+
+
+class UsageReport(NamedTuple):
+    title: str
+    rows: list[Row]  # In a large job, these are the ranks with the least and the most work of their own.
+    findings: list[str]
+
+
+def report_usage(members: Sequence[WorkerState], history: History) -> UsageReport | None:
+    if not (ranks := _rank_times(members, history)):
+        return None
+    has_steps = all(each.usage.steps for each in ranks)
+    by_work = sorted(ranks, key=lambda each: each.usage.data + each.usage.compute)
+    rows = []
+    for rank, host, usage in sorted({*by_work[: _MOST_ROWS // 2], *by_work[-_MOST_ROWS // 2 :]}):
+        parts = (usage.data, max(0.0, usage.compute), usage.transfer, usage.waiting)
+        steps = usage.steps if has_steps else 1
+        rows.append(Row(rank, host, [part / steps for part in parts], [part / usage.seconds for part in parts]))
+    title = "Time in a step, after the first" if has_steps else "Time in all"
+    if len(rows) < len(ranks):
+        title += f", on the least and the most busy of {len(ranks):,} ranks"
+    return UsageReport(title, rows, judge(ranks, history))
 
 
 def describe_usage(members: Sequence[WorkerState], history: History) -> str:
-    usages = {rank: member.status.usage for rank, member in enumerate(members) if member.status.usage.seconds}
-    if not usages:
-        return "There is nothing to report, since no rank ran a collective."
-    has_steps = all(usage.steps for usage in usages.values())
-    by_compute = sorted(usages, key=lambda rank: usages[rank].compute)
-    shown = {*by_compute[: _MOST_ROWS // 2], *by_compute[-_MOST_ROWS // 2 :]}
-    rows = []
-    for rank in sorted(shown):
-        usage = usages[rank]
-        parts = (usage.compute, usage.transfer, usage.waiting)
-        each = usage.steps if has_steps else 1
-        rows.append(
-            [str(rank), members[rank].host, *(f"{s / each * 1e3:,.1f} ms ({s / usage.seconds:.0%})" for s in parts)]
-        )
-    title = "Time in a step, after the first:" if has_steps else "Time in all:"
-    table = tabulate(["rank", "host", "compute", "transfer", "waiting for the slowest"], rows)
-    if any(usage.has_gpu_work for usage in usages.values()):
-        return f"{title}\n{table}\n{_HOST_TIME}"
-    slowest = by_compute[-1]
-    advice = _advise(list(usages.values()), usages[slowest], f"rank {slowest} on {members[slowest].host}")
-    return f"{title}\n{table}\n{advice}"
-
-
-def _advise(usages: Sequence[Usage], slowest: Usage, its_name: str) -> str:
-    transfer = statistics.fmean(usage.transfer / usage.seconds for usage in usages)
-    waiting = statistics.fmean(usage.waiting / usage.seconds for usage in usages)
-    lag = (slowest.compute - statistics.median_low(usage.compute for usage in usages)) / slowest.seconds
-    if transfer + waiting < _NEGLIGIBLE_SHARE:
-        return f"Communication takes {transfer + waiting:.0%} of the time. Speed up the model or its data loader."
-    if waiting > transfer and lag > waiting / 2:
-        return (
-            f"The others wait for {its_name}. Give it as much work as they have, and check its data loader and what "
-            "else runs on its host."
-        )
-    if slowest.steps and (calls := slowest.calls / slowest.steps) > _MANY_CALLS:
-        return f"A step makes {calls:.0f} separate calls. Merge them with grouped_allreduce, or make them less often."
-    if waiting > transfer:
-        return f"The ranks take turns at being slow. Make their batches alike in cost, or {_ACCUMULATE}."
-    paths = {usage.path for usage in usages}
-    if GLOO_ON_ONE_HOST in paths:
-        return "The ranks share a host but not its memory. Give /dev/shm room, and leave ROUNDEL_TRANSPORT unset."
-    if LINK in paths and slowest.could_compress:
-        return "The link between the hosts limits the job. Pass compression=hvd.Compression.int8() to the optimizer."
-    return f"Transfer limits the job. Send less often: {_ACCUMULATE}."
+    if (report := report_usage(members, history)) is None:
+        return NOTHING_TO_REPORT
+    header = ["rank", "host", "waiting for data", "compute", "transfer", "waiting for the slowest"]
+    return "\n".join([f"{report.title}:", tabulate(header, [row.cells() for row in report.rows]), *report.findings])
 
 
 def name_straggler(history: History) -> str | None:
-    """Return a sentence about the rank that the others have lately waited for, if there is one beyond the noise."""
-    return None
+    """Return a sentence about the rank that the others wait for, if there is one beyond the noise."""
+    return name_late_rank(_rank_times(history.members(), history), history)
+
+
+def _rank_times(members: Sequence[WorkerState], history: History) -> list[RankTime]:
+    """Apply [Note: Transfer and waiting] to the totals. The matched steps also show ranks that take turns to wait."""
+    usages = {rank: member.status.usage for rank, member in enumerate(members) if member.status.usage.seconds}
+    comparison = history.comparison if history.comparison and len(history.comparison.usages) == len(members) else None
+    # The ranks' last heartbeats may be some steps apart, so this compares shares and not seconds.
+    least_share = min(((usage.transfer + usage.waiting) / usage.seconds for usage in usages.values()), default=0.0)
+    ranks = []
+    for rank, usage in usages.items():
+        transfer = min(usage.transfer, least_share * usage.seconds)
+        if comparison and usage.steps and (in_a_step := comparison.transfer_in_a_step(rank)) is not None:
+            transfer = min(transfer, in_a_step * usage.steps)
+        waiting = usage.waiting + usage.transfer - transfer
+        ranks.append(RankTime(rank, members[rank].host, usage._replace(transfer=transfer, waiting=max(0.0, waiting))))
+    return ranks
