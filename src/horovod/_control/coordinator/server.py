@@ -7,6 +7,7 @@ import logging
 import time
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 from horovod._control import EventLoop
 from horovod._control.coordinator import trace_file
@@ -69,8 +70,41 @@ class Coordinator:
         """Count no waiting until now against the stall limits, because a worker is at a debugger's prompt."""
         self._loop.call_soon(self._monitor.excuse_lateness)
 
-    def describe_progress(self) -> str:
-        return self._loop.call_and_wait(self._monitor.describe_progress)
+    def overview(self) -> list[dict[str, Any]]:
+        """Return the figures of each rank that is in the job now."""
+        return self._loop.call_and_wait(self._monitor.overview)
+
+    def name_straggler(self) -> str | None:
+        return self._loop.call_and_wait(self._monitor.name_straggler)
+
+    def keep_snapshots(self) -> None:
+        """Have the ranks asked for their stacks at each stall and failure. Call it before any worker starts."""
+        self._monitor.snapshots.is_enabled = True
+
+    def ask_for_snapshots(self, reason: str) -> None:
+        self._loop.call_soon(lambda: self._monitor.ask_for_snapshots(reason))
+
+    def await_snapshots(self) -> None:
+        """Before ranks are ended, give them a moment to send the stacks that they have been asked for."""
+        while self._loop.call_and_wait(self._monitor.snapshots.is_awaiting):
+            time.sleep(0.01)
+
+    def describe_attempt(self) -> dict[str, Any]:
+        """Return this coordinator's part of the job's record."""
+        return self._loop.call_and_wait(
+            lambda: {
+                "history": self._monitor.history.to_json(),
+                "findings": self._mistakes.describe(),
+                "snapshots": self._monitor.snapshots.to_json(),
+                "ranks": self._monitor.overview(includes_ended=True),
+            }
+        )
+
+    def effects(self) -> set[str]:
+        """Return the fields of Settings that have had an effect, of those that may have none. See Monitor.effects."""
+        return self._loop.call_and_wait(
+            lambda: self._monitor.effects | ({"timeline"} if self._timeline.has_traced else set())
+        )
 
     def describe_usage(self) -> str:
         """Return the text of `horovodrun --report`."""

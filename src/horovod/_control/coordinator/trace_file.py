@@ -65,6 +65,7 @@ class TimelineWriter:
     def __init__(self, publish: Callable[[Event], None], tell_others: Callable[[int, Message], None]) -> None:
         self._publish, self._tell_others = publish, tell_others
         self.own_name = os.environ.get(variable_of("timeline"), "").strip()
+        self.has_traced = False  # Some rank has sent more than the names of its lanes.
         self._token = secrets.token_hex(8)
         self._files: dict[str, str] = {}  # the file for each path that a worker has asked for
         self._opened: set[str] = set()
@@ -117,6 +118,7 @@ class TimelineWriter:
     def _append(self, path: str, events: list[Message]) -> str | None:
         """Return the file's name, if the coordinator has chosen it."""
         file = self._files[path]
+        self.has_traced = self.has_traced or any(event["ph"] != "M" for event in events)
         try:
             if file not in self._broken:
                 append(file, events)

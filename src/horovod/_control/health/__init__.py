@@ -19,8 +19,8 @@ from horovod._control.health.generation import DEADLOCK, LOST, STALL, StallLimit
 from horovod._control.health.history import History
 from horovod._control.health.link_check import CHECK_SECONDS, DIAL_SECONDS
 from horovod._control.health.monitor import HAD_REPORTS, HAD_SESSION, REVIEW_SECONDS, Monitor
-from horovod._control.health.snapshots import MOST_ROUNDS
 from horovod._control.health.series import PARTS, Series
+from horovod._control.health.snapshots import MOST_ROUNDS
 from horovod._control.health.status import (
     ANY_RANK,
     CONNECTING,

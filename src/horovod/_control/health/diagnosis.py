@@ -1,4 +1,4 @@
-"""The messages that describe a deadlocked, stalled or running job."""
+"""The messages that describe a deadlocked or stalled job."""
 
 from __future__ import annotations
 
@@ -37,22 +37,8 @@ def explain_stall(
     return f"{headline} {outcome}\n{activity_table(members, now)}"
 
 
-def describe_progress(members: Sequence[WorkerState], now: float) -> str:
-    """The table of `horovodrun --status`."""
-    rows = []
-    for rank, member in enumerate(members):
-        status, (doing, where) = member.status, _activity(member, now)
-        step_time = "-" if status.step_seconds is None else f"{status.step_seconds * 1e3:,.1f} ms"
-        figures = [str(status.steps), step_time, f"{status.waiting_share:.0%}"]
-        rows.append([str(rank), member.host, *figures, f"{doing} at {where}" if where else doing])
-    table = tabulate(["rank", "host", "step", "step time", "waiting", "now"], rows)
-    shares = sorted((member.status.waiting_share, rank) for rank, member in enumerate(members))
-    if len(shares) > 1 and shares[len(shares) // 2][0] - shares[0][0] >= 0.2:
-        return f"{table}\nThe others wait for rank {shares[0][1]}."
-    return table
-
-
-def _activity(member: WorkerState, now: float) -> tuple[str, str]:
+def activity_of(member: WorkerState, now: float) -> tuple[str, str]:
+    """Return what a rank is doing, and at which line."""
     status = member.status
     if member.is_gone:
         return member.fault().how.splitlines()[0], ""
@@ -68,7 +54,7 @@ def _activity(member: WorkerState, now: float) -> tuple[str, str]:
 
 
 def activity_table(members: Sequence[WorkerState], now: float) -> str:
-    alike = grouped(((*_activity(member, now), str(member.status.steps)), rank) for rank, member in enumerate(members))
+    alike = grouped(((*activity_of(each, now), str(each.status.steps)), rank) for rank, each in enumerate(members))
     rarest = sorted(alike, key=lambda row: len(alike[row]))[:_MOST_ROWS]
     rows = []
     for row in sorted(rarest, key=alike.__getitem__):

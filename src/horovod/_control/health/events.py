@@ -11,6 +11,7 @@ class Notice(NamedTuple):
     """A warning for the user. The job goes on."""
 
     text: str
+    is_stall: bool = False
 
 
 class Failed(NamedTuple):
@@ -64,4 +65,10 @@ class StateLost(NamedTuple):
     """Every worker that held the training state is gone."""
 
 
-Event = Notice | Failed | Silent | Stuck | Formed | Shortage | Dismissed | LeftEarly | StateLost
+class Checkpointed(NamedTuple):
+    """A checkpoint is complete."""
+
+    path: str
+
+
+Event = Notice | Checkpointed | Failed | Silent | Stuck | Formed | Shortage | Dismissed | LeftEarly | StateLost

@@ -127,7 +127,7 @@ class Generation:
                     self._has_explained_timeout = True
                     outcome = f"The group's timeout is {wait.timeout:g} s."
                     late = graph.late([wait])
-                    self._publish(Notice(diagnosis.explain_stall(self.members, {rank: wait}, late, now, outcome)))
+                    self._warn(diagnosis.explain_stall(self.members, {rank: wait}, late, now, outcome))
                     return True
         return False
 
@@ -184,7 +184,7 @@ class Generation:
             self._warn_at = 2 * seconds
             has_limit = 0 < limits.shutdown < math.inf
             outcome = f"The job gives up at {limits.shutdown:g} s." if has_limit else "The job goes on."
-            self._publish(Notice(diagnosis.explain_stall(self.members, waits, late, now, outcome)))
+            self._warn(diagnosis.explain_stall(self.members, waits, late, now, outcome))
 
     def _check_progress(self, statuses: dict[int, Status], now: float) -> None:
         """Warn if no rank has finished a step or a collective for much longer than usual, though none waits."""
@@ -198,7 +198,7 @@ class Generation:
         if seconds >= max(_UNUSUAL_STEPS * usual_step, 2 * longest_pause, 2 * self._warned_of_idle):
             self._warned_of_idle = seconds
             headline = f"no rank has finished a step or a collective for {seconds:.0f} s. The job goes on."
-            self._publish(Notice(f"{headline}\n{diagnosis.activity_table(self.members, now)}"))
+            self._warn(f"{headline}\n{diagnosis.activity_table(self.members, now)}")
 
     def _check_silence(self, now: float) -> None:
         """Warn if every rank is silent, since none of them can then report that it is waiting."""
@@ -206,7 +206,10 @@ class Generation:
         if 0 < self._warn_at <= seconds:
             self._warn_at = 2 * seconds
             table = diagnosis.activity_table(self.members, now)
-            self._publish(Notice(f"no rank has been heard from for {seconds:.0f} s. The job goes on.\n{table}"))
+            self._warn(f"no rank has been heard from for {seconds:.0f} s. The job goes on.\n{table}")
+
+    def _warn(self, text: str) -> None:
+        self._publish(Notice(text, is_stall=True))
 
     def _give_up(self, reason: str, text: str, late: list[int], now: float) -> None:
         self._quiet_until = now + _DEADLOCK_SECONDS  # Skip the checks until the heartbeats no longer show these waits.

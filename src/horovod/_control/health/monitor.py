@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 from horovod._control.health import diagnosis
-from horovod._control.health.events import Event, Failed, Notice, Silent
+from horovod._control.health.events import Checkpointed, Event, Failed, Notice, Silent, Stuck
 from horovod._control.health.generation import LOST, Generation, StallLimits
 from horovod._control.health.history import History
 from horovod._control.health.link_check import LinkCheck
+from horovod._control.health.overview import overview_of
+from horovod._control.health.snapshots import SnapshotCollector
 from horovod._control.health.status import Snapshot, Status
-from horovod._control.health.usage_report import describe_usage
+from horovod._control.health.usage_report import describe_usage, name_straggler
 from horovod._control.health.worker_state import Error, Fault, WorkerState
 from horovod._control.rpc import Message, Reply
 
 REVIEW_SECONDS = 0.25
+# These are among a job's effects once a rank has reported at all, and once one has used Roundel itself.
+HAD_REPORTS, HAD_SESSION = "reports", "session"
 _SILENCE_REPEAT_SECONDS = 1.0
 
 
@@ -25,6 +30,8 @@ class Monitor:
         self._publish, self._on_loss = publish, on_loss
         self.is_elastic = False
         self.history = History()
+        self.snapshots = SnapshotCollector()
+        self.effects: set[str] = set()  # every rank's Status.used_settings, and HAD_REPORTS and HAD_SESSION
         self._workers: dict[int, WorkerState] = {}
         self._generations: dict[int, Generation] = {}  # each worker's latest generation
         self._latest: Generation | None = None
@@ -50,7 +57,8 @@ class Monitor:
         kind, member, now = message["type"], self.state_of(worker), time.monotonic()
         member.heard_at = now
         if "status" in message:
-            member.status = Status.from_json(message["status"])
+            member.take_status(Status.from_json(message["status"]))
+            self.effects.update(member.status.used_settings)
             if generation := self._generations.get(worker):
                 self.history.note(generation.key, len(generation.members), member)
         if kind == "heartbeat":
@@ -61,7 +69,9 @@ class Monitor:
             member.leave_reason = message["how"]
             self._note_departure(member)
         elif kind == "snapshot":
-            member.snapshot = Snapshot(*message["snapshot"])
+            self.snapshots.add(member, Snapshot(*message["snapshot"]))
+        elif kind == "checkpoint":
+            self._publish(Checkpointed(str(message["path"])))
         elif kind == "raised":
             member.error = Error(*message["error"])
             self._lose(member, is_unreported=True)
@@ -102,10 +112,25 @@ class Monitor:
         first_failure = generation.first_failure() if generation and member.is_secondary_failure else None
         return (first_failure or member).fault()
 
-    def describe_progress(self) -> str:
-        now = time.monotonic()
-        tables = [diagnosis.describe_progress(generation.members, now) for generation in self._live_generations()]
-        return "\n".join(tables) or "No rank has called hvd.init() or init_process_group(), or all have left."
+    def overview(self, includes_ended: bool = False) -> list[dict[str, Any]]:
+        """Return each rank's figures. With `includes_ended`, a job whose ranks have all left gives their last ones."""
+        now, generations = time.monotonic(), self._live_generations()
+        if includes_ended and self._latest and not generations:
+            generations = [self._latest]
+        return [
+            overview_of(rank, member, now)
+            for generation in generations
+            for rank, member in enumerate(generation.members)
+            if self._generations[member.worker] is generation
+        ]
+
+    def name_straggler(self) -> str | None:
+        return name_straggler(self.history)
+
+    def ask_for_snapshots(self, reason: str, is_giving_up: bool = False) -> None:
+        """Ask the ranks of every generation that still has one. A rank that has just been lost is listed as silent."""
+        generations = self._live_generations() or ([self._latest] if self._latest else [])
+        self.snapshots.ask(reason, (member for each in generations for member in each.members), is_giving_up)
 
     def excuse_lateness(self) -> None:
         for generation in self._live_generations():
@@ -145,7 +170,8 @@ class Monitor:
         generation = next((candidate for candidate in known if candidate and candidate.key == key), None)
         if generation is None:
             members = [self.state_of(worker) for worker in workers]
-            generation = Generation(key, members, StallLimits(*message["limits"]), self._publish)
+            generation = Generation(key, members, StallLimits(*message["limits"]), self._publish_finding)
+            self.snapshots.begin_generation()
             if self.is_elastic:
                 self._watch_links(generation)
         for worker in workers:
@@ -154,10 +180,17 @@ class Monitor:
         generation.entered.add(member.worker)
         member.rank, member.host = workers.index(member.worker), message["host"]
         member.is_only_watched = message["is_only_watched"]
+        member.recent_usages.clear()
+        self.effects |= {HAD_REPORTS} if member.is_only_watched else {HAD_REPORTS, HAD_SESSION}
         member.leave_reason, member.has_seen_a_loss, member.status = None, False, member.status.without_waits()
         for lost in self._lost.intersection(workers):  # These workers were lost after the rendezvous.
             generation.note_departure(self._workers[lost])
             generation.abort(LOST, self._workers[lost].fault().describe())
+
+    def _publish_finding(self, event: Event) -> None:
+        if isinstance(event, Stuck) or (isinstance(event, Notice) and event.is_stall):
+            self.ask_for_snapshots("stall", is_giving_up=isinstance(event, Stuck))
+        self._publish(event)
 
     def _watch_links(self, generation: Generation) -> None:
         def retry(text: str) -> None:
@@ -186,6 +219,7 @@ class Monitor:
         if member.worker in self._lost:
             return
         self._lost.add(member.worker)
+        self.ask_for_snapshots("failure")
         if is_unreported:
             self._publish(Failed(member.fault()))
         # Ranks need this message and cannot rely on socket errors, because a forked DataLoader worker keeps a dead

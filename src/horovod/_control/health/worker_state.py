@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
-from horovod._control.health.status import Snapshot, Status
+from horovod._control.health.status import Status, Usage
 from horovod._control.rpc import Message
 
 # After a link drops, the launcher's report of the exit usually follows within a few milliseconds.
 EXPLANATION_SECONDS = 0.5
+_RECENT_USAGES = 10
 
 
 class Error(NamedTuple):
@@ -50,8 +52,18 @@ class WorkerState:
     drop_reason: str | None = None  # why the coordinator took it out of an elastic job while it was alive
     has_seen_a_loss: bool = False
     is_only_watched: bool = False  # Its script does not use Roundel, so it need not say that it is leaving.
-    snapshot: Snapshot | None = None  # its latest
     has_state: bool = True  # whether it held the training state when it asked for its latest generation
+    # The totals from its latest heartbeats that had new steps. Their differences give the present step time.
+    recent_usages: collections.deque[Usage] = dataclasses.field(
+        default_factory=lambda: collections.deque(maxlen=_RECENT_USAGES)
+    )
+
+    def take_status(self, status: Status) -> None:
+        self.status, usages = status, self.recent_usages
+        if usages and status.usage.steps < usages[-1].steps:  # The totals begin anew with each generation.
+            usages.clear()
+        if status.usage.steps > (usages[-1].steps if usages else 0):
+            usages.append(status.usage)
 
     @property
     def is_gone(self) -> bool:

@@ -27,6 +27,7 @@ from horovod._control.health import (
     StallLimits,
     Status,
     Wait,
+    checkpoint_report,
     error_report,
 )
 from horovod._control.rpc import Client, Message, for_at_most
@@ -41,7 +42,7 @@ from horovod._errors import DeadlockError, HorovodInternalError, StallError
 from horovod._settings import Settings
 
 _log = logging.getLogger(__name__)
-_SAMPLE_SECONDS = 0.05
+_SAMPLE_SECONDS, _SPARSE_SECONDS = 0.05, 0.3
 _GPU_GRACE_SECONDS = 10.0
 _STALL_GRACE_SECONDS = 3.0
 EXITED = "exited"
@@ -70,6 +71,7 @@ class Watchdog:
         client.on_loss = self._on_coordinator_loss
         client.handlers["snapshot"] = lambda _: self._send_snapshot()
         error_report.address_to(client, self._send_snapshot)
+        checkpoint_report.address_to(client)
         self._is_exiting = threading.Event()
         start_thread("roundel-watchdog", self._run, self._is_exiting.set)
 
@@ -242,13 +244,17 @@ class Watchdog:
 
     def _run(self) -> None:
         due, jitter = 0.0, random.Random()  # A fixed period could always sample the same part of a step.
-        while not (self._is_exiting.wait(_SAMPLE_SECONDS * jitter.uniform(0.5, 1.5)) or self._client.is_over):
+        while not (self._is_exiting.wait(self._pause() * jitter.uniform(0.5, 1.5)) or self._client.is_over):
             now, engines = time.monotonic(), {group: e for group, e in self._engines.items() if e.failure is None}
             with self._surviving_errors():
                 self._sampler.sample(list(engines.values()), now)
             if now >= due:
                 due = now + HEARTBEAT_SECONDS
                 self._send_heartbeat(engines, now)
+
+    def _pause(self) -> float:
+        """Each sample takes a little from the script, and only engines and GPUs need them between heartbeats."""
+        return _SAMPLE_SECONDS if self._engines or timer.has_gpu_work or not self._is_only_watched else _SPARSE_SECONDS
 
     def _send_heartbeat(self, engines: dict[str, Engine], now: float) -> None:
         self._status = self._status.without_waits()  # If sampling fails, old waits must not look like a stall.

@@ -26,6 +26,7 @@ import xxhash
 
 from horovod import _checkpoint_catalog as catalog
 from horovod._checkpoint_catalog import FINISHED, PARTIAL, REMOVING, VERSION, WRITING, Checkpoint, Label
+from horovod._control.health import report_checkpoint
 from horovod._elastic.checkpoints.files import OpenFolder, is_being_written
 from horovod._settings import BestValue
 
@@ -118,6 +119,7 @@ class CheckpointFolder:
             return False
         with OpenFolder(self.path) as folder:
             folder.flush_names()
+        report_checkpoint(final)
         return True
 
     def mark_finished(self, label: Label, rank: int) -> None:

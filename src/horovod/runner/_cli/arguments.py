@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from horovod._control.rpc import LOOPBACK
 from horovod._installation import HOROVOD_VERSION
 from horovod._logging import launcher_logger
 from horovod._settings import FOLDER, NUMBER, SWITCH, TIME_LIMIT, Parser, whole_number
@@ -18,7 +19,8 @@ from horovod.runner._hosts import MOST_RANKS
 
 EXAMPLE = "horovodrun -np 2 python train.py"
 _EFFECTS = {
-    "watch": "watch a torch.distributed script for hangs, mistakes and slow ranks (on by default)",
+    "watch": "watch a torch.distributed script for hangs, mistakes and slow ranks (on by default); "
+    "with --status, redraw the table until Ctrl-C",
     "checks": "check for mistakes such as replicas that differ (on by default)",
     "checkpoint-dir": "keep the last commit of hvd.elastic.run in this folder, and resume from it",
     "checkpoint-every": "the seconds between checkpoints (default 300)",
@@ -71,6 +73,14 @@ def _rank_list(text: str) -> set[int]:
     return ranks
 
 
+def _listening_place(text: str) -> tuple[str, int]:
+    address, colon, port = text.rpartition(":")
+    is_bracketed = address.startswith("[") and address.endswith("]")
+    if colon and (not address.strip("[]") or (":" in address and not is_bracketed)):
+        raise ValueError(text)
+    return address.strip("[]") or LOOPBACK, whole_number(0, 65535)(port)
+
+
 _COUNT: dict[str, Any] = {"type": _typed(whole_number(1)), "metavar": "N"}
 _SECONDS: dict[str, Any] = {"type": _typed(TIME_LIMIT), "metavar": "SECONDS"}
 _FLAG: dict[str, Any] = {"action": "store_true"}
@@ -79,7 +89,7 @@ _FLAG: dict[str, Any] = {"action": "store_true"}
 # Horovod has none of these, so a short form that names one of Horovod's flags means that flag.
 _OWN_FLAGS = re.compile(
     r"--((no-)?(checks|watch|detect-nan|start-afresh)|checkpoint-.*|grace-seconds|max-restarts|output-ranks|resume-from"
-    r"|changed-settings|list-checkpoints)"
+    r"|changed-settings|list-checkpoints|json|report-file|from-record|metrics-port)"
 )
 
 
@@ -100,7 +110,11 @@ def _spelled_out(parser: argparse.ArgumentParser, words: list[str]) -> list[str]
 def parse_command_line(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser = build_parser()
     options = parser.parse_args(_spelled_out(parser, list(sys.argv[1:] if words is None else words)))
-    if options.check_build or options.status or options.list_checkpoints:
+    if options.json and not options.status:
+        parser.error("--json goes with --status")
+    if options.from_record is not None and (not options.report_file or options.command):
+        parser.error("--from-record runs no job; use it as in `horovodrun --report-file run.html --from-record logs`")
+    if options.check_build or options.status or options.list_checkpoints or options.from_record is not None:
         return options
     if options.command[:1] == ["--"]:
         del options.command[0]
@@ -131,15 +145,20 @@ def build_parser() -> argparse.ArgumentParser:
     add("-v", "--version", action="version", version=HOROVOD_VERSION, help="print the Horovod API level")
     add("-cb", "--check-build", **_FLAG, help="list the frameworks and transports that can be used")
     add("--status", **_FLAG, help="show each rank of your running jobs on this host")
+    add("--json", **_FLAG, help="with --status, print JSON")
     add("--list-checkpoints", type=_typed(FOLDER), metavar="FOLDER", help="show each checkpoint, and check its files")
     add("--report", **_FLAG, help="end with a table of where the time went, and what would help most")
+    add("--report-file", metavar="FILE", help="end by writing that as a web page, with each rank's steps over time")
+    add("--from-record", metavar="FOLDER", help="make that page from an earlier job's --output-filename")
+    place = _typed(Parser(_listening_place, "a port, or an address and a port, such as 9400 or 0.0.0.0:9400"))
+    add("--metrics-port", type=place, metavar="[ADDRESS:]PORT", help="serve Prometheus metrics, by default on loopback")
     add("--config-file", metavar="FILE", help="YAML settings; flags win over it")
     add("--start-timeout", **_SECONDS, help="how long to wait for hosts, and then for hvd.init()")
     restarts = {"type": _typed(whole_number()), "default": 0, "metavar": "N"}
     add("--max-restarts", **restarts, help="how often to start the whole job again after a failure (default 0)")
     ranks = {"type": _typed(Parser(_rank_list, "ranks such as 0 or 0,4-7")), "metavar": "RANK,..."}
     add("--output-ranks", **ranks, help="show only these ranks' stdout; every rank's stderr is still shown")
-    add("--output-filename", metavar="FOLDER", help="also write FOLDER/rank.N/stdout and stderr")
+    add("--output-filename", metavar="FOLDER", help="also keep each rank's output, and a record of the job")
     add("-prefix-timestamp", "--prefix-output-with-timestamp", **_FLAG, help="put the time before each line")
     add("--verbose", **_FLAG, help="log each step of the start, as --log-level INFO does")
     add("command", nargs=argparse.REMAINDER, help="what each rank runs; no shell reads it")

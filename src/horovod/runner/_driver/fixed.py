@@ -98,7 +98,10 @@ class FixedSupervisor(Supervisor):
         """Do nothing. An early exit with code 0 is a failure only if it makes another rank fail."""
 
     def _on_job_event(self, event: Event) -> None:
-        if isinstance(event, Stuck) and event.is_deadlock:
+        if not isinstance(event, Stuck):
+            return
+        self._journal.note("stall", event.text)
+        if event.is_deadlock:
             self._deadlock = event.text  # The ranks now raise DeadlockError, and the script may still catch it.
-        elif isinstance(event, Stuck):
+        else:
             self._shutdown.fail(JobResult(1, event.text))

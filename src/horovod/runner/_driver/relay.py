@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 from horovod import _variables
 from horovod._control import rpc
@@ -44,7 +45,7 @@ _CONNECT_SECONDS = 3.0
 _REMINDER_SECONDS = 30.0
 
 
-def join_job(job: Job, options: JoinOptions, console: Console) -> JobResult:
+def join_job(job: Job, options: JoinOptions, console: Console, before_leading: Callable[[], None]) -> JobResult:
     """Lead the job or join its leader. This retries, since hosts start in any order and names may resolve late."""
     where, start, reminders = f"the coordinator at {options.host}:{options.port}", time.monotonic(), 0
     while True:
@@ -54,6 +55,7 @@ def join_job(job: Job, options: JoinOptions, console: Console) -> JobResult:
             return JobResult(1, f"cannot listen as {where}: {error.strerror}; choose another port", is_final=True)
         if coordinator:
             with contextlib.closing(coordinator):
+                before_leading()
                 return _lead(job, options, console, coordinator)
         try:
             link, answer, early = connect_to_leader(options.host, options.port, options.secret, options.introduction())

@@ -24,8 +24,18 @@ class Shutdown:
     """Ends a job. The first cause is the one that is reported, and only a signal can alter the steps after that."""
 
     def __init__(
-        self, registry: WorkerRegistry, loop: EventLoop, blame: Callable[[int], Fault], log: logging.Logger, job: Job
+        self,
+        registry: WorkerRegistry,
+        loop: EventLoop,
+        blame: Callable[[int], Fault],
+        log: logging.Logger,
+        job: Job,
+        on_failure: Callable[[str], None],
+        before_signals: Callable[[], None],
     ) -> None:
+        """`on_failure` gets a failure's text as soon as it is known, and again once its root cause is."""
+        self._on_failure, self._before_signals = on_failure, before_signals
+        self._has_failed = False
         self._registry, self._loop, self._blame, self._log = registry, loop, blame, log
         self._save_seconds, self._terminate_seconds = job.save_seconds, job.terminate_seconds
         self._cause: JobResult | None = None
@@ -40,7 +50,9 @@ class Shutdown:
 
     def fail(self, cause: JobResult, grace: float = ERROR_REPORT_SECONDS) -> None:
         if self._cause is None:
-            self._cause = cause
+            self._cause, self._has_failed = cause, True
+            fault = "" if cause.worker is None else describe_fault(self._blame(cause.worker))
+            self._on_failure(f"{cause.message}\n{fault}".strip("\n"))
             self._next(grace, self._terminate)
 
     def fail_because_of(self, worker: int, preface: str = "") -> None:
@@ -52,6 +64,7 @@ class Shutdown:
             self.stopped_by, self._interrupted_at = received, at
             self._cause = self._cause or JobResult(128 + received, f"the job was stopped by {received.name}")
             self._find_root_cause()
+            self._before_signals()
             self._registry.signal(self._registry.running, received)
             self._next(self._save_seconds, self._kill)
             if self._registry.running:
@@ -62,6 +75,12 @@ class Shutdown:
             self._kill()
 
     def result(self) -> JobResult:
+        result = self._explain()
+        if self._has_failed:
+            self._on_failure(result.message)
+        return result
+
+    def _explain(self) -> JobResult:
         self._find_root_cause()
         cause, fault = self._cause or JobResult(), self._root_cause
         if fault is None:
@@ -84,6 +103,7 @@ class Shutdown:
 
     def _terminate(self) -> None:
         self._find_root_cause()
+        self._before_signals()
         # A failed worker that is already exiting is spared, so that we learn its real exit code.
         spared = {self._root_cause.worker} if self._root_cause and not self._root_cause.error else set()
         self._registry.signal(self._registry.running - spared, signal.SIGTERM)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import socket
 import stat
@@ -10,15 +11,17 @@ import struct
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from horovod._control import EventLoop
 
+STATUS_VERSION = 1  # of `--status --json`, and of a launcher's answer
 _ANSWER_SECONDS = 5.0
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _ATTEMPTS = 5
 
 
-def describe_jobs() -> list[str]:
+def ask_jobs() -> list[dict[str, Any]]:
     """Return the status of each of this user's jobs on this host. Raises OSError if their folder cannot be trusted."""
     folder = _folder()
     try:
@@ -31,7 +34,7 @@ def describe_jobs() -> list[str]:
 
 
 @contextlib.contextmanager
-def serve_status(title: str, describe: Callable[[], str], warn: Callable[[str], None]) -> Iterator[None]:
+def serve_status(describe: Callable[[], dict[str, Any]], warn: Callable[[str], None]) -> Iterator[None]:
     """Answer status queries for a job. If the socket cannot be created, warn and let the job run without it."""
     with contextlib.ExitStack() as stack:
         try:
@@ -40,7 +43,7 @@ def serve_status(title: str, describe: Callable[[], str], warn: Callable[[str], 
             warn(f"--status will not show this job: {error}")
         else:
             loop = stack.enter_context(contextlib.closing(EventLoop()))
-            loop.add_reader(listener, lambda: _answer(listener, lambda: f"{title}\npid {os.getpid()}\n{describe()}"))
+            loop.add_reader(listener, lambda: _answer(listener, describe))
             loop.start_thread("roundel-status")
         yield
 
@@ -87,27 +90,41 @@ def _listen(stack: contextlib.ExitStack) -> socket.socket:
     return listener
 
 
-def _answer(listener: socket.socket, describe: Callable[[], str]) -> None:
+def _answer(listener: socket.socket, describe: Callable[[], dict[str, Any]]) -> None:
     with contextlib.suppress(OSError), listener.accept()[0] as caller:
         caller.settimeout(_ANSWER_SECONDS)
         if _is_own(caller):
-            caller.sendall(os.fsencode(describe()))
+            job = {"pid": os.getpid(), "problem": None, **describe()}
+            caller.sendall(json.dumps({"version": STATUS_VERSION, "job": job}).encode())
 
 
-def _ask(path: Path) -> str:
+def _ask(path: Path) -> dict[str, Any] | None:
     """Return one job's status. If its launcher was killed, remove the stale socket."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_ANSWER_SECONDS)
         try:
             connection.connect(str(path))
-            return os.fsdecode(b"".join(iter(lambda: connection.recv(1 << 16), b""))) if _is_own(connection) else ""
+            if _is_own(connection) and (answer := b"".join(iter(lambda: connection.recv(1 << 16), b""))):
+                return _read_answer(path, answer)
         except (TimeoutError, BlockingIOError):
-            return f"pid {_pid_of(path)} does not answer: it may be suspended"
+            return _unknown_job(path, "does not answer: it may be suspended")
         except ConnectionRefusedError:
             path.unlink(missing_ok=True)
         except (FileNotFoundError, ConnectionResetError):  # The job has just ended.
             pass
-    return ""
+    return None
+
+
+def _read_answer(path: Path, data: bytes) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        if (answer := json.loads(data))["version"] == STATUS_VERSION:
+            return dict(answer["job"])
+    return _unknown_job(path, "runs another release of Roundel: ask with its own horovodrun")
+
+
+def _unknown_job(path: Path, problem: str) -> dict[str, Any]:
+    pid = _pid_of(path)
+    return {"pid": int(pid) if pid.isdecimal() else None, "problem": problem, "ranks": []}
 
 
 def _pid_of(path: Path) -> str:

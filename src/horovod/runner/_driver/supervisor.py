@@ -6,10 +6,11 @@ import abc
 import contextlib
 import signal
 import time
+from typing import Any
 
 from horovod._control import Credentials, EventLoop, new_job_id
 from horovod._control.coordinator import Coordinator
-from horovod._control.health import Error, Event, Failed, Fault, Notice, Silent
+from horovod._control.health import HAD_REPORTS, HAD_SESSION, Checkpointed, Error, Event, Failed, Fault, Notice, Silent
 from horovod._logging import TRACE
 from horovod._settings import NO_CHECKPOINTS, REPORT, variable_of
 from horovod.runner._agent import (
@@ -35,6 +36,7 @@ from horovod.runner._driver.status_server import serve_status
 from horovod.runner._driver.worker_registry import WorkerRegistry, describe_exit
 from horovod.runner._hosts import AgentConnection, AgentGone
 from horovod.runner._output import Console
+from horovod.runner._record import as_event
 
 _FROZEN_SECONDS = 8.0
 
@@ -50,16 +52,18 @@ class Supervisor(abc.ABC):
         self._job, self._console, self._coordinator = job, console, coordinator
         self._credentials = Credentials(coordinator.host, coordinator.port, coordinator.secret, new_job_id())
         console.configure_log(job.variables)
-        self._log = console.log
+        self._log, self._journal = console.log, console.journal
         self._loop = loop = EventLoop()
         self._registry = WorkerRegistry(
             console, lambda host, report: loop.call_soon(lambda: self._on_report(host, report))
         )
-        self._shutdown = Shutdown(self._registry, loop, self._blame, self._log, job)
+        self._shutdown = Shutdown(
+            self._registry, loop, self._blame, self._log, job, self._journal.note_failure, self._gather_last_stacks
+        )
         self._warnings = WarningRounds()
         self._is_interrupted = False  # A signal sets this even if it comes too late for the loop.
         self._keyboard: Keyboard | None = None
-        coordinator.on_event = lambda event: loop.call_soon(lambda: self._on_event(event))
+        coordinator.on_event = self._receive_event
         if timeline := job.variables.get(variable_of("timeline")):
             coordinator.allow_timeline(timeline)
         self._notices: set[str] = set()  # those that have been printed
@@ -71,10 +75,17 @@ class Supervisor(abc.ABC):
 
     def run(self) -> JobResult:
         """Run the job, and return once all of its processes have ended."""
+        with self._journal.following(self._coordinator):
+            result = self._supervise()
+            self._print_conclusions(result)
+        self._journal.outcome = result.exit_code, result.message
+        return result._replace(is_final=result.is_final or self._is_interrupted)
+
+    def _supervise(self) -> JobResult:
         result = JobResult(1, "the launcher failed; see its output", is_final=True)
         with contextlib.closing(self._loop), signals_sent_to(self._on_signal), contextlib.ExitStack() as stack:
             stack.callback(lambda: self._registry.close(Stop(result.exit_code, result.message, result.is_final)))
-            stack.enter_context(serve_status(self._job.title, self._coordinator.describe_progress, self._log.warning))
+            stack.enter_context(serve_status(self._describe_status, self._log.warning))
             if self._job.is_interactive:
                 self._keyboard = Keyboard(self._console, self._coordinator.excuse_lateness)
                 stack.callback(self._keyboard.close)
@@ -88,16 +99,32 @@ class Supervisor(abc.ABC):
             result = self._shutdown.result()
             if self.stopped_by or self._is_interrupted or not self._job.may_restart:
                 result = result._replace(is_final=True)
+        return result
+
+    def _print_conclusions(self, result: JobResult) -> None:
         # The last samples of the checks can be compared after the last worker has exited.
         for warning in self._coordinator.finish_checks():
             if warning not in self._notices:
                 self._log.warning(warning)
-        if self._job.keeps_checkpoints and not result.exit_code and not self._coordinator.has_met_a_worker:
+        effects = self._coordinator.effects()
+        # A worker that uses Roundel itself gives this warning on its own.
+        has_used_roundel = HAD_SESSION in effects if HAD_REPORTS in effects else self._coordinator.has_met_a_worker
+        if self._job.keeps_checkpoints and not result.exit_code and not has_used_roundel:
             self._log.warning(NO_CHECKPOINTS)
         self._console.finish()
-        if REPORT in self._job.variables and self.members:
+        # If a sound job's ranks never reported, the line about idle flags says so.
+        if REPORT in self._job.variables and self.members and (result.exit_code or HAD_REPORTS in effects):
             self._console.print(self._coordinator.describe_usage())
-        return result._replace(is_final=result.is_final or self._is_interrupted)
+
+    def _describe_status(self) -> dict[str, Any]:
+        counts = self._journal.counts
+        return {
+            "command": self._job.title,
+            "started": self._journal.started,
+            **{f"{kind}s": counts[kind] for kind in ("restart", "reset", "checkpoint")},
+            "straggler": self._coordinator.name_straggler(),
+            "ranks": self._coordinator.overview(),
+        }
 
     def report_error(self, worker: int, error: Error) -> None:
         """Report that a worker has raised, perhaps before it connected to the coordinator. Safe from any thread."""
@@ -144,9 +171,17 @@ class Supervisor(abc.ABC):
 
     def _kill_unresponsive(self, worker: int, how: str) -> None:
         """Kill a worker that cannot react to a gentler signal, and treat it as failed."""
+        self._coordinator.await_snapshots()
         self._coordinator.worker_exited(worker, how)
         self._registry.signal([worker], signal.SIGKILL)
         self._on_failure(self._registry.fault_of(worker, how))
+
+    def _gather_last_stacks(self) -> None:
+        """A job that hangs is often ended by a signal, so the record gets the ranks' stacks before that too."""
+        if self._journal.is_kept:
+            if self.stopped_by:
+                self._coordinator.ask_for_snapshots("signal")
+            self._coordinator.await_snapshots()
 
     def _blame(self, worker: int) -> Fault:
         return self._registry.complete(self._coordinator.blame(worker))
@@ -166,6 +201,13 @@ class Supervisor(abc.ABC):
             for worker in self._registry.running:
                 self._registry.records[worker].host.send(Signal(worker, warning.name))
 
+    def _receive_event(self, event: Event) -> None:
+        """This runs on the coordinator's thread. The last checkpoint may be reported after the loop has ended."""
+        if isinstance(event, Checkpointed):
+            self._journal.note("checkpoint", f"wrote {event.path}")
+        else:
+            self._loop.call_soon(lambda: self._on_event(event))
+
     def _on_event(self, event: Event) -> None:
         self._log.log(TRACE, "the coordinator reports %s", event)
         if isinstance(event, Failed) and event.fault.worker in self._registry.records:
@@ -177,7 +219,7 @@ class Supervisor(abc.ABC):
             return
         elif isinstance(event, Notice):
             self._notices.add(event.text)
-            self._log.warning(event.text)
+            self._log.warning(event.text, extra=as_event("stall" if event.is_stall else "warning"))
         elif isinstance(event, Silent):
             if self._job.checks_stalls and event.seconds >= _FROZEN_SECONDS and event.worker in self._registry.running:
                 self._registry.records[event.worker].host.send(Probe(*event))

@@ -24,7 +24,7 @@ from horovod._control.health import Error
 from horovod._errors import ArgumentError
 from horovod._installation import PACKAGE_PARENT
 from horovod._settings import RUN_COMMAND, variable_of
-from horovod.runner._cli import build_parser, describe_job, open_supervisor
+from horovod.runner._cli import build_parser, describe_job, open_outputs, open_supervisor
 from horovod.runner._driver import JobResult, Supervisor
 from horovod.runner._function.worker import Failure, rebuild_error
 from horovod.runner._hosts import MOST_RANKS
@@ -91,9 +91,10 @@ class FunctionJob:
 
 def run_function(func: Callable[..., Any], args: Any, kwargs: Any, executable: str | None, **flags: Any) -> list[Any]:
     call = FunctionJob("horovod.run", func, args, kwargs, executable, **flags)
-    with contextlib.closing(open_console()) as console:
+    with contextlib.closing(open_console()) as console, contextlib.ExitStack() as outputs:
         if call.options.output_filename:
             console.copy_to(call.options.output_filename, call.job.size)
+        open_outputs(call.job, call.options, console, outputs)
         supervised = open_supervisor(call.job, call.options, console, call.python)
         return call.run(supervised, _search_path(call.python))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import logging
 import os
 import threading
 import time
@@ -14,6 +15,7 @@ from horovod._errors import ArgumentError
 from horovod._logging import launcher_logger
 from horovod.runner._output.line_merger import LineMerger
 from horovod.runner._output.writer import Writer
+from horovod.runner._record import Journal, as_event
 
 _LOSS = "output is being lost, as {} cannot be written: {}. The job goes on."
 _DEBUGGER = "pdb"  # in place of the name of a stream
@@ -73,7 +75,7 @@ class _Destination:
 
 
 class Console:
-    """Writes to descriptors or to text streams. Safe from any thread."""
+    """Writes to descriptors or to text streams. Its warnings also go to its journal. Safe from any thread."""
 
     def __init__(self, stdout: int | TextIO = 1, stderr: int | TextIO = 2, *, timestamps: bool = False) -> None:
         self._stamp: Callable[[], bytes] = (lambda: time.ctime().encode()) if timestamps else bytes
@@ -94,11 +96,23 @@ class Console:
         self._folder: Path | None = None
         self._has_lost_copies = False
         self._shown_ranks: set[int] | None = None
-        self.log = launcher_logger(os.environ, self.print)
+        self.journal = Journal()
+        self.configure_log({})
 
     def configure_log(self, variables: Mapping[str, str]) -> None:
         """Apply the logging variables of a job, which take precedence over this process's environment."""
-        self.log = launcher_logger({**os.environ, **variables}, self.print)
+        log = launcher_logger({**os.environ, **variables}, self.print)
+        least_shown = log.level
+
+        def note(message: logging.LogRecord) -> bool:
+            # An error that ends the job is in the journal before it is printed, so errors count only if they ask to.
+            if kind := getattr(message, "event_kind", "warning" if message.levelno == logging.WARNING else None):
+                self.journal.note(kind, message.getMessage())
+            return message.levelno >= least_shown
+
+        log.setLevel(min(least_shown, logging.WARNING))  # The journal gets even the warnings that are not shown.
+        log.addFilter(note)
+        self.log = log
 
     def copy_to(self, folder: str, size: int) -> None:
         """Also write each rank's streams to FOLDER/rank.N/, from when it is started."""
@@ -118,7 +132,7 @@ class Console:
                 if copy := self._copies.get(_prefix(rank, stream)):  # After a restart, the files go on.
                     copy.finish()
                 elif self._folder:
-                    file = _File(self._folder / f"rank.{rank:0{self._digits}}" / stream, self._report_lost_copy)
+                    file = _File(self._folder / f"rank.{rank:0{self._digits}}" / stream, self.report_lost_copy)
                     self._copies[_prefix(rank, stream)] = _Destination(file, self._stamp)
         except OSError as error:
             raise ArgumentError(f"cannot write {error.filename}: {error.strerror}; change --output-filename") from None
@@ -156,6 +170,7 @@ class Console:
 
     def print(self, message: str) -> None:
         """Write one of the launcher's own messages, whatever the log level."""
+        self.journal.note_message(message)
         self._stderr.write(self._own_prefix, os.fsencode(f"{message}\n"), droppable=False)
 
     def close(self) -> None:
@@ -165,13 +180,14 @@ class Console:
             self.log.warning(f"dropped the last {unread} bytes of output: nothing was reading it")
         self._stderr.close()
 
-    def _report_lost_stdout(self, error: OSError) -> None:
-        self.log.error(_LOSS.format("stdout", error.strerror or error))
-
-    def _report_lost_copy(self, error: OSError) -> None:
+    def report_lost_copy(self, error: OSError) -> None:
+        """Say, once, that a file in the folder of copy_to() cannot be written."""
         if not self._has_lost_copies:
             self._has_lost_copies = True
-            self.log.error(_LOSS.format(self._folder, error.strerror))
+            self.log.error(_LOSS.format(self._folder, error.strerror), extra=as_event("warning"))
+
+    def _report_lost_stdout(self, error: OSError) -> None:
+        self.log.error(_LOSS.format("stdout", error.strerror or error), extra=as_event("warning"))
 
 
 def _prefix(rank: int, stream: str) -> bytes:

@@ -90,6 +90,7 @@ class GradientTracker:
             state.restart()
         self._forget_history(0)
         if engine is not None:
+            progress.used_settings.update(("bucket_bytes", "autotune"))
             autotuner = Autotuner(session.current().settings, keeps_log=engine.communicator.rank == 0)
             layout = BucketLayout(self.registry.by_number, engine.ranks, autotuner)
             self._sync = GradientSync(engine, self.registry.by_number, layout, self._guards.arm)

@@ -17,6 +17,7 @@ from horovod.runner._driver.shutdown import describe_fault
 from horovod.runner._driver.supervisor import Supervisor
 from horovod.runner._hosts import AgentConnection, AgentGone
 from horovod.runner._output import Console
+from horovod.runner._record import as_event
 
 # These errors are no single worker's fault, so dropping a worker would not help.
 _SHARED_BUGS = ("MismatchError", "DeadlockError")
@@ -98,7 +99,7 @@ class ElasticSupervisor(Supervisor):
             self._shutdown.fail_because_of(fault.worker, f"the job ends on a bug, {reason}:")
             return
         text = f"a bug, not a lost host:\n{describe_fault(fault)}" if bug else fault.describe()
-        self._log.warning(f"{text}; {self._pool.blacklist(fault.host)}")
+        self._log.warning(f"{text}; {self._pool.blacklist(fault.host)}", extra=as_event("failure"))
         self._check_final_failures()
 
     def _bug_in(self, fault: Fault) -> tuple[str, str] | None:
@@ -170,9 +171,10 @@ class ElasticSupervisor(Supervisor):
             text = "every worker that held the training state is gone; start again from a checkpoint. The first to go:"
             self._shutdown.fail_because_of(first, text)
         elif isinstance(event, Stuck) and event.is_deadlock:
+            self._journal.note("stall", event.text)
             self._shutdown.fail(JobResult(1, event.text))
         elif isinstance(event, Stuck):
-            self._log.warning(event.text)
+            self._log.warning(event.text, extra=as_event("stall"))
             for worker in self._scaler.active.intersection(event.late):
                 self._kill_unresponsive(worker, "was killed for being late past the stall limit")
 
@@ -182,7 +184,7 @@ class ElasticSupervisor(Supervisor):
             return
         self._is_finishing = False
         fault = self._losses[worker] = self._registry.fault_of(worker, "exited with code 0 in the middle of training")
-        self._log.warning(f"{fault.describe()}; {self._pool.blacklist(fault.host)}")
+        self._log.warning(f"{fault.describe()}; {self._pool.blacklist(fault.host)}", extra=as_event("failure"))
 
     def _on_formed(self, event: Formed) -> None:
         if (limit := self._options.reset_limit) is not None and event.number > limit:
@@ -193,7 +195,8 @@ class ElasticSupervisor(Supervisor):
         for rank, worker in enumerate(event.workers):
             self._registry.records[worker].rank = rank
         if event.number:
-            self._log.warning(f"reset {event.number}: training goes on at size {len(event.workers)}")
+            text = f"reset {event.number}: training goes on at size {len(event.workers)}"
+            self._log.warning(text, extra=as_event("reset"))
 
     def _lacks_slots(self) -> bool:
         is_list_short = not self.members and sum(self._pool.listed.values()) < self._job.size
