@@ -1,7 +1,7 @@
 """One rank of the benchmark of watching a DDP script on Gloo: its share of a step, and its memory over many steps.
 
-The difference between whole steps is far below a shared machine's noise. So this adds up what watching runs: the wall
-time inside its hooks, and the CPU time of its threads. The mean covers a whole period of the checks.
+The difference between whole steps is far below a shared machine's noise. So this adds up what watching runs: the CPU
+time of its hooks and of its threads. The mean covers a whole period of the checks.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ from figures import ROUNDEL, Table, publish
 from horovod._watch import calls, steps
 from models import CLASSES, MODELS
 
-WARM_UP_STEPS = 51  # They include the samples that are taken only at the start of a job.
-PERIOD_STEPS = 97
+WARM_UP_STEPS = 129  # They include the samples that are taken only at the start of a job.
+PERIOD_STEPS = 199
 MEMORY_STEPS = 50_000
 
 seconds_in_hooks = 0.0
@@ -33,9 +33,9 @@ def timed(hook: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(hook)
     def run(*arguments: Any) -> Any:
         global seconds_in_hooks
-        start = time.perf_counter()
+        start = time.thread_time()  # Wall time would count Gloo's threads, which often take the core just then.
         result = hook(*arguments)
-        seconds_in_hooks += time.perf_counter() - start
+        seconds_in_hooks += time.thread_time() - start
         return result
 
     return run

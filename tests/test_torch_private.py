@@ -501,6 +501,11 @@ def test_buffers_outside_the_state_dict_are_found_at_any_depth():
     assert private.buffers_outside_state_dict(model) == {"empty": None, "0.cache": model[0].cache}
 
 
+def test_the_hooks_name_their_operations():
+    has_hooks = hasattr(dist.ProcessGroup, "register_pre_hook")
+    assert ({"ALLREDUCE", "BARRIER", "SEND", "RECV"} <= private.hooked_operations().keys()) == has_hooks
+
+
 def test_every_loader_has_the_timed_kind_of_iterator():
     assert type(iter(torch.utils.data.DataLoader([1]))).__next__ is private.LoaderIterator.__next__
 

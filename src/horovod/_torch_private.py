@@ -263,6 +263,12 @@ def on_group_changes(
     call_first("_unregister_all_process_groups", lambda: destroyed(None))
 
 
+def hooked_operations() -> dict[str, int]:
+    """The number by which a group's hooks know each kind of call. It is empty before PyTorch 2.14."""
+    members = _c10d.HookOpName.__members__ if hasattr(_c10d, "HookOpName") else {}
+    return {name: member.value for name, member in members.items()}
+
+
 def store_of(group: Any) -> dist.Store:
     return dist.distributed_c10d._world.pg_map[group][1]
 

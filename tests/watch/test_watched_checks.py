@@ -21,13 +21,13 @@ optimizer = torch.optim.AdamW(model.parameters(), 0.01)
 train(model, optimizer, 25, seed=0)
 optimizer.param_groups[0]["lr"] /= 1 + rank
 train(model, optimizer, 10)
-train(model, optimizer, 70, before_step=lambda step, rows: rows.fill_(torch.nan) if step == 40 else None)
+train(model, optimizer, 95, before_step=lambda step, rows: rows.fill_(torch.nan) if step == 40 else None)
 """
     code, output = run(tmp_path, body, backend)
     assert code == 0, output
     assert len(re.findall("After step 20, .* the same gradients.*DistributedSampler", output)) == 1, output
     assert len(re.findall(r"After step 32.*lr in param_groups\[0\] is 0.01 on rank 0 and 0.005 on rank 1", output)) == 1
-    assert len(re.findall("After step 97, the weights are NaN.*--detect-nan", output)) == 1
+    assert len(re.findall("After step 128, the weights are NaN.*--detect-nan", output)) == 1
     assert ("the replicas differ" in output) == (wrap == "DDP") and "hvd." not in output
 
 

@@ -6,7 +6,6 @@ import functools
 import threading
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from horovod import _torch_private
@@ -26,7 +25,8 @@ from horovod._core import (
 HAS_HOOKS = hasattr(dist.ProcessGroup, "register_pre_hook")  # since PyTorch 2.14
 
 _HOOK_ID = 0x5761746368  # Any number will do that the script's own hooks do not have.
-_NAMES = {"ALLREDUCE": "all_reduce", "ALLGATHER": "all_gather", "ALLTOALL": "all_to_all"}
+_SPELLINGS = {"ALLREDUCE": "all_reduce", "ALLGATHER": "all_gather", "ALLTOALL": "all_to_all"}
+_NAMES = {number: _SPELLINGS.get(name, name.lower()) for name, number in _torch_private.hooked_operations().items()}
 _MESSAGES = {"send": "send to", "recv": "recv from"}
 _NOT_CALLS = {"split", "new_window"}
 
@@ -35,6 +35,7 @@ class GroupCalls:
     """It has a log for the calls on the CPU, one for the collectives on the GPU, and one for each peer of a GPU."""
 
     has_sent_messages = False  # This process has made a send or a receive, in any group.
+    latest_on_host: Call | None = None
 
     def __init__(self, group: Any, key: str, job: watched_job.WatchedJob) -> None:
         self._group, self._key, self._job = group, key, job
@@ -42,8 +43,8 @@ class GroupCalls:
         self._has_nccl = ACCELERATOR in backends and backends[ACCELERATOR].name() == "nccl"
         self._names: list[str] = []  # of the logs
         self._recorders: dict[int | None, LaunchRecorder] = {}  # by peer; None stands for the collectives
-        # By thread, the call that is between its two hooks.
-        self._open: dict[int, tuple[CallLog, Call, LaunchRecorder | None]] = {}
+        # By thread, the launch on a GPU that is between its two hooks. It is None during the capture of a graph.
+        self._launches: dict[int, tuple[LaunchRecorder, Call] | None] = {}
         self._timed_pass = -1
         _time_waits()
         group.register_pre_hook(_HOOK_ID, self._before)
@@ -76,42 +77,42 @@ class GroupCalls:
         return log
 
     def _before(self, call: Any) -> None:
-        thread, what = threading.get_ident(), _name_of(call.name)
-        if refused := self._open.pop(thread, None):  # PyTorch raised, so the peers will not count that call.
-            refused[0].cancel(refused[1], 1)
-        if what in _NOT_CALLS:
-            return
         tensors = call.input_tensors or call.output_tensors
-        timer.bytes += sum([tensor.nbytes for tensor in tensors if tensor.layout is torch.strided])
-        GroupCalls.has_sent_messages |= what in _MESSAGES
-        if tensors and self._has_nccl and tensors[0].device.type == ACCELERATOR:
-            self._before_launch(thread, what, tensors[0].get_device(), call.root)
-        elif what not in _MESSAGES:  # Gloo's messages end only inside wait(), so the stack must show those.
-            log = self._host_log
-            self._open[thread] = log, log.add(what, call_site(1), _yes), None
-            if call.async_op and what == "all_reduce":
-                self._time_end_of_pass()
+        for tensor in tensors:
+            timer.bytes += 0 if tensor.is_sparse else tensor.nbytes
+        if self._has_nccl:
+            self._before_launch(call, tensors)
 
-    def _before_launch(self, thread: int, what: str, gpu: int, root: int) -> None:
-        timer.has_gpu_work = True
+    def _before_launch(self, call: Any, tensors: list[Any]) -> None:
+        thread, what = threading.get_ident(), _NAMES[call.name.value]
+        if refused := self._launches.pop(thread, None):  # PyTorch raised, so the peers will not count that call.
+            refused[0].log.cancel(refused[1], 1)
+        if not tensors or tensors[0].device.type != ACCELERATOR:
+            return
+        timer.has_gpu_work, self._launches[thread] = True, None
         if _torch_private.is_stream_capturing():
             return
-        peer = self._ranks[root] if what in _MESSAGES else None
+        peer = self._ranks[call.root] if what in _MESSAGES else None
         if peer not in self._recorders:
             ranks = self._ranks if peer is None else sorted({peer, self._job.placement.rank})
             self._recorders[peer] = LaunchRecorder(self._add_log(ranks, "gpu" if peer is None else "messages"))
         recorder, what = self._recorders[peer], what if peer is None else f"{_MESSAGES[what]} rank {peer}"
-        self._open[thread] = recorder.log, recorder.begin(gpu, what, call_site(2)), recorder
+        self._launches[thread] = recorder, recorder.begin(tensors[0].get_device(), what, call_site(2))
 
     def _after(self, call: Any) -> None:
+        what = _NAMES[call.name.value]
         timer.completed += 1
-        if (opened := self._open.pop(threading.get_ident(), None)) is None:
-            return
-        (log, entry, recorder), work = opened, call.work
-        if recorder is not None:
-            recorder.end(entry, work)
-        else:
+        if what in _MESSAGES:
+            GroupCalls.has_sent_messages = True
+        if self._launches and threading.get_ident() in self._launches:
+            if launch := self._launches.pop(threading.get_ident()):
+                launch[0].end(launch[1], call.work)
+        elif what not in _MESSAGES and what not in _NOT_CALLS:  # Gloo's messages end only inside wait().
+            log, work = self._host_log, call.work
+            GroupCalls.latest_on_host = entry = log.add(what, None, _yes)  # A rank that waits is still at its line.
             log.hold_work(entry, _yes if work is None else work.is_completed)
+            if what == "all_reduce":
+                self._time_end_of_pass()
 
     def _time_end_of_pass(self) -> None:
         """DDP waits in a callback at the end of the pass. It queues that after its last call, and so after ours."""
@@ -126,11 +127,6 @@ def _start_wait_of_pass() -> None:
         _torch_private.after_backward(functools.partial(timer.end_wait, False, False))
 
 
-@functools.cache
-def _name_of(operation: Any) -> str:
-    return _NAMES.get(operation.name) or str(operation.name).lower()
-
-
 def _yes() -> bool:
     return True
 
@@ -143,7 +139,11 @@ def _time_waits() -> None:
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         is_timed = is_training_thread(threading.get_ident()) and timer.start_wait()
         try:
-            return original(self, *args, **kwargs)
+            result = original(self, *args, **kwargs)
+            latest = GroupCalls.latest_on_host
+            if latest is not None and getattr(latest.is_finished, "__self__", None) is self:
+                latest.is_finished = _yes  # The log lets go of the work, and so of its tensors.
+            return result
         finally:
             if is_timed:
                 timer.end_wait(False, _torch_private.current_graph_task() < 0)

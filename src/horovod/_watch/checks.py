@@ -20,7 +20,7 @@ from horovod._watch.settings import settings_of
 
 # One slice of the weights is hashed in steps 1, 2, 4 and so on, and then once in this many steps. The period is prime,
 # so that it does not keep meeting the same phase of a script's own cycle.
-_CHECK_PERIOD = 97
+_CHECK_PERIOD = 199
 _SLICE_BYTES, _SLICE_TENSORS, _MOST_SLICES = 2**25, 100, 20
 _SAMPLED_GRADIENTS = 16
 _UNWRAPPED_STEPS = 200
@@ -64,31 +64,23 @@ class OptimizerChecks:
     def __init__(self, samples: SampleSender) -> None:
         self.samples = samples
         self.steps = self._checks = 0
-        self._is_due = False  # This step is one of those that check the weights and the settings.
         self._series: dict[int, str] = {}  # by the hash of some ranks and the names of their weights
         self._infinite_at_first: set[str] = set()
-        self._hashed: dict[tuple[int, ...], tuple[list[str], Digests]] = {}  # in this step, by the replicas' ranks
         self._gradients: dict[str, tuple[int, list[Digests]]] = {}  # in this step, by series, with its number of ranks
         self._hooks: list[Any] = []
 
     def before_step(self, optimizer: Any) -> None:
         """The weights are read here, since ZeRO and the like may leave them unequal until after a step."""
-        self.samples.send_arrived()
-        step = self.steps + 1
-        if not (step % _CHECK_PERIOD == 0 or (step < _CHECK_PERIOD and step.bit_count() == 1)):
-            return
-        self._checks += 1
-        for replicas, weights in grouped((weight.replicas, weight) for weight in _weights_of(optimizer)).items():
-            tensors = {weight.name: models.local_part(weight.weight) for weight in self._next_slice(weights)}
-            names = [name for name, tensor in tensors.items() if is_readable(tensor)]
-            self._hashed[replicas] = names, Digests([tensors[name] for name in names])
-        self._is_due = True
+        if self.samples.waiting:
+            self.samples.send_arrived()
+        self.steps = step = self.steps + 1
+        if step % _CHECK_PERIOD == 0 or (step < _CHECK_PERIOD and step.bit_count() == 1):
+            self._checks += 1
+            weights = _weights_of(optimizer)
+            self._send_weights(weights)
+            self._send_settings(optimizer, weights)
 
     def after_step(self, optimizer: Any) -> None:
-        self.steps += 1
-        if self._is_due:
-            self._is_due = False
-            self._send_weights_and_settings(optimizer)
         while self._hooks:
             self._hooks.pop().remove()
         while self._gradients:
@@ -103,14 +95,16 @@ class OptimizerChecks:
         count = min(_MOST_SLICES, max(math.ceil(total / _SLICE_BYTES), math.ceil(len(weights) / _SLICE_TENSORS)))
         return weights if self._checks == 1 else weights[self._checks % count :: count]
 
-    def _send_weights_and_settings(self, optimizer: Any) -> None:
-        weights, steps = _weights_of(optimizer), (self.steps, self.steps)
-        # This step may have shown that the replicas are meant to differ.
-        alike = grouped((weight.replicas, weight) for weight in weights if weight.is_in_step)
-        while self._hashed:
-            replicas, (names, digests) = self._hashed.popitem()
-            series = self._name_series(replicas, alike[replicas]) if len(replicas) > 1 and replicas in alike else None
-            self._send_digests(names, digests, series, len(replicas))
+    def _send_weights(self, weights: list[ParallelWeight]) -> None:
+        by_replicas = grouped((weight.replicas if weight.is_in_step else (), weight) for weight in weights)
+        for replicas, members in by_replicas.items():
+            parts = {weight.name: models.local_part(weight.weight) for weight in self._next_slice(members)}
+            tensors = {name: part for name, part in parts.items() if is_readable(part)}
+            series = self._name_series(replicas, members) if len(replicas) > 1 else None
+            self._send_digests(list(tensors), Digests(list(tensors.values())), series, len(replicas))
+
+    def _send_settings(self, optimizer: Any, weights: list[ParallelWeight]) -> None:
+        steps = self.steps, self.steps
         for ranks, members in grouped((weight.ranks, weight) for weight in weights if weight.is_in_step).items():
             texts = {name: repr(value) for name, value in settings_of(optimizer, has_local_state=True).items()}
             series = self._name_series(ranks, members)

@@ -31,7 +31,7 @@ class ParallelWeight(NamedTuple):
 
 
 listeners: list[Callable[[ParallelWeight], None]] = []  # Each gets every weight once, before its first backward pass.
-_ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()
+_ddp_models: list[weakref.ref[Any]] = []  # Each step reads it, which takes five times as long with a WeakSet.
 _unsynced_models: weakref.WeakSet[Any] = weakref.WeakSet()  # those that have been stepped with local gradients
 _fsdp_parameters: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 
@@ -43,7 +43,7 @@ def follow_wrappers() -> None:
     @functools.wraps(original)
     def initialize(model: Any, *args: Any, **kwargs: Any) -> None:
         original(model, *args, **kwargs)
-        _ddp_models.add(model)
+        _ddp_models[:] = [*(known for known in _ddp_models if known() is not None), weakref.ref(model)]
         for listener in listeners:
             for weight in _weights_of_ddp(model):
                 listener(weight)
@@ -53,19 +53,21 @@ def follow_wrappers() -> None:
 
 
 def is_any_wrapped() -> bool:
-    return bool(_ddp_models or _fsdp_parameters)
+    return bool(_fsdp_parameters) or any(known() is not None for known in _ddp_models)
 
 
 def note_step() -> None:
-    """A step after a pass in no_sync() is local SGD, whose replicas differ on purpose."""
-    for model in _ddp_models:
-        if not model.require_forward_param_sync:
+    """A step after a pass in no_sync() is local SGD, whose replicas differ on purpose from then on."""
+    for known in _ddp_models:
+        model = known()
+        if model is not None and not model.require_forward_param_sync:
             _unsynced_models.add(model)
 
 
 def parallel_weights() -> Iterator[ParallelWeight]:
-    for model in list(_ddp_models):
-        yield from _weights_of_ddp(model)
+    for model in [known() for known in _ddp_models]:
+        if model is not None:
+            yield from _weights_of_ddp(model)
     for parameter in list(_fsdp_parameters):
         if (weight := _weight_of_fsdp(parameter)).weight.requires_grad:
             yield weight

@@ -18,10 +18,10 @@ from horovod._watch.nan import NanDetector
 class StepHooks:
     def __init__(self) -> None:
         self._stepping: weakref.ref[Any] | None = None  # the outermost optimizer that is inside step()
-        self._job_key = ""
+        self._checks_in_step: OptimizerChecks | None = None
         self._checks: weakref.WeakKeyDictionary[Any, OptimizerChecks] = weakref.WeakKeyDictionary()
         self._unwrapped = UnwrappedCheck()
-        job = watched_job.current()
+        self._job = job = watched_job.current()
         self._nan_detector = NanDetector() if job is not None and job.settings.detects_nan else None
         self.handles = [register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after)]
 
@@ -32,7 +32,8 @@ class StepHooks:
         if outer is not None and any(value is optimizer for value in vars(outer).values()):
             return None  # One optimizer that wraps another makes one step.
         self._stepping = weakref.ref(optimizer)
-        if (checks := self._checks_of(optimizer)) is not None:
+        self._checks_in_step = checks = self._checks_of(optimizer)
+        if checks is not None:
             checks.before_step(optimizer)
         return None if self._nan_detector is None else self._nan_detector.guard(optimizer, args, kwargs)
 
@@ -41,20 +42,19 @@ class StepHooks:
             return
         self._stepping, progress.is_torch_script = None, True
         models.note_step()
-        if (checks := self._checks_of(optimizer)) is not None:
+        if (checks := self._checks_in_step) is not None:
             checks.after_step(optimizer)
             self._unwrapped.after_step(optimizer, checks.samples, checks.steps)
         progress.note_step()
 
     def _checks_of(self, optimizer: Any) -> OptimizerChecks | None:
-        job = watched_job.current()
+        job = self._job
+        if job is None or not job.watchdog.is_generation_usable(job.key):  # New ranks count from the same start.
+            self._job = job = watched_job.current()
+            self._checks.clear()
         if job is None or job.samples is None or job.placement.size == 1 or is_capturing():
             return None
-        if job.key != self._job_key:  # New ranks count their steps from the same start.
-            self._job_key, self._checks = job.key, weakref.WeakKeyDictionary()
-        if optimizer not in self._checks:
-            self._checks[optimizer] = OptimizerChecks(job.samples)
-        return self._checks[optimizer]
+        return self._checks.get(optimizer) or self._checks.setdefault(optimizer, OptimizerChecks(job.samples))
 
 
 _hooks: StepHooks | None = None
