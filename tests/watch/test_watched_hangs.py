@@ -1,10 +1,13 @@
 """Hangs and failures of scripts that run on PyTorch's own back ends."""
 
 import re
+import subprocess
 import sys
 
 import pytest
 from plain_jobs import line_of, run_plain
+
+from ranks import HOROVODRUN
 
 LIMITS = "--stall-check-warning-time-seconds 1 --stall-check-shutdown-time-seconds 3"
 STRAY_BARRIER = """
@@ -99,6 +102,13 @@ def test_watching_changes_no_bit_and_one_flag_turns_it_off(tmp_path):
     results = [run_plain(tmp_path, body, f"--output-ranks 0 {flag}", is_cold=True) for flag in ("", "--no-watch")]
     assert results[0][0] == 0 and "watched" in results[0][1], results
     assert results[1] == (0, results[0][1].replace("watched", "alone"))
+
+
+@pytest.mark.parametrize("first", ["torch.distributed", "horovod.torch", "horovod.watch", "horovod.common.elastic"])
+def test_a_script_is_watched_whatever_it_imports_first(first):
+    script = f"import {first}, torch.distributed as dist; dist.init_process_group('gloo'); dist.barrier()\n"
+    script += "from horovod._core import timer; assert timer.completed == 1"
+    subprocess.run([*HOROVODRUN, "-np", "2", sys.executable, "-c", script], check=True)
 
 
 def test_groups_may_be_made_again_beside_horovods_api(tmp_path):

@@ -10,25 +10,29 @@ This module is imported with PyTorch in every worker of horovodrun, so it loads 
 
 from __future__ import annotations
 
-import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
 
-from horovod import _torch_private
 from horovod._settings import SWITCH, read_variable
 from horovod._variables import WATCH
+
+_is_installed = False
 
 
 def is_on() -> bool:
     return read_variable(WATCH, SWITCH) is not False
 
 
-@functools.cache
 def install() -> None:
     """Watch each group of torch.distributed that is made from now on."""
-    if is_on():
-        _torch_private.on_group_changes(*map(_in_groups, ("before_meeting", "watch", "unwatch")))
+    global _is_installed
+    if _is_installed or not is_on():
+        return
+    _is_installed = True
+    from horovod import _torch_private  # In a worker, importing it calls this function.
+
+    _torch_private.on_group_changes(*map(_in_groups, ("before_meeting", "watch", "unwatch")))
 
 
 def _in_groups(name: str) -> Callable[..., None]:
