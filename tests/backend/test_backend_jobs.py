@@ -91,7 +91,7 @@ def test_the_report_the_timeline_and_the_status_cover_a_ddp_script(tmp_path):
         ROUNDEL_STATUS_DIR=str(tmp_path),
     )
     assert code == 0 and re.search(r"1 +\S+ +7 .*waits in unnamed barrier number 0 at job.py", output), output
-    assert re.search(r"compute.*transfer", output), output
+    assert re.search(r"waiting for data +compute +transfer", output), output
     events = json.loads((tmp_path / "trace.json").read_text())
     assert {event["pid"] for event in events if event.get("cat") == "ALLREDUCE"} == {0, 1}
 

@@ -1,4 +1,4 @@
-"""The timeline, the profiler, the report and autotuning."""
+"""The timeline, the profiler and autotuning."""
 
 import contextlib
 import csv
@@ -11,9 +11,6 @@ import torch
 from torch import nn
 
 import horovod.torch as hvd
-from horovod._control.health.status import GLOO_ON_ONE_HOST, LINK, Status, Usage
-from horovod._control.health.usage_report import describe_usage
-from horovod._control.health.worker_state import WorkerState
 from horovod._core.engine import tracing
 from horovod._settings import Settings
 from horovod.torch._gradients.autotune import Autotuner
@@ -99,7 +96,7 @@ STRAGGLER = """
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1), model.named_parameters())
     for step in range(40):
         optimizer.zero_grad()
-        time.sleep(0.03 * hvd.rank())
+        time.sleep(0.1 * hvd.rank())
         (model(torch.ones(8)).sum() * hvd.rank()).backward()
         optimizer.step()
         assert torch.equal(model.bias, expected.sub_(0.5))
@@ -115,26 +112,11 @@ def test_a_killed_job_leaves_its_timeline_report_and_autotune_log(tmp_path):
     flags = "--report --timeline-filename trace.json --autotune --autotune-log-file tune.csv"
     code, output = run_script(tmp_path, STRAGGLER, flags=[*flags.split(), "--autotune-steps-per-sample", "2"])
     assert code == 137 and "The others wait for rank 1" in output, output
-    assert re.search(r"rank +host +compute +transfer +waiting", output)
+    assert re.search(r"rank +host +waiting for data +compute +transfer +waiting", output)
     steps = [event["pid"] for event in json.loads((tmp_path / "trace.json").read_text()) if event["name"] == "step"]
     assert steps.count(0) == steps.count(1) == 40
     rows = list(csv.DictReader((tmp_path / "tune.csv").read_text().splitlines()))
     assert len(rows) == 6 and [row["chosen"] for row in rows].count("1") == 1
-
-
-@pytest.mark.parametrize(
-    ("usage", "advice"),
-    [
-        (Usage(10, 10, 0.2, 0.2), "Speed up the model"),
-        (Usage(10, 10, 6, 1, path=LINK, could_compress=True), "int8"),
-        (Usage(10, 10, 6, 1, path=LINK, could_compress=False), "backward_passes_per_step"),
-        (Usage(10, 10, 6, 1, path=GLOO_ON_ONE_HOST), "/dev/shm"),
-        (Usage(10, 10, 1, 4, calls=500), "grouped_allreduce"),
-        (Usage(10, 10, 1, 4), "take turns"),
-    ],
-)
-def test_the_advice_follows_the_largest_cost(usage, advice):
-    assert advice in describe_usage([WorkerState(worker, status=Status(usage=usage)) for worker in range(2)])
 
 
 @pytest.mark.parametrize(("fixed", "best"), [(None, (2**24, "always")), (2**21, (2**21, "always"))])

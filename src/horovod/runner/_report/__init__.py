@@ -17,4 +17,8 @@ def check_available() -> None:
 def write_page(record: dict[str, Any], path: Path) -> None:
     """Write the page for a job's record, as one file that needs no network."""
     check_available()
-    path.write_text("", encoding="utf-8")
+    from horovod.runner._report.page import render
+    from horovod.runner._report.run import Run
+
+    # A command or a message can hold bytes that are not UTF-8.
+    path.write_text(render(Run.from_record(record)), encoding="utf-8", errors="replace")
