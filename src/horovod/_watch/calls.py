@@ -21,6 +21,7 @@ from horovod._core import (
     timer,
     watched_job,
 )
+from horovod._patches.watching import around_waits
 
 HAS_HOOKS = hasattr(dist.ProcessGroup, "register_pre_hook")  # since PyTorch 2.14
 
@@ -133,22 +134,15 @@ def _yes() -> bool:
 
 @functools.cache
 def _time_waits() -> None:
-    original = dist.Work.wait
+    around_waits(lambda: is_training_thread(threading.get_ident()) and timer.start_wait(), _end_wait)
 
-    @functools.wraps(original)
-    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_timed = is_training_thread(threading.get_ident()) and timer.start_wait()
-        try:
-            result = original(self, *args, **kwargs)
-            latest = GroupCalls.latest_on_host
-            if latest is not None and getattr(latest.is_finished, "__self__", None) is self:
-                latest.is_finished = _yes  # The log lets go of the work, and so of its tensors.
-            return result
-        finally:
-            if is_timed:
-                timer.end_wait(False, _torch_private.current_graph_task() < 0)
 
-    dist.Work.wait = wait  # type: ignore[method-assign]
+def _end_wait(work: Any, is_timed: bool) -> None:
+    if is_timed:
+        timer.end_wait(False, _torch_private.current_graph_task() < 0)
+    latest = GroupCalls.latest_on_host
+    if latest is not None and getattr(latest.is_finished, "__self__", None) is work and work.is_completed():
+        latest.is_finished = _yes  # The log lets go of the work, and so of its tensors.
 
 
 # A hook can run while a compiled function does, and must not be compiled with it.

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from horovod import _torch_private
 from horovod._import_hooks import after_import
+from horovod._patches.watching import after_ddp_is_made
 
 # The communication hooks of these modules give every rank the same gradient. Another may differ on purpose.
 _EQUAL_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks", "horovod.torch._compressors.ddp")
@@ -38,17 +38,7 @@ _fsdp_parameters: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictiona
 
 @functools.cache
 def follow_wrappers() -> None:
-    original = DistributedDataParallel.__init__
-
-    @functools.wraps(original)
-    def initialize(model: Any, *args: Any, **kwargs: Any) -> None:
-        original(model, *args, **kwargs)
-        _ddp_models[:] = [*(known for known in _ddp_models if known() is not None), weakref.ref(model)]
-        for listener in listeners:
-            for weight in _weights_of_ddp(model):
-                listener(weight)
-
-    DistributedDataParallel.__init__ = initialize  # type: ignore[assignment]
+    after_ddp_is_made(_note_ddp_model)
     after_import(_torch_private.FSDP_PARAMETERS, lambda: _torch_private.after_fsdp_gathers(_note_fsdp_parameter))
 
 
@@ -77,6 +67,13 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a DTensor, or any other tensor itself, detached."""
     detached: Any = tensor.detach()
     return detached.to_local() if hasattr(detached, "to_local") else detached
+
+
+def _note_ddp_model(model: Any) -> None:
+    _ddp_models[:] = [*(known for known in _ddp_models if known() is not None), weakref.ref(model)]
+    for listener in listeners:
+        for weight in _weights_of_ddp(model):
+            listener(weight)
 
 
 def _note_fsdp_parameter(parameter: Any) -> None:

@@ -33,4 +33,5 @@ def install_kernels_after(loader):
     loader.exec_module = exec_module
 
 
-sys.meta_path.insert(0, Finder())
+# Hooks that are there already, such as Roundel's, ask the finders after them.
+sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), Finder())
