@@ -11,10 +11,11 @@ import signal  # noqa: F401 (for the test's code)
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 
-from horovod._control.health import error_report
-from horovod._control.health.status import HEARTBEAT_SECONDS, Status, Wait
+from horovod._control.health import checkpoint_report, error_report
+from horovod._control.health.status import HEARTBEAT_SECONDS, Snapshot, Status, Wait
 from horovod._control.match_rules import STRICT
 from horovod._control.placement import ELASTIC_WORKER, Credentials
 from horovod._control.rpc.client import Client
@@ -37,7 +38,9 @@ class FakeWorker:
             time.sleep(0.01)
         self.client = Client(Credentials.from_environment(os.environ), self.worker)
         self.client.handlers = dict.fromkeys(("change", "abort"), self.commands.append)
-        error_report.address_to(self.client, lambda: None)
+        self.client.handlers["snapshot"] = lambda _: self.send_snapshot()
+        error_report.address_to(self.client, self.send_snapshot)
+        checkpoint_report.address_to(self.client)
         atexit.register(self.client.tell, "leave", how="exited")
         threading.Thread(target=self.beat, daemon=True).start()
 
@@ -49,6 +52,11 @@ class FakeWorker:
             asked = {"": ["loss"]} if since else {}
             self.client.tell("heartbeat", status=Status(7, 0.25, waits=waits, asked=asked, blocked_seconds=seconds))
             time.sleep(HEARTBEAT_SECONDS)
+
+    def send_snapshot(self):
+        frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident])
+        stacks = {"MainThread": [frame.name for frame in frames]}
+        self.client.tell("snapshot", snapshot=Snapshot(stacks, [f"allreduce of worker {self.worker}"]))
 
     def wait_for_the_others(self):
         self.waiting_since = time.monotonic()

@@ -118,7 +118,7 @@ class TimelineWriter:
     def _append(self, path: str, events: list[Message]) -> str | None:
         """Return the file's name, if the coordinator has chosen it."""
         file = self._files[path]
-        self.has_traced = self.has_traced or any(event["ph"] != "M" for event in events)
+        self.has_traced = self.has_traced or any(event.get("ph") != "M" for event in events)
         try:
             if file not in self._broken:
                 append(file, events)

@@ -43,7 +43,7 @@ def _unmet_needs(job: Job, effects: Set[str]) -> Iterator[tuple[tuple[str, ...],
     if not settings.autotune:
         yield _AUTOTUNE_DETAILS, "--autotune was not given"
     if "bucket_bytes" not in effects:
-        reason = "no DistributedOptimizer of horovod.torch reduced gradients"
+        reason = "no DistributedOptimizer of horovod.torch reduced gradients between ranks"
         yield ("fusion_threshold_mb", "autotune", *_AUTOTUNE_DETAILS), reason
     if "timeline" not in effects:
         reason = "nothing was traced" + ("" if HAD_SESSION in effects else " (the timeline shows Roundel's own calls)")

@@ -85,11 +85,11 @@ class _RecordWriter:
             had_news = self._has_news.wait(0 if had_news else _PERIOD_SECONDS)
             self._is_over.wait(_SETTLING_SECONDS)
             self._has_news.clear()
-            is_last, start = self._is_over.is_set(), time.thread_time()
+            is_last, start = self._is_over.is_set(), time.process_time()
             self._write()
             if is_last:
                 return
-            if self._is_over.wait(max(_LEAST_REST_SECONDS, _REST_PER_WORK * (time.thread_time() - start))):
+            if self._is_over.wait(max(_LEAST_REST_SECONDS, _REST_PER_WORK * (time.process_time() - start))):
                 had_news = True
 
     def _write(self) -> None:
