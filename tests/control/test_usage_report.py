@@ -68,6 +68,11 @@ def test_ranks_that_take_turns_wait_and_do_not_transfer():
     assert "take turns" in job.report() and re.search(r" 3\.0 ms \(1%\) +\d+\.\d ms \(3\d%\)", job.report())
 
 
+def test_one_ranks_rare_long_pauses_do_not_make_it_a_straggler():
+    job = SimulatedJob(4).run(400, compute=lambda step: all_but(4, 0.5, [0], 0.5 + 20 * (step % 100 == 0)))
+    assert "no rank is steadily late" in job.report() and name_straggler(job.history) is None
+
+
 def test_loaders_that_are_slow_everywhere_have_their_own_verdict():
     report = SimulatedJob(4).run(10, data=0.1).report()
     assert re.search(r"slow on every rank: waiting for data takes 4\d% .*num_workers", report), report

@@ -47,10 +47,11 @@ def judge(ranks: Sequence[RankTime], history: History) -> list[str]:
         causes.append(_communication(ranks, history, is_waiting_explained=straggler is not None))
     findings = [cause.text for cause in sorted(filter(None, causes), reverse=True)]
     if has_gpu_work:
-        findings.append(_HOST_TIME)
-    elif not findings:
+        return [*findings, *_memory_findings(history), _HOST_TIME]
+    if not findings:
         share = fmean((each.usage.transfer + each.usage.waiting) / each.usage.seconds for each in ranks)
-        findings.append(f"Nothing holds the job up. Communication takes {share:.0%} of the time. Speed up the model.")
+        sound = f"Nothing holds the job up. Communication takes {share:.0%} of the time. Speed up the model."
+        return [*_memory_findings(history), sound]
     return findings + _memory_findings(history)
 
 
@@ -143,9 +144,11 @@ def _advise_on_waiting(ranks: Sequence[RankTime], waiting: float) -> str:
     fact = f"Waiting for each other takes {waiting:.0%} of the ranks' time"
     if not all(each.usage.steps for each in ranks):
         return f"{fact}. A straggler can be told from noise only in a job whose ranks all take optimizer steps."
-    if max(work) - median_low(work) > waiting / 2 and ranks[0].usage.seconds < _ENOUGH_SECONDS:
+    if max(work) - median_low(work) <= waiting / 2:
+        return f"{fact}, and they take turns at being slow. Make their batches alike in cost, or {_accumulate(ranks)}."
+    if ranks[0].usage.seconds < _ENOUGH_SECONDS:
         return f"{fact}, but the job was too short to tell a straggler from noise. Run it for over a minute."
-    return f"{fact}, and they take turns at being slow. Make their batches alike in cost, or {_accumulate(ranks)}."
+    return f"{fact}, but no rank is steadily late. Look for work that only some do, such as evaluating or saving."
 
 
 def _advise_on_transfer(ranks: Sequence[RankTime], history: History, transfer: float) -> str:

@@ -25,7 +25,7 @@ svg { display: block; width: 100%; height: auto }
 .quiet { color: #59636e; font-size: 13px }
 #verdict { margin: 14px 0; padding: 8px 16px; background: #f6f8fa; border-left: 4px solid #0072b2 }
 #verdict.failed { border-color: #cf222e }
-#verdict p:first-child { font-size: 17px; font-weight: 600 }
+#verdict p:first-child { font-size: 17px; font-weight: 600; text-wrap: balance }
 #verdict p, #verdict pre { margin: 6px 0 }
 table { width: 100%; border-collapse: collapse; margin-top: 6px; font-size: 13px; font-variant-numeric: tabular-nums }
 th, td { padding: 3px 12px 3px 0; border-bottom: 1px solid #eaeef2; text-align: left; vertical-align: top }

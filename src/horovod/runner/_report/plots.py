@@ -19,6 +19,7 @@ PART_NAMES = ("waiting for data", "computing", "transfer", "waiting for the slow
 PART_COLORS = ("#e69f00", "#0072b2", "#009e73", "#c3c9d1")
 MOST_LINES = 8  # A job with more ranks gets a band or a heat map.
 _OUTLIERS = 3
+_OUTLIER_SHARE = 0.05  # by which an outlier exceeds the median rank, over the whole run
 _LONGEST_HOST = 20
 _MARK_COLORS = {
     "checkpoint": "#1a7f37",
@@ -106,7 +107,7 @@ def memory(run: Run, mebibytes: np.ndarray) -> str:
 
 def _time_axes(run: Run, unit: str, height: float = 2.3) -> Any:
     figure = Figure(figsize=(10, height))
-    axes = figure.add_axes((0.07, 0.42 / height, 0.71, 1 - 0.58 / height))  # The plots' time axes line up.
+    axes = figure.add_axes((0.07, 0.42 / height, 0.71, 1 - 0.62 / height))  # The plots' time axes line up.
     axes.set(xlim=(0, max(run.seconds, 1.0) * 1.01), ylabel=unit, xlabel="time since the start")
     axes.set_xticks(_ticks(max(run.seconds, 1.0)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda seconds, _: clock_time(seconds)))
@@ -130,10 +131,11 @@ def _draw_ranks(axes: Any, run: Run, values: np.ndarray) -> None:
         axes.fill_between(times[known], least[known], most[known], color="#d8dee4", linewidth=0, label="all ranks")
         axes.plot(times[known], median[known], color="#24292f", label="median rank", zorder=3)
         excess = np.nansum(values - median[:, None], axis=0)
-        ranks = [int(rank) for rank in np.argsort(-excess, kind="stable")[:_OUTLIERS] if excess[rank] > 0]
+        highest = np.argsort(-excess, kind="stable")[:_OUTLIERS]
+        ranks = [int(rank) for rank in highest if excess[rank] > _OUTLIER_SHARE * np.nansum(median)]
     for rank in ranks:
         known = is_pause | ~np.isnan(values[:, rank])
-        marker = "." if known.sum() < 30 else ""  # A line through a single point would not show.
+        marker = "." if known.sum() < 10 else ""  # A line through a single point would not show.
         axes.plot(times[known], values[known, rank], marker=marker, markersize=4, label=_label(run, rank))
 
 
@@ -157,8 +159,9 @@ def _draw_marks(axes: Any, run: Run) -> None:
         style = {"color": color_of_mark(kind), "transform": at_top}
         if len(times) <= _MOST_MARK_LINES:
             axes.vlines(times, 0, 1, linewidth=0.8, linestyles="dashed", **style)
-        shape = _MARK_SHAPES.get(kind, "v")
-        axes.plot(times, [1] * len(times), shape, markersize=5, clip_on=False, scaley=False, label=kind, **style)
+        # A reset or a restart follows its cause at once, and would hide that mark.
+        shape, height = _MARK_SHAPES.get(kind, "v"), 1.055 if kind in ("reset", "restart") else 1
+        axes.plot(times, [height] * len(times), shape, markersize=5, clip_on=False, scaley=False, label=kind, **style)
 
 
 def _finish(axes: Any, run: Run, starts_at_zero: bool = True) -> str:
