@@ -536,7 +536,12 @@ def test_what_watching_reads_of_groups_ddp_and_fsdp2(monkeypatch):
             assert re.fullmatch(r"gloo:all_reduce .* \[\[3\]\]: \w+", private.flight_recorder_calls(1)[0])
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         model.register_comm_hook(None, allreduce_hook)
-        assert private.comm_hooks_of(model) == [allreduce_hook] and not private.has_used_join(model)
+        assert private.comm_hooks_of(model) == [(allreduce_hook, None)] and not private.has_used_join(model)
+        reducer, _ = model.reducer, model(torch.ones(1))  # The pass is never finished.
+        private.detach_reducer(model)
+        private.rebuild_reducer(model, lambda _: dist.group.WORLD)
+        model(torch.ones(1)).backward()
+        assert model.reducer is not reducer and private.comm_hooks_of(model) == [(allreduce_hook, dist.group.WORLD)]
         model.join()
         assert private.has_used_join(model)
         model = fully_shard(torch.nn.Linear(1, 1, bias=False), mesh=dist.init_device_mesh("cpu", (1,)))

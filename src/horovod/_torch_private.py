@@ -286,9 +286,34 @@ def flight_recorder_calls(most: int) -> list[str]:
     ]
 
 
-def comm_hooks_of(model: Any) -> list[Callable[..., Any]]:
-    """The functions that a DDP model's register_comm_hook() has been given."""
-    return [hook for hook, _ in model._comm_hooks]
+def comm_hooks_of(model: Any) -> list[tuple[Callable[..., Any], Any]]:
+    """Each function that a DDP model's register_comm_hook() has been given, with its state."""
+    return list(model._comm_hooks)
+
+
+def detach_reducer(model: Any) -> None:
+    """Keep a DDP model's reducer from seeing any further gradient."""
+    model._remove_autograd_hooks()
+
+
+def rebuild_reducer(model: Any, convert_state: Callable[[Any], Any]) -> None:
+    """Give a DDP model a reducer for its `process_group` that has seen no pass, with the same options and hooks."""
+    hooks, builtin_hook = comm_hooks_of(model), model._get_ddp_logging_data().get("comm_hook", "").rpartition(".")[2]
+    parameters, are_sparse = model._build_params_for_reducer()
+    model._ddp_init_helper(
+        parameters, are_sparse, model._build_debug_param_to_name_mapping(parameters), model.static_graph
+    )
+    model._has_rebuilt_buckets = model._lazy_init_ran = False
+    model.require_forward_param_sync, model._comm_hooks = True, []
+    if model.static_graph:
+        model.static_graph = False
+        model._set_static_graph()
+    for hook, state in hooks:
+        model.register_comm_hook(convert_state(state), hook)
+    if builtin_hook and not hooks:
+        model._register_builtin_comm_hook(dist.BuiltinCommHookType.__members__[builtin_hook])
+    if model.mixed_precision is not None:
+        model.reducer._set_mixed_precision_param_dtype(model.mixed_precision.param_dtype)
 
 
 def has_used_join(model: Any) -> bool:

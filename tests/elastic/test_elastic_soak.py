@@ -68,11 +68,11 @@ def audit_descriptors(syncs):
 
 
 @pytest.mark.timeout(450 + 30 * KILLS)
-@pytest.mark.parametrize("is_sharded", [False, True], ids=["whole", "sharded"])
-def test_soak(tmp_path, is_sharded):
+@pytest.mark.parametrize("plan", [{}, {"is_sharded": True}, {"ddp": "once"}], ids=["whole", "sharded", "ddp"])
+def test_soak(tmp_path, plan):
     (tmp_path / "hold").touch()
-    with ElasticJob(tmp_path, HOSTS[:WORKERS], loaders=1, is_sharded=is_sharded) as job:
-        (kill_one_at_a_time if is_sharded else kill_at_random)(job, random.Random(SEED))
+    with ElasticJob(tmp_path, HOSTS[:WORKERS], loaders=1, **plan) as job:
+        (kill_one_at_a_time if "is_sharded" in plan else kill_at_random)(job, random.Random(SEED))
         (tmp_path / "hold").unlink()
         steps = job.audit()
     assert len(job.journal("started")) == WORKERS + KILLS, "a survivor lost its process"

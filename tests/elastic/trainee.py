@@ -1,5 +1,6 @@
 """A worker of the elastic test jobs. It suffers the faults in plan.json, and trains until they are over."""
 
+import contextlib
 import faulthandler
 import gc
 import json
@@ -30,6 +31,24 @@ def loss_of(model, rows):
     """Its gradients are sums of whole numbers, so no order of adding them can change a bit."""
     marks = (DATA[rows] * 1000).round().sum(0)
     return sum((each * (each.detach() * 1e3).sin().sign() * marks).sum() for each in model.parameters())
+
+
+class Loss(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, rows):
+        return loss_of(self.model, rows)
+
+
+def summing_ddp(model):
+    def add_up(group, bucket):
+        return group.allreduce(bucket.buffer()).get_future().then(lambda future: future.value()[0])
+
+    wrapped = nn.parallel.DistributedDataParallel(Loss(model), bucket_cap_mb=1e-4, gradient_as_bucket_view=True)
+    wrapped.register_comm_hook(torch.distributed.group.WORLD, add_up)
+    return wrapped
 
 
 class Faults:
@@ -81,7 +100,8 @@ def main():
     if plan.get("dips_to") and Path("fault-0").exists():
         while not Path(f"stepped-at-{plan['dips_to']}").exists():
             time.sleep(0.02)
-    hvd.init()
+    wrapping = plan.get("ddp")  # "once" or "inside", in place of a DistributedOptimizer
+    hvd.init_process_group() if wrapping else hvd.init()
     connect = ProcessSetTable.connect
     ProcessSetTable.connect = lambda *arguments: (faults.reach("renew"), connect(*arguments))
     pair = hvd.add_process_set([0, 1]) if plan.get("has_pair") else None
@@ -90,7 +110,9 @@ def main():
 
     model, optimizer, schedule = build(seed=hvd.rank())
     options = {"op": hvd.Sum, "backward_passes_per_step": PASSES, "shard_state": plan.get("is_sharded", False)}
-    hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options)
+    if not wrapping:
+        hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options)
+    made_once = summing_ddp(model) if wrapping == "once" else Loss(model)
     model[0].weight.register_hook(lambda _: faults.reach(f"backward {len(group)}"))
     sampler = hvd.elastic.ElasticSampler(DATA)
     loader = torch.utils.data.DataLoader(range(SAMPLES), BATCH_SIZE, sampler=sampler, num_workers=plan["loaders"])
@@ -136,13 +158,16 @@ def main():
         group.clear()
         gc.collect()  # a batch from a loader's worker holds a descriptor, and the last error may hold the batch
         note("synced", rank=hvd.rank(), size=hvd.size(), descriptors=len(os.listdir("/proc/self/fd")))
+        loss = summing_ddp(model) if wrapping == "inside" else made_once
         while True:
             sampler.set_epoch(state.epoch)
             for number, rows in enumerate(loader):
                 group.append(rows)
-                loss_of(model, rows).backward()
+                is_last = len(group) == PASSES or number + 1 == len(loader)
+                with loss.no_sync() if wrapping and not is_last else contextlib.nullcontext():
+                    loss(rows).backward()
                 sampler.record_batch(number, BATCH_SIZE)
-                if len(group) == PASSES or number + 1 == len(loader):
+                if is_last:
                     step()
                 state.commit() if plan["commits"] else state.check_host_updates()
             if is_over():

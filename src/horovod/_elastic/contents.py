@@ -57,6 +57,9 @@ class Contents:
     def prepare_reset(self) -> None:
         """A collective before workers come or go, for state that no single rank holds whole."""
 
+    def check_reset(self, loss: str | None) -> None:
+        """Raise if the state cannot follow a change of ranks. `loss` is its cause, or None if hosts come or go."""
+
     def align_own_values(self, has_rolled_back: bool) -> None:
         """A collective at the start of each generation, which takes PerRank values to the commit that rank 0 has."""
 
@@ -93,6 +96,13 @@ class Contents:
 
     def resume_shared(self, parts: list[Values]) -> list[str]:
         """Load what all ranks share, from every part, rank 0's first. Return the names that the parts lack."""
+        raise NotImplementedError
+
+    def is_sharded(self) -> bool:
+        """Whether every rank must give all parts of a checkpoint to resume_shards(), since none may hold the whole."""
+        return False
+
+    def resume_shards(self, parts: list[Values]) -> None:
         raise NotImplementedError
 
     def resume_own(self, part: Values) -> None:

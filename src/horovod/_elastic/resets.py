@@ -28,7 +28,7 @@ class _RetryLimit:
         self._workers: list[int] = []
         self._commits, self._steps = committer.commits, progress.steps
 
-    def count(self, error: HorovodInternalError) -> None:
+    def count(self, error: RuntimeError) -> None:
         committer, workers = self._committer, list(session.current().membership.workers)
         # One commit with no step before it may only be the first line of the loop.
         has_progressed = committer.commits - self._commits > 1 or committer.steps_at_commit > self._steps
@@ -76,9 +76,12 @@ def train_with_resets(train: Callable[[], Any], committer: Committer, reset: Cal
             # Wait for all ranks, since one that had exited would be missing if the others had to roll back.
             engine_of(global_process_set).run(Agreement("return from hvd.elastic.run", {}))
             return result
-        except HorovodInternalError as error:
-            retries.count(error)
-            is_reset, loss = True, str(error)
         except HostsUpdatedInterrupt:
             is_reset, loss = True, None
             progress.missed_commits = 0  # This rank goes on from its present state, so it has missed no commit.
+        except RuntimeError as error:
+            if not isinstance(error, HorovodInternalError) and not elastic.has_default_group_failed():
+                raise
+            retries.count(error)
+            is_reset, loss = True, str(error)
+        committer.contents.check_reset(loss)

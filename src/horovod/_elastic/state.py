@@ -25,6 +25,7 @@ class State:
     checkpoint_name: str | int | None = None  # It names the state's folder of checkpoints, if a script has several.
 
     def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int]) -> None:
+        elastic.note_elastic_script()
         self._bcast_object, self._rank = bcast_object, get_rank
         self._reset_callbacks: list[Callable[[], object]] = []
 
@@ -139,6 +140,7 @@ def run_fn(func: Callable[..., Any], reset: Callable[[], object]) -> Callable[..
     """Build a framework's `run` decorator. `reset` is called each time that the ranks have met again."""
     if not callable(func):
         raise ArgumentError(f"hvd.elastic.run decorates a function, and got {func!r}.")
+    elastic.note_elastic_script()
 
     @functools.wraps(func)
     def run(state: State, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from horovod import _torch_private
+from horovod._control import ELASTIC_WORKER
 from horovod._core import watched_job
 from horovod._watch import calls, loaders, models, steps
 
@@ -43,6 +44,8 @@ def watch(group: Any, is_default: bool) -> None:
         is_real = dist.get_backend(group) != "fake"
         _is_job = is_real and watched_job.join(group.rank(), group.size(), store) is not None
     job = watched_job.current()
+    if ELASTIC_WORKER in os.environ:  # Its first step shows that a script is not elastic.
+        steps.count_steps()
     if not _is_job or job is None:
         return
     loaders.time_loaders()

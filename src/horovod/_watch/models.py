@@ -103,7 +103,7 @@ def _weights_of_ddp(model: Any) -> Iterator[ParallelWeight]:
         return
     ranks = tuple(sorted(dist.get_process_group_ranks(model.process_group)))
     hooks, has_joined = _torch_private.comm_hooks_of(model), _torch_private.has_used_join(model)
-    has_equal_gradients = all(str(getattr(hook, "__module__", "")).endswith(_EQUAL_HOOKS) for hook in hooks)
+    has_equal_gradients = all(str(getattr(hook, "__module__", "")).endswith(_EQUAL_HOOKS) for hook, _ in hooks)
     replicas = ranks if has_equal_gradients and model not in _unsynced_models else ()
     for name, weight in model.module.named_parameters():
         if weight.requires_grad and name not in model.parameters_to_ignore:

@@ -91,8 +91,7 @@ class Status(NamedTuple):
     seconds_since_step: float | None = None
     idle_seconds: float = 0.0  # since the rank last finished a step or a collective
     longest_pause: float = 0.0  # the longest earlier such time, after its first step
-    # Some of the steps since the last heartbeat. Their numbers are the multiples of a power of two, so that the ranks
-    # choose the same ones.
+    # Some of the steps since the last heartbeat. They are chosen by their numbers, so the ranks choose the same ones.
     step_times: Sequence[StepTime] = ()
     memory: Memory = Memory()
     round_trip: float = 0.0  # the seconds to the coordinator and back, as the kernel has measured them

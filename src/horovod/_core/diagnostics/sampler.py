@@ -28,7 +28,8 @@ from horovod._core.transport import CallLog, Stage, Unfinished, accelerator, is_
 
 _WINDOW_SAMPLES = 200
 _LONG_WAIT_SECONDS = 0.9
-_MOST_STEP_TIMES = 16  # in a heartbeat
+_MOST_STEP_TIMES = 16  # in a heartbeat, on average
+_SCATTER = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio
 # These keep a heartbeat below the limit on a message's size, whatever the names are.
 _MOST_KEYS = 500_000
 _LONGEST_DESCRIPTION = 300
@@ -49,7 +50,9 @@ def take_step_times() -> list[StepTime]:
     """Return some of the steps since the last call. See Status.step_times."""
     steps = [timer.recent_steps.popleft() for _ in range(len(timer.recent_steps))]
     stride = 1 << (max(len(steps) - 1, 0) // _MOST_STEP_TIMES).bit_length()
-    return [StepTime(step.number, *(round(part, 6) for part in step[1:])) for step in steps if not step.number % stride]
+    # Multiples of the stride would always meet, or always miss, something that a script does every few steps.
+    chosen = [step for step in steps if not (step.number * _SCATTER >> 32) % stride]
+    return [StepTime(step.number, *(round(part, 6) for part in step[1:])) for step in chosen]
 
 
 def call_logs(engines: dict[str, Engine]) -> dict[str, CallLog]:

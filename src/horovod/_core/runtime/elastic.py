@@ -3,12 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import os
+import sys
 from collections.abc import Iterator
 
+from horovod import _logging, _variables
+from horovod._control import ELASTIC_WORKER
 from horovod._core.ops import Barrier, HostUpdateCheck
+from horovod._core.progress import progress
 from horovod._core.runtime import session
 from horovod._core.runtime.process_sets import connected_engines, engine_of, global_process_set
+from horovod._errors import HorovodInternalError
 
+_log = logging.getLogger(__name__)
+_WARM_UP_STEPS = 9
+
+_is_script_elastic = False  # It has made a state, or decorated a function with hvd.elastic.run.
 _is_resetting = False  # It is not per thread, since a graph runs its collectives on threads of its own.
 
 
@@ -52,6 +63,35 @@ def confirm_results() -> None:
         for connection in [*connected_engines(), *current.groups]:
             connection.wait_for_devices()
         engine.run(Barrier())
+
+
+def has_default_group_failed() -> bool:
+    """Whether a lost rank explains an error of any type, such as those that DDP and NCCL raise from C++."""
+    current = session.current() if session.is_initialized() else None
+    if current is None or current.default_group is None:
+        return False
+    return any(isinstance(group.failure, HorovodInternalError) for group in current.groups)
+
+
+def note_elastic_script() -> None:
+    global _is_script_elastic
+    _is_script_elastic = True
+
+
+def _warn_unless_script_is_elastic() -> None:
+    # A TensorFlow script must take a step before it has the variables for a state.
+    is_due = progress.steps == (_WARM_UP_STEPS if "horovod._keras" in sys.modules else 1)
+    if is_due and not _is_script_elastic and ELASTIC_WORKER in os.environ and os.environ.get(_variables.RANK) == "0":
+        _logging.configure()
+        _log.warning(
+            "WARNING: this job is elastic, but its script trains outside hvd.elastic.run, so it will fail when a "
+            "worker is lost or added. Put its model and optimizer into a state, and its loop under @hvd.elastic.run. "
+            "For a script that uses Trainer or Lightning, or that saves its own checkpoints, use --max-restarts with "
+            "--checkpoint-dir in place of --min-np or --host-discovery-script."
+        )
+
+
+progress.step_listeners.append(_warn_unless_script_is_elastic)
 
 
 def has_membership_changed(is_ready: bool = True) -> bool:

@@ -69,11 +69,13 @@ def _convert(value: Any, previous: Any, on_tensor: Callable[..., Any], on_other:
 class StoredPart:
     """One rank's file of a checkpoint. Opening it runs no code."""
 
-    def __init__(self, checkpoint: Path, rank: int) -> None:
+    def __init__(self, checkpoint: Path, rank: int, is_mapped: bool = False) -> None:
+        """A part that `is_mapped` is read only where it is used, so no tensor of it may be kept."""
         self._path = checkpoint / f"rank-{rank}.pt"
         with open(self._path, "rb") as file:
             status = os.fstat(file.fileno())  # This is of the very file that is read, whatever is renamed meanwhile.
-            self.encoded: dict[str, Any] = torch.load(file, weights_only=True)
+            source: Any = f"/proc/self/fd/{file.fileno()}" if is_mapped else file  # PyTorch maps only a path.
+            self.encoded: dict[str, Any] = torch.load(source, weights_only=True, mmap=is_mapped)
         self._is_trusted = status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
     def decode(self, value: Any) -> Any:

@@ -185,7 +185,7 @@ class Resumer:
         self._comparison = comparison = SettingsComparison(self._groups, record.get("settings", {}), size_ratio)
         with _refusing_other_states(checkpoint):
             comparison.refuse_other_classes()
-            parts = [StoredPart(checkpoint.path, number) for number in sorted(checkpoint.receipts)]
+            parts = self._all_parts(checkpoint)
             added = self._contents.resume_shared([part.decode(part.encoded["values"]) for part in parts])
             replica = parts[0].decode(parts[0].encoded.get("replica", {}))
             self._contents.resume_replica(replica, is_shared=True)
@@ -193,6 +193,10 @@ class Resumer:
         self._report_resume(checkpoint, added)
         is_other_commands = not is_chosen and record.get("command", command) != command
         return Source(checkpoint, bool(comparison), is_other_commands, replica if checkpoint.missing_ranks else {})
+
+    def _all_parts(self, checkpoint: Checkpoint) -> list[StoredPart]:
+        is_mapped = self._contents.is_sharded()
+        return [StoredPart(checkpoint.path, number, is_mapped) for number in sorted(checkpoint.receipts)]
 
     def _report_resume(self, checkpoint: Checkpoint, added: list[str]) -> None:
         _log.warning("resuming from %s", runs.describe_source(checkpoint, self._record["command"]))
@@ -213,6 +217,8 @@ class Resumer:
             _log.warning("WARNING: the checkpoint lacks what only %s had when it was lost: %s", name_ranks(lost), what)
 
     def _load_weights(self, checkpoint: Checkpoint) -> None:
+        if self._contents.is_sharded():
+            raise ArgumentError("--weights-from cannot load a state that has DTensors. Use --resume-from.")
         with _refusing_other_states(checkpoint):
             part = StoredPart(checkpoint.path, 0)
             names = {name.partition("/")[0] for name in self._contents.weights()}
@@ -232,9 +238,13 @@ class Resumer:
         checkpoint, own = source.checkpoint, {"replica": source.first_replica}
 
         def load() -> None:
+            if rank() != 0 and self._contents.is_sharded():
+                with _refusing_other_states(checkpoint):
+                    parts = self._all_parts(checkpoint)
+                    self._contents.resume_shards([part.decode(part.encoded["values"]) for part in parts])
             if rank() < checkpoint.ranks and rank() not in checkpoint.missing_ranks:
                 with _refusing_other_states(checkpoint):
-                    part = StoredPart(checkpoint.path, rank())
+                    part = StoredPart(checkpoint.path, rank(), self._contents.is_sharded())
                     own.update(part.decode(part.encoded))
                     self._contents.resume_own(own.pop("values"))
 

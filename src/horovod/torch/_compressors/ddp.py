@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from horovod._core import COMPLETED, LevelsByAlltoall, Work, accelerator
+from horovod._core import COMPLETED, LevelsByAlltoall, Work, accelerator, elastic, is_initialized
 from horovod._settings import Settings
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -26,24 +26,43 @@ class _Parameter:
     name: str
 
 
+class _Connection:
+    """The hook's own group, with the ranks of `parent`. All of them make it together."""
+
+    def __init__(self, parent: Any) -> None:
+        ranks, is_subgroup = dist.get_process_group_ranks(parent), parent is not dist.group.WORLD
+        group: Any = dist.new_group(ranks, backend=dist.get_backend(parent), use_local_synchronization=is_subgroup)
+        self.parent, self.group = parent, group
+        hosts: list[Any] = [None] * len(ranks)
+        dist.all_gather_object(hosts, _own_host(), group)
+        members = [[rank for rank, its in enumerate(hosts) if its == host] for host in dict.fromkeys(hosts)]
+        self.levels = LevelsByAlltoall(self._start_alltoall, members, dist.get_rank(group))
+
+    def _start_alltoall(
+        self, source: torch.Tensor, target: torch.Tensor, outgoing: Sequence[int], incoming: Sequence[int]
+    ) -> Work:
+        work: Any = dist.all_to_all_single(target, source, list(incoming), list(outgoing), self.group, async_op=True)
+        return work or COMPLETED
+
+
 class QuantizedHook:
     """The state of the hook. DDP checks the annotations of reduce(), so this module does not postpone them."""
 
     def __init__(self, compressor: Any, process_group: Any) -> None:
         self._compressor = compressor
-        parent = process_group or dist.group.WORLD
-        ranks, is_subgroup = dist.get_process_group_ranks(parent), parent is not dist.group.WORLD
-        group: Any = dist.new_group(ranks, backend=dist.get_backend(parent), use_local_synchronization=is_subgroup)
-        self._group = group
-        hosts: list[Any] = [None] * len(ranks)
-        dist.all_gather_object(hosts, _own_host(), self._group)
-        members = [[rank for rank, its in enumerate(hosts) if its == host] for host in dict.fromkeys(hosts)]
-        self._levels = LevelsByAlltoall(self._start_alltoall, members, dist.get_rank(self._group))
+        self._is_for_default_group = process_group is None or process_group is dist.group.WORLD
+        self._connection: _Connection | None = None
+        if not (is_initialized() and elastic.is_awaiting_sync()):
+            self._connection = _Connection(process_group or dist.group.WORLD)
         self._parameters: dict[torch.Tensor, _Parameter] = {}
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "roundel-ddp-hook")
         self._streams: dict[torch.device, Any] = {}
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        connection = self._connection
+        if connection is None or (self._is_for_default_group and connection.parent is not dist.group.WORLD):
+            self._connection = _Connection(dist.group.WORLD)  # An elastic job has new ranks.
+            self._compressor._start_again()
         # They are named in the order of their first bucket, which is the same in every run of a script.
         known = self._parameters
         parameters = [known.setdefault(tensor, _Parameter(str(len(known)))) for tensor in bucket.parameters()]
@@ -64,19 +83,15 @@ class QuantizedHook:
 
     @torch.no_grad()
     def _average(self, buffer: torch.Tensor, parameters: list[_Parameter], counts: list[int]) -> torch.Tensor:
-        size = dist.get_world_size(self._group)
-        if self._levels.hosts == 1 or not buffer.is_floating_point() or sum(counts) != len(buffer):
-            dist.all_reduce(buffer.div_(size), group=self._group)
+        assert self._connection is not None
+        group, levels = self._connection.group, self._connection.levels
+        size = group.size()
+        if levels.hosts == 1 or not buffer.is_floating_point() or sum(counts) != len(buffer):
+            dist.all_reduce(buffer.div_(size), group=group)
         else:
             self._compressor._begin_bucket(parameters)
-            self._compressor._sum(self._levels, parameters, buffer.split(counts), 1 / size)
+            self._compressor._sum(levels, parameters, buffer.split(counts), 1 / size)
         return buffer
-
-    def _start_alltoall(
-        self, source: torch.Tensor, target: torch.Tensor, outgoing: Sequence[int], incoming: Sequence[int]
-    ) -> Work:
-        work: Any = dist.all_to_all_single(target, source, list(incoming), list(outgoing), self._group, async_op=True)
-        return work or COMPLETED
 
 
 def _own_host() -> tuple[Any, ...]:

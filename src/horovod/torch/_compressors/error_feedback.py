@@ -58,12 +58,16 @@ class ErrorFeedback(abc.ABC):
     ) -> None:
         """Reduce one bucket's gradients in place. Call it from inside an operation."""
         if self._communicator is None or self._communicator() is not communicator:
-            for remainder in self._remainders():  # They may hold steps that an elastic reset has undone.
-                remainder.zero_()
+            self._start_again()
             self._communicator = weakref.ref(communicator)
-            self._seen.clear()
         is_first = self._begin_bucket(parameters)
         self._reduce_bucket(communicator, reduction, parameters, gradients, is_joined, is_first)
+
+    def _start_again(self) -> None:
+        """Drop the remainders, which may hold steps that an elastic reset has undone."""
+        for remainder in self._remainders():
+            remainder.zero_()
+        self._seen.clear()
 
     def _begin_bucket(self, parameters: Sequence[Parameter]) -> bool:
         """Return whether the bucket is its round's first."""

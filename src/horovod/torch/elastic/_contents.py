@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
-from horovod._core import ProcessSet
+from horovod._core import ProcessSet, elastic, session
 from horovod._elastic import State, ValueContents
 from horovod._elastic.checkpoints import SettingsGroup, on_success, transaction
 from horovod._errors import ArgumentError
+from horovod._patches import ddp
 from horovod.torch._optimizer import LocalSgdStepper, has_local_state
 from horovod.torch._sharding import ShardedState, shards_of
 from horovod.torch.elastic import _exports, _handlers, _process_sets, _settings
+from horovod.torch.elastic._dtensors import dtensors_in, is_dtensor, local_values
 from horovod.torch.elastic._handlers import ModelStateHandler, OptimizerStateHandler, ParameterHandler, PerRankHandler
 from horovod.torch.elastic._snapshots import DetachedCopies, on_gpus_of, snapshot
 from horovod.torch.functions import broadcast_object
@@ -47,10 +49,40 @@ class TorchContents(ValueContents):
 
     def broadcast(self) -> None:
         _process_sets.refuse_on_every_rank(self.handlers)
+        self._check_dtensors()
         _synced_contents[id(self)] = self
         for handler in self._leaves():
             handler.sync()
         super().broadcast()
+
+    def _check_dtensors(self) -> None:
+        for name, value in self._shared_values().items():
+            if dtensors_in(value):
+                raise ArgumentError(
+                    f"state.{name} mixes DTensors with other values, so a sync would copy rank 0's shards over the "
+                    "others'. Give the DTensors a name of their own when you make the state."
+                )
+        if self.is_sharded() and elastic.is_elastic() and session.current().settings.checkpoint_dir is None:
+            raise ArgumentError(
+                "The state has DTensors, as of FSDP2, so a lost worker takes its shards with it. Pass --checkpoint-dir "
+                "and --max-restarts, so that the job can start again from a checkpoint."
+            )
+
+    def is_sharded(self) -> bool:
+        return any(map(_exports.is_sharded, self._leaves()))
+
+    def check_reset(self, loss: str | None) -> None:
+        if self.is_sharded():
+            cause = loss or "its hosts have changed"
+            raise RuntimeError(
+                f"The job must start again from its last checkpoint, as --max-restarts does, since {cause}. "
+                "A state that has DTensors cannot move to other ranks in memory."
+            )
+
+    def resume_shards(self, parts: list[dict[str, Any]]) -> None:
+        for name, handler in self.handlers.items():
+            if name in parts[0] and any(map(_exports.is_sharded, _handlers.leaves([handler]))):
+                _exports.load_value(handler, _exports.merged_value(handler, [part[name] for part in parts]))
 
     def names(self) -> list[str]:
         return [*super().names(), *self.handlers]
@@ -93,7 +125,8 @@ class TorchContents(ValueContents):
         for name, handler in shared:
             if isinstance(handler, ModelStateHandler):
                 parameters = {key for key, _ in handler.value.named_parameters(remove_duplicate=False)}
-                own = {key: item for key, item in handler._saved.items() if has_own_weights or key not in parameters}
+                whole = {key: item for key, item in handler._saved.items() if not is_dtensor(item)}
+                own = {key: item for key, item in whole.items() if has_own_weights or key not in parameters}
                 replica[name] = {"state": {} if is_first_rank else own, "buffers": handler._saved_buffers}
             elif isinstance(handler, OptimizerStateHandler) and has_local_state(handler.value):
                 replica[name] = {"state": None if is_first_rank else handler._saved[0], "steps": handler._saved_steps}
@@ -130,6 +163,8 @@ class TorchContents(ValueContents):
                 handler._load(saved)
 
     def ranks_in_commit(self) -> list[int] | None:
+        if self.is_sharded():
+            return []
         copies = []
         for handler in self._leaves(OptimizerStateHandler):
             if not _handlers.has_own_save(handler) and (version := handler._saved[2]) is not None:
@@ -146,6 +181,7 @@ class TorchContents(ValueContents):
                 live = dict(handler.value.named_parameters())
                 found = live if values is None else {key: item for key, item in (value or {}).items() if key in live}
                 weights |= {f"{name}/{key}": item for key, item in found.items()}
+        weights = {name: local_values(weight) for name, weight in weights.items()}
         return {name: weight for name, weight in weights.items() if type(weight) in (torch.Tensor, torch.nn.Parameter)}
 
     def settings_groups(self) -> list[SettingsGroup]:
@@ -169,6 +205,7 @@ class TorchContents(ValueContents):
     def values_to_compare(self) -> dict[str, Any]:
         kinds = _handlers.StateDictHandler, _handlers.SamplerStateHandler, _handlers.ScalerHandler
         handled = {name: handler for name, handler in self.handlers.items() if type(handler) in kinds}
+        handled = {name: handler for name, handler in handled.items() if not _exports.is_sharded(handler)}
         return super().values_to_compare() | {name: snapshot(_exports.present_value(handled[name])) for name in handled}
 
     def _copy(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -190,6 +227,8 @@ class TorchContents(ValueContents):
 
     def is_between_steps(self) -> bool:
         values = [handler.value for handler in self._leaves(OptimizerStateHandler, PerRankHandler)]
+        if ddp.is_accumulating(value for value in values if isinstance(value, torch.optim.Optimizer)):
+            return False
         return not any(value._stepper.is_accumulating() for value in values if isinstance(value, _DistributedOptimizer))
 
 

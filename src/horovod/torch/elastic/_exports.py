@@ -6,13 +6,15 @@ import copy
 from typing import Any
 
 from horovod._errors import ArgumentError
-from horovod.torch._optimizer import complete_state_dict, without_parameter_state
+from horovod.torch._optimizer import complete_state_dict, parameter_keys, parameters_of, without_parameter_state
 from horovod.torch._sharding import merge_shards, shards_of
+from horovod.torch.elastic._dtensors import as_shards, from_shards
 from horovod.torch.elastic._handlers import (
     CollectionHandler,
     OptimizerStateHandler,
     ParameterHandler,
     PerRankHandler,
+    StateDictHandler,
     has_own_save,
 )
 from horovod.torch.elastic._snapshots import snapshot
@@ -41,6 +43,10 @@ def committed_value(handler: Any, is_first_rank: bool, with_copies: bool) -> Any
         return _attributes_of(handler)
     if isinstance(handler, CollectionHandler):
         return [committed_value(member, is_first_rank, with_copies) for member in handler.members]
+    if is_sharded(handler):
+        saved = handler._saved
+        is_optimizer = isinstance(handler, OptimizerStateHandler)
+        return as_shards({"optimizer": saved[0], "loss_scales": saved[1]} if is_optimizer else saved, is_first_rank)
     if isinstance(handler, OptimizerStateHandler):
         saved, scales, version = handler._saved
         shards = shards_of(handler.value)
@@ -57,11 +63,26 @@ def merged_value(handler: Any, parts: list[Any]) -> Any:
         return parts[0]
     if isinstance(handler, CollectionHandler):
         return [merged_value(member, list(its)) for member, *its in zip(handler.members, *parts, strict=True)]
+    if is_sharded(handler):
+        return from_shards(parts, _templates_for_shards(handler))
     if isinstance(handler, OptimizerStateHandler) and "share" in parts[0]:
         settings = parts[0]["optimizer"]
         state = settings["state"] | merge_shards([piece for part in parts for piece in part["share"]])
         return parts[0] | {"optimizer": settings | {"state": state}}
     return parts[0]
+
+
+def is_sharded(handler: Any) -> bool:
+    """Whether it has DTensors that all ranks hold together. See [Note: DTensors in a state]."""
+    is_shared = isinstance(handler, StateDictHandler) and not isinstance(handler, PerRankHandler)
+    return is_shared and not has_own_save(handler) and handler.is_sharded
+
+
+def _templates_for_shards(handler: Any) -> Any:
+    if isinstance(handler, OptimizerStateHandler):
+        keys = parameter_keys(handler.value.state_dict())
+        return {"optimizer": {"state": dict(zip(keys, parameters_of(handler.value), strict=True))}}
+    return handler._read()
 
 
 def load_value(handler: Any, value: Any, is_own_only: bool = False) -> None:

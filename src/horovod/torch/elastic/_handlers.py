@@ -24,6 +24,7 @@ from horovod.torch._optimizer import (
     precision_of,
 )
 from horovod.torch._sharding import shards_of
+from horovod.torch.elastic._dtensors import dtensors_in, is_dtensor, sync_replicas, with_dtensors_of, without_dtensors
 from horovod.torch.elastic._snapshots import snapshot
 from horovod.torch.functions import allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from horovod.torch.optimizer import _DistributedOptimizer
@@ -62,13 +63,22 @@ class StateDictHandler(StateHandler):
 
     def _keep(self, saved: Any) -> None:
         self._saved = saved
+        self.is_sharded = self._has_dtensors(saved)  # See [Note: DTensors in a state].
+
+    def _has_dtensors(self, saved: Any) -> bool:
+        return bool(dtensors_in(saved))
 
     def restore(self) -> None:
         self._load(snapshot(self._saved))  # a load may keep the tensors that it is given
 
     def sync(self) -> None:
+        if shards := dtensors_in(state := self._read()):
+            sync_replicas(shards, f"A {type(self.value).__name__}")
+            rest = broadcast_object(snapshot(without_dtensors(state)) if rank() == 0 else None)
+            self._load(with_dtensors_of(state, rest))
+            return
         # Rank 0 loads as well, so that any side effect is the same everywhere.
-        self._load(broadcast_object(snapshot(self._read()) if rank() == 0 else None))
+        self._load(broadcast_object(snapshot(state) if rank() == 0 else None))
 
     def _read(self) -> Any:
         return self.value.state_dict()
@@ -102,13 +112,15 @@ class ModelStateHandler(StateDictHandler):
 
     def sync(self) -> None:
         state, buffers = self._read(), self._read_buffers()
+        sync_replicas(dtensors_in(state), "The model")
         unlike = _unlike_on_any_rank({**state, **buffers})
         parameters = {name for name, _ in self.value.named_parameters(remove_duplicate=False)}
         # A module's own load may resize a buffer, so one whose shape differs between ranks travels as an object.
         resized = unlike - parameters
         dense = {name: value for name, value in state.items() if _has_fixed_shape(name, value) and name not in resized}
         broadcast_parameters(dense, root_rank=0)
-        state.update(broadcast_object({name: value for name, value in state.items() if name not in dense}))
+        rest = {name: value for name, value in state.items() if name not in dense and not is_dtensor(value)}
+        state.update(broadcast_object(rest))
         if rank() != 0:  # state_dict() may have given copies
             self._load(state)
         # Outside the state_dict(), such a buffer is a cache that this rank has sized for itself.
@@ -119,7 +131,11 @@ class ModelStateHandler(StateDictHandler):
 
     def _read_buffers(self) -> dict[str, Any]:
         buffers = buffers_outside_state_dict(self.value) if isinstance(self.value, torch.nn.Module) else {}
-        return {name: None if buffer is None else buffer.detach() for name, buffer in buffers.items()}
+        return {
+            name: None if buffer is None else buffer.detach()
+            for name, buffer in buffers.items()
+            if not is_dtensor(buffer)
+        }
 
     def _load_buffers(self, saved: dict[str, Any]) -> None:
         for name, present in self._read_buffers().items():
@@ -145,14 +161,17 @@ def _unlike_on_any_rank(entries: dict[str, Any]) -> set[str]:
 
 def _has_fixed_shape(name: str, value: Any) -> bool:
     is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized
-    return is_dense and not name.endswith("_extra_state")
+    return is_dense and not is_dtensor(value) and not name.endswith("_extra_state")
 
 
 class ParameterHandler(StateDictHandler):
     """For a parameter outside a module. It is updated in place, because an optimizer may refer to it."""
 
     def sync(self) -> None:
-        broadcast_parameters([self._read()], root_rank=0)
+        if is_dtensor(self.value):
+            sync_replicas([self.value], "The state")
+        else:
+            broadcast_parameters([self._read()], root_rank=0)
 
     def _read(self) -> torch.Tensor:
         return self.value.detach()
@@ -236,6 +255,9 @@ class OptimizerStateHandler(StateDictHandler):
         if compressor is not None and saved is not None and saved[0] == repr(compressor):
             compressor.load_state_dict(saved[1])
 
+    def _has_dtensors(self, saved: Any) -> bool:
+        return bool(dtensors_in(parameters_of(self.value)))  # Before its first step, it has no state.
+
     def _keep(self, saved: Any) -> None:
         super()._keep(saved)
         stepper = vars(self.value).get("_stepper")
@@ -249,6 +271,10 @@ class OptimizerStateHandler(StateDictHandler):
         self._load_remainders(self._saved_remainders)
 
     def sync(self) -> None:
+        if self._has_dtensors(None):
+            super().sync()
+            _abandon_step(self.value)
+            return
         self._load_remainders(self._read_remainders())  # A compressor drops at a reset what was not loaded.
         if (shards := shards_of(self.value)) is not None:
             shards.restored_version = broadcast_object(shards.restored_version)  # rank 0's commit counts for all

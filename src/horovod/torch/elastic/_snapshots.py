@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from horovod._elastic.checkpoints import on_success
 from horovod._torch_private import copy_each
 from horovod.torch._in_place import LiveOptimizer, optimizers_inside
+from horovod.torch.elastic._dtensors import is_dtensor
 
 
 def snapshot(value: Any, previous: Any = None) -> Any:
@@ -32,6 +33,12 @@ def snapshot(value: Any, previous: Any = None) -> Any:
             targets.append(old)
             sources.append(new)
             return old
+        if is_dtensor(new):
+            if not (is_dtensor(old) and _layout_of(old) == _layout_of(new)):
+                return new.detach().clone()
+            targets.append(old.to_local())
+            sources.append(new.to_local())
+            return old
         if type(new) in (dict, collections.OrderedDict):
             olds, copied = old if isinstance(old, dict) else {}, copy.copy(new)  # keeps a module's `_metadata`
             for key, item in new.items():
@@ -48,6 +55,10 @@ def snapshot(value: Any, previous: Any = None) -> Any:
     if targets:
         on_success(lambda: _overwrite(targets, sources))
     return result
+
+
+def _layout_of(dtensor: Any) -> tuple[Any, ...]:
+    return dtensor.shape, dtensor.dtype, dtensor.device_mesh, dtensor.placements
 
 
 def _overwrite(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

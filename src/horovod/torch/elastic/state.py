@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from horovod._core import rank
 from horovod._elastic import ObjectState, PerRank, State
 from horovod._errors import ArgumentError
 from horovod.torch.elastic import _handlers
 from horovod.torch.elastic._contents import TorchContents
+from horovod.torch.elastic._dtensors import is_dtensor
 from horovod.torch.elastic._handlers import ModelStateHandler, OptimizerStateHandler, SamplerStateHandler, StateHandler
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.functions import broadcast_object
@@ -46,7 +48,9 @@ class TorchState(ObjectState):
 
     def __setattr__(self, name: str, value: Any) -> None:
         handler = self._contents.handlers.get(name) if "_contents" in vars(self) else None
-        if handler is not None and value is not handler.value:
+        # A DDP around the same module changes no key, since a new worker or a resumed job has yet to make its own.
+        is_wrapper = isinstance(value, DistributedDataParallel) and handler and value.module is handler.value
+        if handler is not None and value is not handler.value and not is_wrapper:
             self._committer.before_saving()
             if not isinstance(handler, _handlers.CollectionHandler):
                 handler.set_value(value)
@@ -89,7 +93,7 @@ def _handler_for(value: Any) -> StateHandler | None:
     # These come after the registry, so that a handler appended to it is not shadowed.
     if isinstance(value, torch.amp.GradScaler):
         return _handlers.ScalerHandler(value)
-    if isinstance(value, torch.nn.Parameter):
+    if isinstance(value, torch.nn.Parameter) or is_dtensor(value):
         return _handlers.ParameterHandler(value)
     if _handlers.has_state_dict(value) and not isinstance(value, State):
         return _handlers.StateDictHandler(value)
