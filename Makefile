@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch
-# Passed on to pytest or to the benchmark driver. ARGS="-m ''" adds the slow tests.
+# Passed on to pytest or to the benchmark driver. For `make test`, it replaces the choice of tests.
 ARGS ?=
 # For test-gpu: a Python that already has Roundel's dependencies, pytest, pytest-timeout and hypothesis.
 # It runs Roundel from src/, so nothing is installed and no network is needed:
@@ -11,24 +11,31 @@ ARGS ?=
 GPU_PYTHON ?=
 # For test-simgpu: one run for each number. With 3 each rank has its own GPU, and with 1 all ranks share it.
 SIMULATED_GPUS ?= 3 1
+# For test-versions.
+SHORT_SUITE = -m "not slow" tests/test_torch_private.py tests/backend/test_backend_training.py \
+    $(addprefix tests/pytorch/test_,cold_start.py collectives.py optimizer.py stored_data.py) \
+    $(addprefix tests/elastic/test_,elastic_faults.py elastic_state.py) tests/watch/test_watched_checks.py
 
 BIN := $(abspath $(VENV))/bin
 # Named after the requirement, so that asking for another PyTorch installs it.
 STAMP := $(VENV)/.installed-$(firstword $(shell echo '$(TORCH)' | cksum))
-INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check
+INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check --constraint constraints.txt
 ifeq ($(GPU_PYTHON),)
 export PATH := $(BIN):$(PATH)
 endif
 # Or every rank would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-simgpu test-gpu test-extras install-extras lint bench
+.PHONY: demo test test-rest test-simgpu test-gpu test-extras test-versions install-extras lint docs bench
 
 demo: $(STAMP)
 	"$(BIN)/horovodrun" -np 2 python examples/digits.py
 
 test: $(STAMP)
-	"$(BIN)/python" -m pytest $(ARGS)
+	"$(BIN)/python" -m pytest $(or $(ARGS),--part quick)
+
+test-rest: $(STAMP)
+	"$(BIN)/python" -m pytest --part rest $(ARGS)
 
 test-simgpu: $(STAMP)
 	for count in $(SIMULATED_GPUS); do \
@@ -52,6 +59,24 @@ install-extras: $(STAMP)-extras
 test-extras: install-extras
 	"$(BIN)/python" -m pytest tests/extras $(ARGS)
 
+# A short suite on the oldest Python and PyTorch that Roundel promises, and on the newest. It needs micromamba, since
+# conda-forge has small CPU builds of PyTorch for both.
+test-versions: test-on-oldest test-on-newest
+	.venv-newest/bin/actionlint .github/workflows/*.yml
+
+test-on-oldest: PACKAGES = python=3.10 pytorch-cpu=2.4
+test-on-newest: PACKAGES = python=3.14 pytorch-cpu actionlint
+test-on-%:
+	test -d .venv-$* || micromamba create --quiet --yes --prefix ./.venv-$* --channel conda-forge $(PACKAGES) numpy pip
+	.venv-$*/bin/python -m pip install --quiet --editable . hypothesis pytest pytest-timeout
+	PATH="$(CURDIR)/.venv-$*/bin:$$PATH" python -m pytest $(or $(ARGS),$(SHORT_SUITE))
+
+docs: $(STAMP)
+	rm -rf build/manual && mkdir -p build/manual/tests/simgpu
+	cp -r *.md docs examples build/manual
+	cp tests/simgpu/README.md build/manual/tests/simgpu
+	"$(BIN)/mkdocs" build
+
 lint: $(STAMP)
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
@@ -61,7 +86,7 @@ lint: $(STAMP)
 bench: $(STAMP)
 	"$(BIN)/python" benchmarks/compare.py $(ARGS)
 
-$(STAMP): pyproject.toml
+$(STAMP): pyproject.toml constraints.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv "$(VENV)"
 	rm -f "$(VENV)"/.installed-*
 	$(INSTALL) '$(TORCH)' --editable '.[dev]'

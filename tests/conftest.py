@@ -1,3 +1,6 @@
+import os
+import re
+
 import pytest
 from hypothesis import settings
 
@@ -6,6 +9,41 @@ import simgpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+# `make test` runs what is under these paths and not marked `slow`. `make test-rest` runs all else.
+QUICK = ("tests/pytorch/", "tests/control/", "tests/core/engine/", "tests/test_docs.py", "tests/test_tutorial.py")
+# With REQUIRE_PACKAGES set, as in CI, a test may be skipped only for what no installation can provide.
+UNAVOIDABLE = re.compile(r"GPU|CUDA|PyTorch|kernel|too old|FSDP2|only the back end")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--part", choices=["quick", "rest"], help="run the tests of `make test`, or all the others")
+
+
+def pytest_collection_modifyitems(config, items):
+    def part_of(item):
+        return "quick" if item.nodeid.startswith(QUICK) and not item.get_closest_marker("slow") else "rest"
+
+    if part := config.getoption("--part"):
+        config.hook.pytest_deselected(items=[item for item in items if part_of(item) != part])
+        items[:] = [item for item in items if part_of(item) == part]
+
+
+def fail_if_skipped_for_a_package(report):
+    if report.skipped and os.environ.get("REQUIRE_PACKAGES") and not UNAVOIDABLE.search(reason := report.longrepr[2]):
+        report.outcome, report.longrepr = "failed", f"REQUIRE_PACKAGES is set, and this test was {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_if_skipped_for_a_package((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_if_skipped_for_a_package((yield))
 
 
 def pytest_runtest_setup(item):

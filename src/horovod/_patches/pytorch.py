@@ -1,4 +1,4 @@
-"""Changes to PyTorch itself. All but the one to SyncBatchNorm wait for the first DistributedOptimizer."""
+"""Changes to PyTorch itself. Those that concern gradients wait for the first DistributedOptimizer."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from horovod.torch.optimizer import distributed_optimizers, wrap_listeners
 
 def register() -> None:
     _patch_sync_batch_norm()
+    wrap(torch.utils.data.DistributedSampler, "__init__", _initialize_sampler)
     wrap_listeners.append(_patch_for_optimizers)
 
 
@@ -28,6 +29,18 @@ def _patch_for_optimizers() -> None:
     wrap(torch.amp.GradScaler, "step", _scaler_step)
     wrap(torch.utils, "swap_tensors", _swap_tensors)
     before_clipping(record_clipping)
+
+
+def _initialize_sampler(original: Any, sampler: Any, *args: Any, **kwargs: Any) -> None:
+    try:
+        original(sampler, *args, **kwargs)
+    except ValueError as error:
+        if not is_initialized() or dist.is_initialized() or "process group" not in str(error):
+            raise
+        raise ArgumentError(
+            "DistributedSampler asks torch.distributed for the rank, and hvd.init() makes no default group there. Pass "
+            "num_replicas=hvd.size() and rank=hvd.rank(), or call hvd.init_process_group() first."
+        ) from None
 
 
 def _scaler_step(original: Any, self: torch.amp.GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
