@@ -17,8 +17,8 @@ FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @functools.cache
-def command():
-    """What to write in place of `python`, before a script."""
+def command(*modules):
+    """What to write in place of `python`, before a script. It has imported these `modules` too."""
     import atexit
     import subprocess
     import tempfile
@@ -28,7 +28,7 @@ def command():
     folder = tempfile.TemporaryDirectory()
     address = os.path.join(folder.name, "socket")
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
-        serving = [sys.executable, __file__, "serve", str(listener.fileno())]
+        serving = [sys.executable, __file__, "serve", str(listener.fileno()), *modules]
         # A forked process cannot use CUDA if its parent has, and by default torch.cuda.is_available() counts as use.
         variables = os.environ | {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         server = subprocess.Popen(serving, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], env=variables)
@@ -53,12 +53,12 @@ def stand_in(address, arguments):
     sys.exit(status)
 
 
-def serve(listener):
+def serve(listener, modules):
     """Returns only in a forked worker, with its arguments."""
     import gc
     import importlib
 
-    for name in ("torch", "torch._dynamo", "horovod.torch", "pytest"):  # an optimizer would import the second
+    for name in ("torch", "torch._dynamo", "horovod.torch", "pytest", *modules):  # an optimizer would import the second
         importlib.import_module(name)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -102,7 +102,9 @@ def take_place_of(pid):
 
 
 def keep(worker, line):
-    ended = os.pidfd_open(worker)
+    import ctypes
+
+    ended = ctypes.CDLL(None).syscall(434, worker, 0)  # pidfd_open, which conda's Python 3.10 lacks
     while ended not in select.select([line, ended], [], [])[0]:
         order = line.recv(1)
         os.kill(worker, order[0] if order else signal.SIGKILL)
@@ -129,6 +131,6 @@ def run(arguments):
 
 if __name__ == "__main__":
     if sys.argv[1] == "serve":
-        run(serve(socket.socket(fileno=int(sys.argv[2]))))
+        run(serve(socket.socket(fileno=int(sys.argv[2])), sys.argv[3:]))
     else:
         stand_in(sys.argv[1], sys.argv[2:])

@@ -90,7 +90,11 @@ def abort_of(group: Any) -> Callable[[], None]:
 
 
 def is_in_compiled_autograd() -> bool:
-    return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False)
+    """PyTorch 2.4 says only whether it is enabled, which it is just around the passes that it compiles."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    if module is None:
+        return False
+    return bool(getattr(module, "in_compiled_autograd_region", getattr(module, "compiled_autograd_enabled", False)))
 
 
 def never_trace(*classes: type) -> None:

@@ -83,9 +83,9 @@ class ElasticJob:
         """Wait for the end, check everything, and return the committed steps."""
         assert self.launcher.wait(timeout=400) == 0
         wait_until(lambda: not self.processes())  # those that warm_python has killed are not the launcher's to wait for
-        assert not (
-            os.listdir(self.memory) if self.has_own_memory else set(os.listdir("/dev/shm")) - self.shared_before
-        )
+        left = os.listdir(self.memory) if self.has_own_memory else set(os.listdir("/dev/shm")) - self.shared_before
+        # A loader's process that is killed between making a file and unlinking it leaves that behind.
+        assert [name for name in left if not name.startswith("torch_")] == []
         results = [torch.load(path, weights_only=True) for path in self.folder.glob("result-*.pt")]
         assert len({result["log"] for result in results}) == 1
         steps = [json.loads(line) for line in results[0]["log"].splitlines()]

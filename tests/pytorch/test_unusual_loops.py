@@ -1,6 +1,7 @@
 """Loops in which parameters, optimizers or graphs change. Each gives the weights of one process, or is refused."""
 
 import collections
+import contextlib
 import copy
 import gc
 import inspect
@@ -232,7 +233,9 @@ def test_compiled_autograd():
                 optimizer.step()
         return model
 
-    assert_matches_one_process(loop)
+    is_refused = torch.__version__ < "2.5"
+    with pytest.raises(ValueError, match="Upgrade PyTorch") if is_refused else contextlib.nullcontext():
+        assert_matches_one_process(loop)
 
 
 class Lookback(optim.SGD):

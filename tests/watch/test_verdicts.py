@@ -80,7 +80,7 @@ def test_a_slow_link_is_named(cluster):
         host.shell("tc qdisc add dev wire root tbf rate 20mbit burst 32kb latency 200ms")
     (cluster.folder / "job.py").write_text(HEADER + inspect.cleandoc(job(steps=8, width=500)))
     hosts = ["-np", "2", "-H", f"localhost:1,{namespaces.FAR}:1", *cluster.ssh_flags]
-    command = [*HOROVODRUN, *hosts, "--report", "env", "GLOO_SOCKET_IFNAME=wire", *warm_python.command(), "job.py"]
+    command = [*HOROVODRUN, *hosts, "--report", *warm_python.command(), "job.py"]
     launcher = cluster.start(cluster.near, command)
     output = launcher.communicate(timeout=200)[0]
     assert launcher.returncode == 0 and "The link between the hosts limits the job" in output, output

@@ -5,8 +5,15 @@ import re
 import pytest
 from plain_jobs import run_plain
 
+from horovod._watch.calls import HAS_HOOKS
+from horovod.torch._backend import IS_SUPPORTED
+
 START = "dist.init_process_group({!r})\nrank = dist.get_rank()\n"
-WRAPPERS = [("gloo", "DDP"), ("roundel", "DDP"), ("gloo", "sharded")]
+needs_fsdp2 = pytest.mark.skipif(not IS_SUPPORTED, reason="FSDP2 and the back end need a later PyTorch")
+WRAPPERS = [
+    ("gloo", "DDP"),
+    *(pytest.param(*pair, marks=needs_fsdp2) for pair in [("roundel", "DDP"), ("gloo", "sharded")]),
+]
 
 
 def run(folder, body, backend="gloo", **options):
@@ -31,6 +38,7 @@ train(model, optimizer, 95, before_step=lambda step, rows: rows.fill_(torch.nan)
     assert ("the replicas differ" in output) == (wrap == "DDP") and "hvd." not in output
 
 
+@pytest.mark.skipif(not HAS_HOOKS, reason="this PyTorch has no hooks on groups")
 def test_a_model_that_is_not_wrapped_is_named_though_its_loss_is_averaged(tmp_path):
     body = """
 model = net()
@@ -110,6 +118,7 @@ def hybrid():
 """
 
 
+@needs_fsdp2
 @pytest.mark.parametrize(
     ("calls", "ranks"),
     [("tensors(); by_hand(); pipeline(); zero(); post_local_sgd(); local_sgd(); uneven()", 2), ("hybrid()", 4)],
@@ -119,6 +128,7 @@ def test_other_kinds_of_parallelism_raise_no_alarm(tmp_path, calls, ranks):
     assert code == 0 and "The checks found no mistake." in output, output
 
 
+@needs_fsdp2
 def test_replicas_of_a_hybrid_shard_are_compared(tmp_path):
     body = """
 model = sharded(net(), dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard")))

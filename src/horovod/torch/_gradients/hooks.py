@@ -22,6 +22,7 @@ import torch
 
 from horovod import _torch_private
 from horovod._core import uncompiled
+from horovod._errors import ArgumentError
 from horovod._torch_private import after_backward, current_autograd_node, current_graph_task
 from horovod.torch._gradients.state import ParameterState
 
@@ -183,6 +184,11 @@ class PassWatcher:
                 callback = self._task_ended  # a new object each time
                 # Compiled autograd does not run a task's callbacks either. It drops them as backward() returns.
                 is_compiled = _torch_private.is_in_compiled_autograd()
+                if is_compiled and torch.__version__ < "2.5":
+                    raise ArgumentError(
+                        "Compiled autograd in PyTorch 2.4 hides the end of a pass, so gradients could be used before "
+                        "they are reduced. Upgrade PyTorch, or turn compiled autograd off."
+                    )
                 on_drop = torch.compiler.disable(self._task_ended) if is_compiled else self.forget
                 self.queued = weakref.ref(callback, on_drop)
                 after_backward(callback)
