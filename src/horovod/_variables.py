@@ -10,6 +10,7 @@ HOSTNAME = "HOROVOD_HOSTNAME"
 ELASTIC = "HOROVOD_ELASTIC"
 RESTART_COUNT = "ROUNDEL_RESTART_COUNT"
 LAUNCH_ID = "ROUNDEL_LAUNCH_ID"
+SPARE = "ROUNDEL_SPARE"  # The process is a spare. See [Note: Spares].
 RAY = "ROUNDEL_RAY"  # The driver has a LogReceiver.
 
 # These are read before hvd.init() has read the settings.

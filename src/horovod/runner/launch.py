@@ -29,7 +29,7 @@ from horovod.runner._cli import (
     reserve_descriptors,
 )
 from horovod.runner._driver import Job, JobResult, join_job, outlive_warnings
-from horovod.runner._hosts import JoinOptions
+from horovod.runner._hosts import JoinOptions, KeptAgents
 from horovod.runner._output import Console
 from horovod.runner._record import as_event
 
@@ -106,7 +106,9 @@ def _run(options: argparse.Namespace, console: Console, outputs: contextlib.Exit
         console.show_only(options.output_ranks)
     # With --coordinator, every host has the same flags and perhaps the same disk, so only the leader acts on these.
     before_leading = functools.cache(lambda: open_outputs(job, options, console, outputs))
-    result = _run_with_restarts(job, options, console, before_leading)
+    with contextlib.closing(KeptAgents()) as kept:
+        job = job._replace(kept_agents=None if options.spares is False else kept)
+        result = _run_with_restarts(job, options, console, before_leading)
     # A job that failed may have ended before a flag's turn came.
     has_led_to_the_end = console.journal.attempts and not result.exit_code
     if has_led_to_the_end and (idle_flags := describe_idle_flags(job, options, console.journal.effects)):

@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -57,16 +58,23 @@ def reap() -> dict[int, int]:
     return ended
 
 
-def end_descendants() -> None:
-    """Ask every descendant to end, kill those that do not, and reap them."""
-    if not _has_children():
+def end_descendants(spared_groups: Collection[int] = ()) -> None:
+    """Ask every descendant outside these process groups to end, kill those that do not, and reap them."""
+
+    def targets() -> list[psutil.Process]:
+        return [process for process in _descendants() if _group_of(process) not in spared_groups]
+
+    def is_any_left() -> bool:
+        return _has_children() and (not spared_groups or bool(targets()))
+
+    if not is_any_left():
         return
-    signal_each(_descendants(), signal.SIGTERM)
-    signal_each(_descendants(), signal.SIGCONT)
+    signal_each(targets(), signal.SIGTERM)
+    signal_each(targets(), signal.SIGCONT)
     kill_at = time.monotonic() + _TERMINATE_SECONDS
-    while _has_children() and time.monotonic() < kill_at + _KILL_SECONDS:
+    while is_any_left() and time.monotonic() < kill_at + _KILL_SECONDS:
         if time.monotonic() >= kill_at:
-            signal_each(_descendants(), signal.SIGKILL)  # It is repeated, as a process can fork after it was listed.
+            signal_each(targets(), signal.SIGKILL)  # It is repeated, as a process can fork after it was listed.
         time.sleep(_POLL_SECONDS)
 
 
@@ -110,6 +118,13 @@ def is_alive(process: psutil.Process) -> bool:
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
     except psutil.Error:
         return False
+
+
+def _group_of(process: psutil.Process) -> int | None:
+    try:
+        return os.getpgid(process.pid)
+    except OSError:
+        return None
 
 
 def _has_children() -> bool:

@@ -14,6 +14,7 @@ from horovod._control import FrameDecoder, FrameError, encode_frame
 READ_SIZE = 1 << 16
 HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 12.0
+STANDBY_SECONDS = 60.0  # An agent that stands by exits after this long.
 _MAX_FRAME_BYTES = 1 << 26
 
 
@@ -71,6 +72,30 @@ class Stop(NamedTuple):
     exit_code: int = 0
     message: str = ""
     is_final: bool = True
+    stands_by: bool = False  # The agent keeps its spares, answers with StandingBy, and waits for Resume.
+
+
+class StandingBy(NamedTuple):
+    """Only spares are left on this host, and all output has been sent. The agent is silent until Resume."""
+
+
+class Resume(NamedTuple):
+    """Begin the job's next attempt. The agent answers with AgentReady."""
+
+    job: str
+
+
+class KeepSpares(NamedTuple):
+    """The job is under way. Keep a spare for each worker of a restart, or one for a worker that replaces another."""
+
+    for_restart: bool
+    for_newcomer: bool
+
+
+class SpareNews(NamedTuple):
+    """What has become of a spare, for the launcher's log."""
+
+    text: str
 
 
 class Heartbeat(NamedTuple):
@@ -132,9 +157,9 @@ class Exited(NamedTuple):
     status: int
 
 
-_Request = Start | Input | Signal | Probe | Stop | PreflightRequest
+_Request = Start | Input | Signal | Probe | Stop | Resume | KeepSpares | PreflightRequest
 _Report = AgentReady | PreflightResult | InputWanted | Output | StartFailed | Frozen | Exited | Interrupt
-AgentMessage = _Request | _Report | Heartbeat
+AgentMessage = _Request | _Report | StandingBy | SpareNews | Heartbeat
 _KINDS = {kind.__name__: kind for kind in get_args(AgentMessage)}
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import mmap
 import os
 import select
 import signal
@@ -15,12 +16,17 @@ import subprocess
 import sys
 import time
 from collections import deque
+from typing import TYPE_CHECKING
 
-from horovod._control import EventLoop, usable_cores
+from horovod._control import EventLoop, Timer, usable_cores
 from horovod.runner._agent import process_tree, protocol, resources
 from horovod.runner._agent.input_pipe import InputPipe
 from horovod.runner._agent.recipients import WARNING_SIGNALS
 from horovod.runner._agent.worker import Worker, explain_start_failure
+
+if TYPE_CHECKING:
+    from horovod.runner._agent.spare import Spare
+    from horovod.runner._agent.spare_pool import SparePool
 
 _STREAMS = ("stdout", "stderr")
 _LARGEST_PIPE_BYTES = 1 << 20
@@ -81,10 +87,29 @@ class LauncherConnection:
         self._sent_at = time.monotonic()
 
 
+class SharedJobId:
+    """The id of the job's present attempt, in memory that the agent shares with its guard."""
+
+    _BYTES = 256
+
+    def __init__(self, job: str) -> None:
+        self._memory = mmap.mmap(-1, self._BYTES)
+        self.set(job)
+
+    def set(self, job: str) -> None:
+        self._memory[:] = job.encode().ljust(self._BYTES)
+
+    def get(self) -> str:
+        return self._memory[:].decode().rstrip()
+
+
 class Agent:
     """Starts, signals and reaps workers. It has one thread, so it is safe to run Python between fork and exec."""
 
-    def __init__(self, guard_pipe: int) -> None:
+    def __init__(self, guard_pipe: int, job: SharedJobId) -> None:
+        self._job = job
+        self._spares: SparePool | None = None
+        self._standby: Timer | None = None  # It is set between two attempts, and ends the agent if no other comes.
         self._workers: dict[int, Worker] = {}
         self._pipes: dict[int, tuple[int, str]] = {}
         self._inputs: dict[int, InputPipe] = {}
@@ -98,17 +123,55 @@ class Agent:
 
     def serve(self) -> None:
         try:
-            ssh = os.environ.get("SSH_CONNECTION", "")
-            ready = protocol.AgentReady(resources.machine_name(), usable_cores(), resources.free_port(), ssh)
-            self._launcher.send(ready)
+            self._announce()
             while self._serving and self._launcher.is_connected:
                 self._loop.run_once(0 if self._launcher.requests else self._launcher.poll_interval)
                 self._launcher.keep_alive()
                 self._handle_requests()
         finally:
+            if self._spares:
+                self._spares.close()
             process_tree.end_descendants()
         for pipe in list(self._pipes):
             self._drain(pipe)
+
+    def _announce(self) -> None:
+        ssh = os.environ.get("SSH_CONNECTION", "")
+        self._launcher.send(protocol.AgentReady(resources.machine_name(), usable_cores(), resources.free_port(), ssh))
+
+    def _stand_by(self) -> None:
+        """End the attempt as an exit would, but keep the spares."""
+        if self._spares:
+            self._spares.end_attempt()
+        process_tree.end_descendants(self._spares.groups if self._spares else ())
+        for pipe in list(self._pipes):
+            self._drain(pipe)
+        for pipe in list(self._pipes):
+            self._close_pipe(pipe)
+        while self._inputs:
+            self._inputs.popitem()[1].close()
+        self._workers.clear()
+        resources.sweep_shared_memory(self._job.get())
+        self._launcher.send(protocol.StandingBy())
+        self._launcher.poll_interval = None
+        self._standby = self._loop.call_later(protocol.STANDBY_SECONDS, self._stop)
+
+    def _resume(self, job: str) -> None:
+        if self._standby:
+            self._standby.cancel()
+        self._standby = None
+        self._job.set(job)
+        self._announce()
+
+    def _keep_spares(self, order: protocol.KeepSpares) -> None:
+        from horovod.runner._agent.spare_pool import SparePool  # Most jobs have none, and start faster without this.
+
+        self._spares = self._spares or SparePool(self._loop, self._adopt, self._start, self._tell)
+        self._spares.keep(order, [worker.request for worker in self._workers.values()])
+
+    def _tell(self, text: str) -> None:
+        if self._standby is None:
+            self._launcher.send(protocol.SpareNews(text))
 
     def _stop(self) -> None:
         self._serving = False
@@ -117,10 +180,10 @@ class Agent:
         while self._launcher.requests:
             request = self._launcher.requests.popleft()
             if isinstance(request, protocol.Start):
-                self._start(request)
-            elif isinstance(request, protocol.Signal) and request.worker in self._workers:
-                self._workers[request.worker].send_signal(signal.Signals[request.name])
-                self._report_exits()
+                if not (self._spares and self._spares.call(request)):
+                    self._start(request)
+            elif isinstance(request, protocol.Signal):
+                self._signal(request.worker, signal.Signals[request.name])
             elif isinstance(request, protocol.Input) and request.worker in self._inputs:
                 self._inputs[request.worker].feed(request.payload)
             elif isinstance(request, protocol.Probe) and process_tree.is_stopped_descendant(request.pid):
@@ -130,8 +193,28 @@ class Agent:
                 from horovod.runner._agent.preflight import run_preflight
 
                 self._launcher.send(run_preflight(request))
+            elif isinstance(request, protocol.KeepSpares):
+                self._keep_spares(request)
+            elif isinstance(request, protocol.Resume):
+                self._resume(request.job)
+            elif isinstance(request, protocol.Stop) and request.stands_by:
+                self._stand_by()
             elif isinstance(request, protocol.Stop):
                 self._stop()
+
+    def _signal(self, worker: int, number: int) -> None:
+        if self._spares:
+            self._spares.stop_waiting_for(worker)
+        if worker in self._workers:
+            self._workers[worker].send_signal(number)
+            self._report_exits()
+
+    def _adopt(self, request: protocol.Start, spare: Spare) -> None:
+        self._workers[request.worker], spare.worker.request = spare.worker, request
+        if spare.input is not None:
+            self._feed_pipe(spare.input, request.worker)
+        for stream, pipe in zip(_STREAMS, (spare.stdout, spare.stderr), strict=True):
+            self._follow_pipe(pipe, request.worker, stream)
 
     def _start(self, request: protocol.Start) -> None:
         with contextlib.ExitStack() as workers_ends:
@@ -145,18 +228,29 @@ class Agent:
     def _open_input(self, worker: int, workers_ends: contextlib.ExitStack) -> int:
         read_end, write_end = os.pipe()
         workers_ends.callback(os.close, read_end)
+        self._feed_pipe(write_end, worker)
+        return read_end
+
+    def _feed_pipe(self, write_end: int, worker: int) -> None:
         ask = functools.partial(self._launcher.send, protocol.InputWanted(worker))
         self._inputs[worker] = InputPipe(write_end, self._loop, ask)
         ask()
-        return read_end
 
     def _open_pipe(self, worker: int, stream: str, workers_ends: contextlib.ExitStack) -> int:
         read_end, write_end = os.pipe()
         workers_ends.callback(os.close, write_end)
+        self._follow_pipe(read_end, worker, stream)
+        return write_end
+
+    def _follow_pipe(self, read_end: int, worker: int, stream: str) -> None:
         os.set_blocking(read_end, False)
         self._pipes[read_end] = (worker, stream)
         self._loop.add_reader(read_end, functools.partial(self._forward, read_end))
-        return write_end
+
+    def _close_pipe(self, pipe: int) -> None:
+        self._loop.remove_reader(pipe)
+        del self._pipes[pipe]
+        os.close(pipe)
 
     def _forward(self, pipe: int) -> int:
         """Send the output that is waiting in a pipe to the launcher, and return its length."""
@@ -169,9 +263,7 @@ class Agent:
         if data:
             self._launcher.send(protocol.Output(*self._pipes[pipe], data))
         else:
-            self._loop.remove_reader(pipe)
-            del self._pipes[pipe]
-            os.close(pipe)
+            self._close_pipe(pipe)
         return len(data)
 
     def _drain(self, pipe: int) -> None:
@@ -186,6 +278,8 @@ class Agent:
         for worker in self._workers.values():
             if worker.pid in ended:
                 worker.reaped(ended[worker.pid])
+        if self._spares:
+            self._spares.reaped(ended)
         self._report_exits()
 
     def _report_exits(self) -> None:
@@ -219,6 +313,7 @@ def run_agent(job: str) -> None:
             signal.signal(number, _do_nothing)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     process_tree.adopt_orphans()
+    attempt = SharedJobId(job)
     guard_pipe, held_by_guard = os.pipe()
     try:
         if agent := os.fork():
@@ -227,6 +322,6 @@ def run_agent(job: str) -> None:
             sys.exit(status if status >= 0 else 128 - status)
         os.close(held_by_guard)
         process_tree.adopt_orphans()
-        Agent(guard_pipe).serve()
+        Agent(guard_pipe, attempt).serve()
     finally:
-        resources.sweep_shared_memory(job)
+        resources.sweep_shared_memory(attempt.get())

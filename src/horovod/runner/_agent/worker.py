@@ -9,6 +9,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from horovod.runner._agent.process_tree import die_with, is_alive, members_of, signal_each, signal_group
@@ -25,7 +26,8 @@ _NOT_FOUND = 127
 class Worker:
     """A worker process. It leads a new session, and has the given descriptors."""
 
-    def __init__(self, request: Start, stdin: int, stdout: int, stderr: int) -> None:
+    def __init__(self, request: Start, stdin: int, stdout: int, stderr: int, others: Sequence[int] = ()) -> None:
+        self.request = request
         self._recipients: list[psutil.Process] = []  # the processes that were asked to end
         self._signals_sent: set[int] = set()
         self._process = subprocess.Popen(
@@ -35,6 +37,7 @@ class Worker:
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,
+            pass_fds=others,
             start_new_session=True,
             preexec_fn=functools.partial(die_with, os.getpid()),
         )

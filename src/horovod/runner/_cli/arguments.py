@@ -88,7 +88,7 @@ _FLAG: dict[str, Any] = {"action": "store_true"}
 
 # Horovod has none of these, so a short form that names one of Horovod's flags means that flag.
 _OWN_FLAGS = re.compile(
-    r"--((no-)?(checks|watch|detect-nan|start-afresh)|checkpoint-.*|grace-seconds|max-restarts|output-ranks|resume-from"
+    r"--((no-)?(checks|watch|detect-nan|start-afresh|spares)|checkpoint-.*|grace-seconds|max-restarts|output-ranks|resume-from"
     r"|changed-settings|list-checkpoints|json|report-file|from-record|metrics-port)"
 )
 
@@ -156,6 +156,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--start-timeout", **_SECONDS, help="how long to wait for hosts, and then for hvd.init()")
     restarts = {"type": _typed(whole_number()), "default": 0, "metavar": "N"}
     add("--max-restarts", **restarts, help="how often to start the whole job again after a failure (default 0)")
+    spares = "keep processes that have done the script's imports, for quick restarts and replacements (on by default)"
+    add("--spares", action=argparse.BooleanOptionalAction, help=spares)
     ranks = {"type": _typed(Parser(_rank_list, "ranks such as 0 or 0,4-7")), "metavar": "RANK,..."}
     add("--output-ranks", **ranks, help="show only these ranks' stdout; every rank's stderr is still shown")
     add("--output-filename", metavar="FOLDER", help="also keep each rank's output, and a record of the job")

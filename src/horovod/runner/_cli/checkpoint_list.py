@@ -35,6 +35,8 @@ def _facts(checkpoint: catalog.Checkpoint) -> list[str]:
     record = checkpoint.record
     facts = [f"step {record['step']:,}", record["time"]] if record else []
     facts.append(f"{checkpoint.ranks} {'rank' if checkpoint.ranks == 1 else 'ranks'}")
+    if checkpoint.framework:
+        facts.append(f"for {checkpoint.framework}")
     facts += [f"{name} {value:g}" for name, value in record.get("values", {}).items()]
     if checkpoint.is_finished:
         facts.append("finished")

@@ -19,7 +19,7 @@ from horovod._logging import log_level
 from horovod._settings import REPORT, TIME_LIMIT, Settings, read_variable, variable_of
 from horovod.runner._cli.tunables import to_variables
 from horovod.runner._driver import FixedSupervisor, Job, Supervisor
-from horovod.runner._hosts import ListedHosts
+from horovod.runner._hosts import ListedHosts, SshConnector
 from horovod.runner._output import Console
 
 
@@ -83,9 +83,10 @@ def open_supervisor(
         from horovod.runner._driver.elastic import ElasticOptions, ElasticSupervisor
 
         elastic = ElasticOptions.from_options(options, python)
+        elastic = elastic._replace(connector=SshConnector.from_options(options, python, job.kept_agents))
         with contextlib.closing(Coordinator(new_secret())) as coordinator:
             yield ElasticSupervisor(job, console, coordinator, elastic), coordinator
     else:
-        hosts = ListedHosts(options, python)
+        hosts = ListedHosts(options, python, job.kept_agents)
         with contextlib.closing(Coordinator(new_secret(), hosts.listen_address)) as coordinator:
             yield FixedSupervisor(job, console, coordinator, hosts), coordinator

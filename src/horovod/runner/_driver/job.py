@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from horovod._settings import GRACE_SECONDS
+from horovod.runner._hosts import KeptAgents
 
 # After a failure, a worker with no checkpoint to write has this long to exit after SIGTERM.
 _TERMINATE_SECONDS = 3.0
@@ -26,6 +27,7 @@ class Job(NamedTuple):
     is_restart: bool = False
     may_restart: bool = False
     unsent_variables: frozenset[str] = frozenset()  # The hosts get these by another way.
+    kept_agents: KeptAgents | None = None  # Only a job with this has spares. It is shared by all attempts.
 
     @property
     def terminate_seconds(self) -> float:

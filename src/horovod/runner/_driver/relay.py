@@ -7,6 +7,7 @@ import errno
 import json
 import queue
 import signal
+import socket
 import sys
 import threading
 import time
@@ -23,6 +24,7 @@ from horovod.runner._agent import (
     Interrupt,
     MessageDecoder,
     PreflightRequest,
+    StandingBy,
     Start,
     Stop,
     encode_message,
@@ -36,7 +38,7 @@ from horovod.runner._hosts import (
     JoinedHosts,
     JoinOptions,
     LinkStream,
-    start_local_agent,
+    own_agent,
 )
 from horovod.runner._output import Console
 
@@ -85,11 +87,11 @@ def join_job(job: Job, options: JoinOptions, console: Console, before_leading: C
 
 def _lead(job: Job, options: JoinOptions, console: Console, coordinator: Coordinator) -> JobResult:
     if options.elastic is None:
-        return FixedSupervisor(job, console, coordinator, JoinedHosts(options, coordinator)).run()
+        return FixedSupervisor(job, console, coordinator, JoinedHosts(options, coordinator, job.kept_agents)).run()
     from horovod.runner._driver.elastic import ElasticOptions, ElasticSupervisor
 
     elastic = ElasticOptions.from_options(options.elastic, sys.executable)
-    elastic = elastic._replace(arrivals=ArrivingHosts(options, coordinator))
+    elastic = elastic._replace(arrivals=ArrivingHosts(options, coordinator, job.kept_agents))
     return ElasticSupervisor(job, console, coordinator, elastic).run()
 
 
@@ -136,20 +138,24 @@ class Relay:
 
     def __init__(self, job: Job, job_id: str, secret: str, leader: LinkStream, where: str) -> None:
         self._job, self._secret, self._leader, self._where = job, secret, leader, where
-        self._agent = start_local_agent(job_id, site=True)
+        self._agent = own_agent(job_id, job.kept_agents, site=True)
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._agent_end = ""
-        self._is_interrupted = False
+        self._is_interrupted = self._stands_by = False
 
     def run(self, early_requests: bytes) -> JobResult:
         reporter = threading.Thread(target=self._forward_reports, name="roundel-relay", daemon=True)
         reporter.start()
         with signals_sent_to(self._on_signal):
             result = self._forward_requests(early_requests)
+            kept = self._job.kept_agents if self._job.may_restart and result.exit_code and not result.is_final else None
             with contextlib.suppress(OSError):
-                self._agent.write(encode_message(Stop()))
+                self._agent.write(encode_message(Stop(stands_by=kept is not None)))
             reporter.join()
-        self._agent.close()
+        if kept and self._stands_by:
+            kept.keep(socket.gethostname(), self._agent)
+        else:
+            self._agent.close()
         return result._replace(is_final=result.is_final or self._is_interrupted)
 
     def _on_signal(self, number: int) -> None:
@@ -172,7 +178,7 @@ class Relay:
 
     def _forward_reports(self) -> None:
         decoder = MessageDecoder()
-        while True:
+        while not self._stands_by:
             try:
                 reports = decoder.feed(self._agent.read(_RETRY_SECONDS))
             except TimeoutError:
@@ -181,6 +187,9 @@ class Relay:
                 self._agent_end = str(error)
                 self._leader.interrupt()
                 return
+            if reports and isinstance(reports[-1], StandingBy):  # The agent is this launcher's to keep.
+                self._stands_by = True
+                reports.pop()
             while not self._signals.empty():
                 reports.append(Interrupt(signal.Signals(self._signals.get()).name))
             with contextlib.suppress(OSError):  # Keep reading even if the leader is gone, so that the agent can finish.

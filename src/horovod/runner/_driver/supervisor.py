@@ -21,9 +21,11 @@ from horovod.runner._agent import (
     Frozen,
     InputWanted,
     Interrupt,
+    KeepSpares,
     PreflightResult,
     Probe,
     Signal,
+    SpareNews,
     StartFailed,
     Stop,
 )
@@ -32,6 +34,7 @@ from horovod.runner._driver.job import Job, JobResult, StartError
 from horovod.runner._driver.keyboard import Keyboard
 from horovod.runner._driver.shutdown import Shutdown
 from horovod.runner._driver.signals import WarningRounds, signals_sent_to
+from horovod.runner._driver.spare_orders import SpareOrders
 from horovod.runner._driver.status_server import serve_status
 from horovod.runner._driver.worker_registry import WorkerRegistry, describe_exit
 from horovod.runner._hosts import AgentConnection, AgentGone
@@ -84,22 +87,37 @@ class Supervisor(abc.ABC):
     def _supervise(self) -> JobResult:
         result = JobResult(1, "the launcher failed; see its output", is_final=True)
         with contextlib.closing(self._loop), signals_sent_to(self._on_signal), contextlib.ExitStack() as stack:
-            stack.callback(lambda: self._registry.close(Stop(result.exit_code, result.message, result.is_final)))
+            kept = self._job.kept_agents
+            stack.callback(lambda: self._registry.close(Stop(result.exit_code, result.message, result.is_final), kept))
             stack.enter_context(serve_status(self._describe_status, self._log.warning))
             if self._job.is_interactive:
                 self._keyboard = Keyboard(self._console, self._coordinator.excuse_lateness)
                 stack.callback(self._keyboard.close)
                 self._coordinator.register_handler(PURPOSE, self._keyboard.admit)
             self._begin(stack)
+            spares = self._order_spares()
             while self._registry.running or not (self._shutdown.has_begun or self._is_complete()):
                 try:
                     self._loop.run_once()
                 except StartError as error:
                     self._shutdown.fail(JobResult(1, str(error)))
+                if spares and self._shutdown.has_begun:
+                    spares.cancel()
             result = self._shutdown.result()
             if self.stopped_by or self._is_interrupted or not self._job.may_restart:
                 result = result._replace(is_final=True)
         return result
+
+    def _order_spares(self) -> SpareOrders | None:
+        order = KeepSpares(self._job.may_restart, self._replaces_workers())
+        # The last attempt gives the order too, so that spares which were not used are ended.
+        if self._job.kept_agents and (any(order) or self._job.is_restart):
+            return SpareOrders(order, self._registry, self._coordinator, self._loop)
+        return None
+
+    def _replaces_workers(self) -> bool:
+        """Return whether a host may get a new worker in place of one that has failed."""
+        return False
 
     def _print_conclusions(self, result: JobResult) -> None:
         # The last samples of the checks can be compared after the last worker has exited.
@@ -230,6 +248,8 @@ class Supervisor(abc.ABC):
         ended = self._record_exits(host, report)
         if isinstance(report, InputWanted) and self._keyboard:
             self._keyboard.request(report.worker, host.send)
+        elif isinstance(report, SpareNews):
+            self._log.info(f"{host.name}: {report.text}")
         elif isinstance(report, Interrupt) and signal.Signals[report.name] in WARNING_SIGNALS:
             self._pass_on(signal.Signals[report.name], host)
         # A scheduler signals every host, so only the first report counts.

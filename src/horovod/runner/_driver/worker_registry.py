@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 from horovod._control.health import Error, Fault
 from horovod.runner._agent import AgentMessage, Exited, Output, Signal, Start, Stop
-from horovod.runner._hosts import AgentConnection, AgentGone, AgentStream, HostInfo
+from horovod.runner._hosts import AgentConnection, AgentGone, AgentStream, HostInfo, KeptAgents
 from horovod.runner._output import Console
 
 
@@ -53,12 +53,15 @@ class WorkerRegistry:
         closer.start()
         self._closers = [*filter(threading.Thread.is_alive, self._closers), closer]
 
-    def close(self, stop: Stop) -> None:
+    def close(self, stop: Stop, kept: KeptAgents | None = None) -> None:
+        """End the job on every host. If a restart follows, the agents stand by for it in `kept`."""
+        stop = stop._replace(stands_by=bool(kept and stop.exit_code and not stop.is_final))
         hosts = list(self._hosts)
         for host in hosts:
             host.send(stop)
         for host in hosts:
-            host.close()
+            if (stream := host.close()) and kept:
+                kept.keep(host.name, stream)
         for closer in self._closers:
             closer.join()
 

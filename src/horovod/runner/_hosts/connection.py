@@ -24,6 +24,7 @@ from horovod.runner._agent import (
     AgentReady,
     Heartbeat,
     MessageDecoder,
+    StandingBy,
     Stop,
     encode_message,
 )
@@ -137,7 +138,7 @@ class AgentConnection:
     ) -> None:
         self.info, self.name = info, info.name
         self._stream, self._receive = stream, receive
-        self._has_answered = False
+        self._has_answered = self._stands_by = False
         self._requests: queue.SimpleQueue[AgentMessage] = queue.SimpleQueue()
         self._sender = threading.Thread(target=self._send_loop, name="roundel-requests", daemon=True)
         self._receiver = threading.Thread(target=self._receive_loop, name="roundel-host", daemon=True)
@@ -149,16 +150,19 @@ class AgentConnection:
     def send(self, request: AgentMessage) -> None:
         self._requests.put(request)
 
-    def close(self) -> None:
+    def close(self) -> AgentStream | None:
         """Wait until the job has ended on this host and its output has arrived, or the host is lost.
 
-        Send Stop first.
+        Send Stop first. If the agent stands by, its stream stays open and is returned.
         """
         if not self._has_answered and not self.info.is_local:
             self._stream.interrupt()
         self._receiver.join()
         self._sender.join()
+        if self._stands_by:
+            return self._stream
         self._stream.close()
+        return None
 
     def _send_loop(self) -> None:
         request: AgentMessage = Heartbeat()
@@ -178,6 +182,9 @@ class AgentConnection:
                 is_watched = self._has_answered and not self.info.is_local
                 for report in decoder.feed(self._stream.read(SILENCE_SECONDS if is_watched else None)):
                     self._has_answered |= isinstance(report, AgentReady)
+                    if isinstance(report, StandingBy):
+                        self._stands_by = True
+                        return
                     if not isinstance(report, Heartbeat):
                         self._receive(self, report)
         except TimeoutError:
@@ -185,5 +192,6 @@ class AgentConnection:
         except OSError as error:
             reason = str(error)
         finally:
-            self._stream.interrupt()
-            self._receive(self, AgentGone(reason))
+            if not self._stands_by:
+                self._stream.interrupt()
+                self._receive(self, AgentGone(reason))

@@ -17,6 +17,7 @@ from horovod._control.rpc import local_end
 from horovod._errors import ArgumentError
 from horovod._installation import roundel_version
 from horovod.runner._hosts.connection import AgentStream, HostInfo, LinkStream, start_local_agent
+from horovod.runner._hosts.kept_agents import KeptAgents
 from horovod.runner._text_files import read_text
 
 JOIN_TIMEOUT_SECONDS = 600.0
@@ -68,9 +69,9 @@ class JoinedHosts:
 
     timeout = JOIN_TIMEOUT_SECONDS
 
-    def __init__(self, options: JoinOptions, coordinator: Coordinator) -> None:
+    def __init__(self, options: JoinOptions, coordinator: Coordinator, kept: KeptAgents | None = None) -> None:
         self.count = options.num_hosts
-        self._options, self._coordinator = options, coordinator
+        self._options, self._coordinator, self._kept = options, coordinator, kept
         self._own = options.introduction()
         self._hosts = [HostInfo(self._own["name"], 0, options.slots, True)]
 
@@ -84,7 +85,7 @@ class JoinedHosts:
             self._hosts.append(self._info_for(joiner, local_end(link.socket)))
             add(self._hosts[-1], LinkStream(link))
 
-        add(self._hosts[0], start_local_agent(job_id))
+        add(self._hosts[0], own_agent(job_id, self._kept))
         self._coordinator.register_handler("join", admit)
 
     def explain_absence(self, present: list[HostInfo]) -> str:
@@ -112,8 +113,8 @@ class JoinedHosts:
 class ArrivingHosts:
     """The hosts of an elastic job without ssh. Any number may connect to the leader, at any time."""
 
-    def __init__(self, options: JoinOptions, coordinator: Coordinator) -> None:
-        self._options, self._coordinator = options, coordinator
+    def __init__(self, options: JoinOptions, coordinator: Coordinator, kept: KeptAgents | None = None) -> None:
+        self._options, self._coordinator, self._kept = options, coordinator, kept
 
     def open(self, job_id: str, add: Callable[[HostInfo, AgentStream], object]) -> None:
         """Call `add` for the leader's own host now, and for each other on the coordinator's thread."""
@@ -132,11 +133,16 @@ class ArrivingHosts:
                 info = HostInfo(joiner["name"], 0, joiner["slots"], False, routes=routes, has_secret=True)
                 add(info, LinkStream(link))
 
-        add(HostInfo(own["name"], 0, own["slots"], True), start_local_agent(job_id))
+        add(HostInfo(own["name"], 0, own["slots"], True), own_agent(job_id, self._kept))
         self._coordinator.register_handler("join", admit)
 
     def how_to_rejoin(self, name: str) -> str:
         return f"run the same command on {name} to have it join again"
+
+
+def own_agent(job_id: str, kept: KeptAgents | None, *, site: bool = False) -> AgentStream:
+    """Return the stream to this host's agent: the one from the last attempt, or else a new one."""
+    return (kept.resume(socket.gethostname(), job_id) if kept else None) or start_local_agent(job_id, site=site)
 
 
 def _difference(own: rpc.Message, joiner: rpc.Message) -> str:

@@ -13,6 +13,7 @@ from horovod._control.rpc import LOOPBACK, every_address, is_this_host
 from horovod._errors import ArgumentError
 from horovod.runner._hosts.connection import AgentStream, HostInfo, start_local_agent
 from horovod.runner._hosts.hostlist import fill_slots, parse_hostfile, parse_hosts
+from horovod.runner._hosts.kept_agents import KeptAgents
 from horovod.runner._text_files import read_text
 
 SSH_START_TIMEOUT_SECONDS = 30.0
@@ -24,32 +25,34 @@ class SshConnector(NamedTuple):
     python: str
     port: int | None
     key: str | None
+    kept: KeptAgents | None = None
 
     @classmethod
-    def from_options(cls, options: Namespace, python: str) -> SshConnector:
+    def from_options(cls, options: Namespace, python: str, kept: KeptAgents | None = None) -> SshConnector:
         key = options.ssh_identity_file
-        return cls(python, options.ssh_port, key and os.path.expanduser(key))
+        return cls(python, options.ssh_port, key and os.path.expanduser(key), kept)
 
     def connect(
         self, name: str, order: int, slots: int | None, is_remote: bool, job_id: str
     ) -> tuple[HostInfo, AgentStream]:
+        kept = self.kept.resume(name, job_id) if self.kept else None
         if not is_remote:
-            return HostInfo(name, order, slots, True), start_local_agent(job_id)
+            return HostInfo(name, order, slots, True), kept or start_local_agent(job_id)
         from horovod.runner._hosts.ssh import SshStream
 
         if self.key and not os.path.exists(self.key):
             raise ArgumentError(f"the ssh identity file {self.key} does not exist; check the path after -i")
         info = HostInfo(name, order, slots, False, portable_environment(os.environ))
-        return info, SshStream(name, self.python, self.port, self.key, job_id)
+        return info, kept or SshStream(name, self.python, self.port, self.key, job_id)
 
 
 class ListedHosts:
     timeout = SSH_START_TIMEOUT_SECONDS
 
-    def __init__(self, options: Namespace, python: str) -> None:
+    def __init__(self, options: Namespace, python: str, kept: KeptAgents | None = None) -> None:
         self._ranks = fill_slots(listed_slots(options), options.num_proc)
         self._remote = remote_among(list(self._ranks))
-        self._connector = SshConnector.from_options(options, python)
+        self._connector = SshConnector.from_options(options, python, kept)
         self.count = len(self._ranks)
         self.listen_address = every_address() if self._remote else LOOPBACK
 

@@ -41,6 +41,9 @@ class ElasticSupervisor(Supervisor):
     def is_lost(self, worker: int) -> bool:
         return worker in self._losses
 
+    def _replaces_workers(self) -> bool:
+        return self._options.cooldown is not None
+
     def _begin(self, stack: contextlib.ExitStack) -> None:
         stack.callback(self._pool.close)
         self._pool.open()
