@@ -14,10 +14,11 @@ import xxhash
 from horovod._errors import ArgumentError
 
 VERSION = 2
+FRAMEWORK_VERSION = 3  # of a receipt that lists a framework's own files. See [Note: A framework's files].
 Label = tuple[int, int]  # the number of the sync, over all runs in the folder, and of the commit since that sync
 PARTIAL, REMOVING = ".partial", ".removing"  # suffixes of a checkpoint
 WRITING = ".writing"  # the suffix of a file that is not whole yet
-FINISHED = "finished"  # This file is added to a checkpoint when the function of hvd.elastic.run has returned.
+FINISHED = "finished"  # This file is added to a checkpoint when the function that trains has returned.
 OWN_FILE = re.compile(rf"(rank-\d+\.(pt|json)|{FINISHED})((\.\d+)?\{WRITING})?")
 RUN_FILE = "roundel-run.json"  # See [Note: Runs].
 CHUNK_BYTES = 2**22
@@ -49,12 +50,26 @@ class Checkpoint:
         return dict(self.receipts.get(0, {}).get("record", {}))
 
     @property
+    def framework(self) -> str | None:
+        """The library in whose format it is, or None for the checkpoint of an elastic state."""
+        return self.receipts.get(0, {}).get("framework")
+
+    @property
+    def framework_files(self) -> dict[str, str]:
+        """The hash of each file that the framework wrote, by its path. A path that leads elsewhere is left out."""
+        files, inside = self.receipts.get(0, {}).get("files"), self.path.resolve()
+        listed = files.items() if isinstance(files, dict) else ()
+        return {name: digest for name, digest in listed if inside in (inside / name).resolve().parents}
+
+    @property
     def run_id(self) -> str:
         return next((str(receipt.get("run", "")) for receipt in self.receipts.values()), "")
 
     @property
     def missing_ranks(self) -> list[int]:
         """The ranks that did not write their own part."""
+        if self.framework:  # Its one part has every rank's values.
+            return []
         written = {rank for rank, receipt in self.receipts.items() if receipt.get("writer", rank) == rank}
         return [rank for rank in range(self.ranks) if rank not in written]
 
@@ -80,23 +95,30 @@ class Checkpoint:
         """Read every part, and say what is wrong, if anything."""
         if not self.is_sufficient:
             return f"rank-{min(self.missing_ranks, default=0)}.json is missing or cannot be read"
-        for rank, receipt in self.receipts.items():
-            digest = xxhash.xxh3_64()
-            try:
-                with open(self.path / f"rank-{rank}.pt", "rb") as file:
-                    while chunk := file.read(CHUNK_BYTES):
-                        digest.update(chunk)
-            except OSError as error:
-                return str(error)
-            if (receipt["ranks"], receipt["xxh3_64"]) != (self.ranks, digest.hexdigest()):
-                return f"rank-{rank}.pt does not match rank-{rank}.json"
+        try:
+            for rank, receipt in self.receipts.items():
+                if (receipt["ranks"], receipt["xxh3_64"]) != (self.ranks, hash_of_file(self.path / f"rank-{rank}.pt")):
+                    return f"rank-{rank}.pt does not match rank-{rank}.json"
+            for name, digest in self.framework_files.items():
+                if hash_of_file(self.path / name) != digest:
+                    return f"{name} does not match rank-0.json"
+        except OSError as error:
+            return str(error)
         return None
+
+
+def hash_of_file(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with open(path, "rb") as file:
+        while chunk := file.read(CHUNK_BYTES):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def _read_receipt(path: Path) -> dict[str, Any] | None:
     try:
         receipt = json.loads(path.read_bytes())
-        if receipt["version"] <= VERSION:
+        if receipt["version"] <= FRAMEWORK_VERSION:
             return dict(receipt) if int(receipt["ranks"]) == receipt["ranks"] > 0 and receipt["xxh3_64"] else None
     except (FileNotFoundError, ValueError, TypeError, KeyError):
         return None

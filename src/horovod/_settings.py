@@ -18,7 +18,10 @@ from horovod._errors import ArgumentError
 
 REPORT = "ROUNDEL_REPORT"  # makes the launcher say where the time went
 RUN_COMMAND = "ROUNDEL_RUN_COMMAND"  # stands for a worker's command line in checkpoints, if the worker runs a function
-NO_CHECKPOINTS = "--checkpoint-dir kept nothing, because the script never called a function under hvd.elastic.run"
+NO_CHECKPOINTS = (
+    "--checkpoint-dir kept nothing, because the script never called a function under hvd.elastic.run, nor the train() "
+    "or fit() of a Trainer that has all the ranks"
+)
 GRACE_SECONDS = 30.0  # how long the workers have to save when their job ends
 
 

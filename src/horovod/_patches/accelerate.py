@@ -17,6 +17,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import sys
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from horovod import _logging
 from horovod._core import is_initialized, parents_placement, session
 from horovod._errors import ArgumentError
 from horovod._import_hooks import after_import
-from horovod._patches.other_trainers import divides_rows, is_own_job, job_size
+from horovod._patches.other_trainers import checkpoint_folder, divides_rows, is_own_job, job_size
 from horovod._patches.wrapping import wrap
 from horovod._settings import SWITCH, read_variable
 from horovod._variables import ACCELERATE
@@ -54,6 +55,7 @@ def _adapt() -> None:
     if not (hasattr(accelerate, "PartialState") and hasattr(accelerate, "Accelerator")):
         return
     wrap(accelerate.PartialState, "__init__", _initialize_state)
+    wrap(accelerate.Accelerator, "__init__", _initialize_accelerator)
     wrap(accelerate.Accelerator, "prepare_data_loader", _prepare_loader)
     wrap(accelerate.Accelerator, "prepare_optimizer", _prepare_optimizer)
     checks_before_wrapping.append(lambda *_: _refuse_if_sharding(accelerate.PartialState))
@@ -83,6 +85,15 @@ def _initialize_state(original: Any, state: Any, cpu: bool = False, **options: A
         original(state, cpu, **options)
 
 
+def _initialize_accelerator(original: Any, *arguments: Any, **options: Any) -> None:
+    """Each Trainer makes one. It cannot be patched earlier, since its module is what imports accelerate."""
+    if checkpoint_folder() and _is_enabled() and hasattr(sys.modules.get("transformers.trainer"), "Trainer"):
+        from horovod._patches import transformers_train
+
+        transformers_train.install()
+    original(*arguments, **options)
+
+
 def _has_own_runtime() -> bool:
     """XLA and DeepSpeed connect the ranks themselves, and cpu=True would turn DeepSpeed off."""
     from accelerate.utils import is_torch_xla_available
@@ -99,7 +110,9 @@ def _make_group(cpu: bool, options: dict[str, Any]) -> None:
         return
     # On a GPU, accelerate needs no help if the launcher has set torchrun's variables.
     has_variables = "MASTER_ADDR" in os.environ and _variables().items() <= os.environ.items()
-    if backend == NAME or (IS_SUPPORTED and (cpu or not has_variables)):  # Otherwise accelerate makes a Gloo group.
+    # A survivor can write a checkpoint only if its wait for a lost rank ends, and NCCL's own does not.
+    needs_group = cpu or not has_variables or checkpoint_folder() is not None
+    if backend == NAME or (IS_SUPPORTED and needs_group):  # Otherwise accelerate makes a Gloo group.
         init_process_group()
         if (timeout := options.get("timeout")) is not None:
             group: Any = dist.group.WORLD

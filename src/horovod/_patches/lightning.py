@@ -19,7 +19,7 @@ from horovod._core import session
 from horovod._errors import ArgumentError
 from horovod._import_hooks import after_import
 from horovod._patches.lightning_plugins import BatchNormSync, JobEnvironment
-from horovod._patches.other_trainers import divides_rows, is_own_job, job_size
+from horovod._patches.other_trainers import checkpoint_folder, divides_rows, is_own_job, job_size
 from horovod._patches.wrapping import wrap
 from horovod._settings import SWITCH, read_variable
 from horovod._variables import LIGHTNING
@@ -48,6 +48,10 @@ def _wrap_constructor(package_name: str, class_name: str) -> None:
         return
 
     def initialize(original: Any, trainer: Any, *arguments: Any, **options: Any) -> None:
+        if class_name == "Trainer" and checkpoint_folder() and read_variable(LIGHTNING, SWITCH) is not False:
+            from horovod._patches import lightning_fit
+
+            lightning_fit.install(package_name)
         if read_variable(LIGHTNING, SWITCH) is False or not is_own_job() or _has_chosen_its_ranks(package, options):
             original(trainer, *arguments, **options)
         elif _has_own_environment(package, options):
@@ -145,6 +149,8 @@ def _check_devices(strategy: Any) -> None:
 def _make_group(strategy: Any) -> None:
     """Lightning keeps a default group that exists. On a GPU it makes its own, if it has an address for that."""
     needs_group = strategy.root_device.type == "cpu" or not strategy.cluster_environment.main_port
+    # A survivor can write a checkpoint only if its wait for a lost rank ends, and NCCL's own does not.
+    needs_group |= checkpoint_folder() is not None and type(strategy).__name__ == "DDPStrategy"
     if IS_SUPPORTED and needs_group and getattr(strategy, "process_group_backend", None) is None:
         init_process_group()
 

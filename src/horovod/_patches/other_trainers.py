@@ -7,6 +7,7 @@ from torch.utils.data import DistributedSampler
 
 from horovod._core import HOROVODRUN, detect, is_initialized, parents_placement, session
 from horovod._errors import ArgumentError
+from horovod._settings import FOLDER, read_variable, variable_of
 from horovod.torch._backend import NAME
 from horovod.torch._evaluation import UnpaddedSampler
 from horovod.torch.elastic import ElasticSampler
@@ -36,6 +37,11 @@ def _launch() -> tuple[str, int]:
     except ArgumentError:  # Incomplete variables are for hvd.init() to refuse, and this script may never call it.
         launch = None
     return (launch.launcher, launch.size) if launch else ("", 1)
+
+
+def checkpoint_folder() -> str | None:
+    """The folder of --checkpoint-dir, before hvd.init() too."""
+    return read_variable(variable_of("checkpoint_dir"), FOLDER)
 
 
 def divides_rows(sampler: object) -> bool:

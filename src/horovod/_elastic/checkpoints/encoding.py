@@ -66,6 +66,11 @@ def _convert(value: Any, previous: Any, on_tensor: Callable[..., Any], on_other:
     return on_other(value)
 
 
+def is_trusted(status: os.stat_result) -> bool:
+    """Whether a file is this user's, and nobody else can write it. Only then may a pickle in it be loaded."""
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
 class StoredPart:
     """One rank's file of a checkpoint. Opening it runs no code."""
 
@@ -76,7 +81,7 @@ class StoredPart:
             status = os.fstat(file.fileno())  # This is of the very file that is read, whatever is renamed meanwhile.
             source: Any = f"/proc/self/fd/{file.fileno()}" if is_mapped else file  # PyTorch maps only a path.
             self.encoded: dict[str, Any] = torch.load(source, weights_only=True, mmap=is_mapped)
-        self._is_trusted = status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        self._is_trusted = is_trusted(status)
 
     def decode(self, value: Any) -> Any:
         """Turn a piece of `encoded` back into the state's values. Dicts are changed in place."""

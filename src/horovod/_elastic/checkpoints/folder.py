@@ -122,6 +122,16 @@ class CheckpointFolder:
         report_checkpoint(final)
         return True
 
+    def adopt(self, whole: Path, label: Label) -> Path:
+        """Make a checkpoint of a folder that one rank has filled and flushed. Return its new path."""
+        final = whole.rename(self._path_of(label))
+        with OpenFolder(self.path) as folder:
+            folder.flush_names()
+        report_checkpoint(final)
+        self._remove_abandoned(before=label)
+        self._prune()
+        return final
+
     def mark_finished(self, label: Label, rank: int) -> None:
         for suffix in PARTIAL, "":
             with contextlib.suppress(FileNotFoundError), OpenFolder(self._path_of(label, suffix)) as folder:
@@ -184,7 +194,8 @@ def best_of(checkpoints: list[Checkpoint], best: BestValue) -> Checkpoint | None
 def _remove(checkpoint: Path) -> None:
     """It is renamed first, so that a kill leaves it absent. One that also has a user's files keeps its name."""
     with contextlib.suppress(OSError):
-        if all(map(catalog.OWN_FILE.fullmatch, catalog.names_in(checkpoint))):
+        listed = {Path(name).parts[0] for name in Checkpoint.read(checkpoint).framework_files}
+        if all(name in listed or catalog.OWN_FILE.fullmatch(name) for name in catalog.names_in(checkpoint)):
             checkpoint = checkpoint.rename(checkpoint.with_suffix(REMOVING))
         _remove_own_files(checkpoint)
 
@@ -193,6 +204,11 @@ def _remove_own_files(folder: Path) -> None:
     """What cannot be removed yet, as a file that is open on NFS, is tried again at the next checkpoint."""
     if folder.is_symlink():
         return
+    for name in Checkpoint.read(folder).framework_files:
+        with contextlib.suppress(OSError):
+            (folder / name).unlink(missing_ok=True)
+            for parent in Path(name).parents[:-1]:
+                (folder / parent).rmdir()
     # A part goes before its receipt, which is the proof that Roundel wrote it.
     for name in sorted(catalog.own_files_in(folder), reverse=True):
         with contextlib.suppress(OSError):

@@ -61,12 +61,13 @@ def name_for(given: Any) -> str:
     return name
 
 
-def marks_of_caller(initial_values: Mapping[str, str]) -> Marks:
-    """Call this from hvd.elastic.run. See [Note: Telling states apart]."""
+def marks_of_caller(initial_values: Mapping[str, str], library: str = "horovod") -> Marks:
+    """Call this from hvd.elastic.run, or from inside another `library`. See [Note: Telling states apart]."""
     texts = dict(initial_values)
     in_loops: set[str] = set()
     frames = [frame for frame, _ in traceback.walk_stack(None)]
-    outside = [frame for frame in frames if str(frame.f_globals.get("__name__")).partition(".")[0] != "horovod"]
+    inside = {"horovod", library}
+    outside = [frame for frame in frames if str(frame.f_globals.get("__name__")).partition(".")[0] not in inside]
     for depth, frame in enumerate(outside[:_MOST_FRAMES]):
         lines = linecache.getlines(frame.f_code.co_filename)
         up_to_call = [line.strip() for line in lines[: frame.f_lineno]] or [""]
@@ -94,14 +95,15 @@ def _hashed(text: str) -> str:
     return xxhash.xxh32_hexdigest(text.encode(errors="backslashreplace"))
 
 
-def refuse_mistaken_states(root: Path, recorded: Mapping[str, Marks], present: Mapping[str, Marks]) -> None:
+def refuse_mistaken_states(
+    root: Path, recorded: Mapping[str, Marks], present: Mapping[str, Marks], how_to_name: str
+) -> None:
     """`recorded` has the marks from before this job, and `present` those of the states that it has run, by name."""
     for name in present.keys() & recorded.keys():
         if not _is_same_state(name, recorded, present):
             raise ArgumentError(
                 f"This script's state number {name} cannot be shown to be the one that had that number in {root}, as "
-                "when a finished fold is skipped. Give each state a name before hvd.elastic.run, as in "
-                "`state.checkpoint_name = f'fold-{fold}'`. The names 1, 2 and so on are those of the checkpoints "
+                f"when a finished fold is skipped. {how_to_name} The names 1, 2 and so on are those of the checkpoints "
                 "that are there."
             )
 

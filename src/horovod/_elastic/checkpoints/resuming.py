@@ -4,32 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from horovod import _checkpoint_catalog as catalog
 from horovod._checkpoint_catalog import Checkpoint
 from horovod._control import name_ranks
-from horovod._core import elastic, global_process_set, objects, rank, session, size
+from horovod._core import elastic, rank, size
 from horovod._elastic.checkpoints import identity, runs
 from horovod._elastic.checkpoints.encoding import StoredPart, UntrustedFileError
 from horovod._elastic.checkpoints.folder import CheckpointFolder, best_of
-from horovod._elastic.checkpoints.lock import FolderLock, probe
+from horovod._elastic.checkpoints.magnitudes import largest_magnitude
+from horovod._elastic.checkpoints.opening import RunOpener
 from horovod._elastic.checkpoints.settings import SettingsComparison, record_of
 from horovod._elastic.contents import Contents
 from horovod._errors import ArgumentError
 
 _log = logging.getLogger(__name__)
-_lock_of = functools.cache(FolderLock)
-_roots_in_use: set[Path] = set()
-_marks_before_this_job: dict[Path, dict[str, identity.Marks]] = {}
-_marks_in_this_job: dict[Path, dict[str, identity.Marks]] = {}
 
 
 @dataclasses.dataclass
@@ -55,34 +49,30 @@ class Source:
     first_replica: dict[str, Any]  # Rank 0's replica, if a rank must take that because the checkpoint lacks its own.
 
 
-class Resumer:
+class Resumer(RunOpener):
     """It is made before anything is loaded, so it sees the state as the script has set it up."""
 
     def __init__(self, contents: Contents, root: Path) -> None:
-        self._contents, self._root, self._settings = contents, root, session.current().settings
+        self._contents = contents
         self._groups = contents.settings_groups()
-        self._is_first_state = root not in _roots_in_use
-        _roots_in_use.add(root)
         self._record: dict[str, Any] = {
             "command": identity.own_command(),
             "script": identity.hash_of_script(),
             "settings": record_of(self._groups),
             "settings_ranks": size(),
         }
-        self._name = identity.name_for(contents.state.checkpoint_name)
         is_numbered = contents.state.checkpoint_name is None
-        self._marks = identity.marks_of_caller(record_of(self._groups)) if is_numbered else None
+        marks = identity.marks_of_caller(record_of(self._groups)) if is_numbered else None
+        super().__init__(root, contents.state.checkpoint_name, marks)
         # Some models begin with -inf in a parameter, as a mask.
         self._infinite_at_first = {
-            name for name, weight in contents.weights().items() if not _largest(weight) < math.inf
+            name for name, weight in contents.weights().items() if not largest_magnitude(weight) < math.inf
         }
         self._comparison: SettingsComparison | None = None
-        self._is_probed = False
-        self._run: runs.RunFile | None = None  # Rank 0 has chosen it, and has not written its file yet.
 
     def has_finite_weights(self, values: Mapping[str, Any]) -> bool:
         for name, weight in self._contents.weights(values).items():
-            largest = _largest(weight)
+            largest = largest_magnitude(weight)
             if math.isnan(largest) or (largest == math.inf and name not in self._infinite_at_first):
                 return False
         return True
@@ -97,14 +87,8 @@ class Resumer:
         self.on_every_rank(lambda: self._join_folder(token))
         return run_info, source
 
-    def _join_folder(self, token: bytes) -> None:
-        _lock_of(self._root).share(token)
-        if not self._is_probed and session.current().placement.local_rank == 0:
-            probe(self._root)
-        self._is_probed = True
-
     def _open(self, known: RunInfo | None) -> tuple[bytes, RunInfo, Source | None]:
-        token = _lock_of(self._root).claim()
+        token = self._claim_folder()
         run_info, source = (known, None) if known else self._start()
         run_info.sync = max(run_info.sync + 1, catalog.next_sync(catalog.folder_of_state(self._root, run_info.name)))
         return token, run_info, source
@@ -135,44 +119,6 @@ class Resumer:
                 run_info.best_loss = settings.best_value.loss_of(best.record["values"][settings.best_value.name])
         return run_info, source
 
-    def _is_new_start(self, run: runs.RunFile) -> bool:
-        present = runs.RunFile.read(catalog.folder_of_state(self._root, self._name))
-        return run.id != present.id and not run.resume_from
-
-    def record_run(self) -> None:
-        """A collective once the job has been accepted, so that one which is refused leaves the folder in its run."""
-
-        def record() -> None:
-            run, self._run = self._run, None
-            if run is None:
-                return
-            if self._is_first_state and self._is_new_start(run):
-                runs.extend_to_other_states(self._root, run)
-            run.marks = self._marks_to_record(run)
-            run.write(catalog.folder_of_state(self._root, self._name))
-
-        self.on_every_rank(record)
-
-    def _marks_to_record(self, run: runs.RunFile) -> identity.Marks | None:
-        """A mark that has changed for an earlier state, such as a process id, must not tell a later one apart."""
-        if self._marks is None or run.marks:
-            return self._marks and run.marks
-        before, present = _marks_before_this_job[self._root], _marks_in_this_job[self._root]
-        pairs = [(before[name], present[name]) for name in before.keys() & present.keys()]
-        return {
-            key: mark for key, mark in self._marks.items() if all(old.get(key) == new.get(key) for old, new in pairs)
-        }
-
-    def _check_marks(self, is_new_start: bool, is_chosen: bool) -> None:
-        if self._root not in _marks_before_this_job:
-            folders = {} if is_new_start or is_chosen else catalog.state_folders(self._root)
-            recorded = {name: runs.RunFile.read(path).marks for name, path in folders.items()}
-            _marks_before_this_job[self._root] = {name: marks for name, marks in recorded.items() if marks}
-        present = _marks_in_this_job.setdefault(self._root, {})
-        if self._marks is not None:
-            present[self._name] = self._marks
-            identity.refuse_mistaken_states(self._root, _marks_before_this_job[self._root], present)
-
     def _is_finite(self, checkpoint: Checkpoint) -> bool:
         if checkpoint.is_finite is not None:
             return checkpoint.is_finite
@@ -180,6 +126,7 @@ class Resumer:
             return self.has_finite_weights(StoredPart(checkpoint.path, 0).encoded["values"])
 
     def _load_shared(self, checkpoint: Checkpoint, is_chosen: bool) -> Source:
+        runs.refuse_other_kind(checkpoint, None)
         record, command = checkpoint.record, self._record["command"]
         size_ratio = self._record["settings_ranks"] / record.get("settings_ranks", size())
         self._comparison = comparison = SettingsComparison(self._groups, record.get("settings", {}), size_ratio)
@@ -268,30 +215,6 @@ class Resumer:
         line = self._comparison.apply(self._settings.changed_settings, is_same_script)
         if line:
             _log.warning("%s", line)
-
-    def on_every_rank(self, act: Callable[[], Any]) -> list[Any]:
-        """Return all ranks' results. If any rank fails, all raise."""
-        result = fault = None
-        try:
-            result = act()
-        except ArgumentError as error:
-            fault = str(error)
-        except OSError as error:
-            fault = f"Checkpoints cannot be kept in {self._root}: {error}. Choose another --checkpoint-dir."
-        answers = objects.allgather_object((result, fault), "checkpoint", global_process_set)
-        for _, fault in answers:
-            if fault is not None:
-                raise ArgumentError(fault)
-        return [result for result, _ in answers]
-
-
-def _largest(weight: torch.Tensor) -> float:
-    """The largest magnitude, or NaN if there is one. It takes one pass and no memory."""
-    if weight.is_complex():
-        weight = torch.view_as_real(weight)
-    if not weight.is_floating_point() or weight.is_meta or not weight.numel() or weight.layout is not torch.strided:
-        return 0.0
-    return torch.stack(torch.aminmax(weight.detach() if weight.itemsize > 1 else weight.float())).abs().max().item()
 
 
 @contextlib.contextmanager

@@ -76,8 +76,25 @@ def begin_run_if_asked(root: Path, name: str, settings: Settings, is_first_state
     resume_from = settings.resume_from if _is_source_for(root, name, settings.resume_from, is_first_state) else None
     if not (settings.starts_afresh or settings.weights_from or resume_from) or run.was_begun_by_this_job():
         return run
-    launch_ids = {variable: os.environ[variable] for variable in _RESTARTERS if variable in os.environ}
-    return RunFile(secrets.token_hex(4), resume_from, settings.weights_from, launch_ids, catalog.next_sync(folder))
+    return new_run(folder, resume_from, settings.weights_from)
+
+
+def new_run(folder: Path, resume_from: str | None = None, weights_from: str | None = None) -> RunFile:
+    return RunFile(secrets.token_hex(4), resume_from, weights_from, own_launch_ids(), catalog.next_sync(folder))
+
+
+def own_launch_ids() -> dict[str, str]:
+    return {variable: os.environ[variable] for variable in _RESTARTERS if variable in os.environ}
+
+
+def refuse_other_kind(checkpoint: Checkpoint, framework: str | None) -> None:
+    """`framework` is None for an elastic state."""
+    if checkpoint.framework != framework:
+        theirs, ours = (name or "hvd.elastic.run" for name in (checkpoint.framework, framework))
+        raise ArgumentError(
+            f"{checkpoint.path} was written for {theirs}, and this script uses {ours}. Pass --start-afresh, or another "
+            "--checkpoint-dir."
+        )
 
 
 def _is_source_for(root: Path, name: str, checkpoint: str | None, is_first_state: bool) -> bool:
