@@ -14,7 +14,8 @@ SIMULATED_GPUS ?= 3 1
 # For test-versions.
 SHORT_SUITE = -m "not slow" tests/test_torch_private.py tests/backend/test_backend_training.py \
     $(addprefix tests/pytorch/test_,cold_start.py collectives.py optimizer.py stored_data.py) \
-    $(addprefix tests/elastic/test_,elastic_faults.py elastic_state.py) tests/watch/test_watched_checks.py
+    $(addprefix tests/elastic/test_,elastic_faults.py elastic_state.py) tests/watch/test_watched_checks.py \
+    tests/core/bootstrap/test_fork_server.py
 
 BIN := $(abspath $(VENV))/bin
 # Named after the requirement, so that asking for another PyTorch installs it.
@@ -59,13 +60,13 @@ install-extras: $(STAMP)-extras
 test-extras: install-extras
 	"$(BIN)/python" -m pytest tests/extras $(ARGS)
 
-# A short suite on the oldest Python and PyTorch that Roundel promises, and on the newest. It needs micromamba, since
+# A short suite on the oldest Python and PyTorch that Roundel promises, and on Python 3.14. It needs micromamba, since
 # conda-forge has small CPU builds of PyTorch for both.
 test-versions: test-on-oldest test-on-newest
 	.venv-newest/bin/actionlint .github/workflows/*.yml
 
 test-on-oldest: PACKAGES = python=3.10 pytorch-cpu=2.4
-test-on-newest: PACKAGES = python=3.14 pytorch-cpu actionlint
+test-on-newest: PACKAGES = python=3.14 pytorch-cpu=2.10 actionlint
 test-on-%:
 	test -d .venv-$* || micromamba create --quiet --yes --prefix ./.venv-$* --channel conda-forge $(PACKAGES) numpy pip
 	.venv-$*/bin/python -m pip install --quiet --editable . hypothesis pytest pytest-timeout

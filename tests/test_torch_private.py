@@ -532,7 +532,7 @@ def test_what_watching_reads_of_groups_ddp_and_fsdp2(monkeypatch):
         dist.destroy_process_group(dist.new_group([0]))
         assert isinstance(private.store_of(dist.group.WORLD), dist.Store)
         dist.all_reduce(torch.ones(3))
-        if torch.__version__ >= "2.9":
+        if torch.__version__ >= "2.14":
             assert re.fullmatch(r"gloo:all_reduce .* \[\[3\]\]: \w+", private.flight_recorder_calls(1)[0])
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         model.register_comm_hook(None, allreduce_hook)

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from horovod import _variables
 from horovod._control import Placement
+from horovod._core.transport import create_memory_file
 
 _HOLDER = "ROUNDEL_RANK_HOLDER"
 # A launcher that a worker starts changes at least one of these for its own workers, which then are no mere children.
@@ -89,7 +90,7 @@ def comes_from_fork_server() -> bool:
 
 @functools.cache
 def _memory_file(pid: int) -> int:
-    return os.memfd_create(_MEMORY_FILE.format(pid=pid))
+    return create_memory_file(_MEMORY_FILE.format(pid=pid))
 
 
 def _write_record(record: ParentWorker | None) -> None:

@@ -37,7 +37,7 @@ from horovod._core.transport.cuda import (
     unpickle_on_own_gpu,
 )
 from horovod._core.transport.devices import DeviceBackend, has_backend, prepare_devices, register_device
-from horovod._core.transport.fusion import PlainTensors, flatten, is_plain_memory, move_one
+from horovod._core.transport.fusion import PlainTensors, create_memory_file, flatten, is_plain_memory, move_one
 from horovod._core.transport.host_levels import HostLevels, LevelsByAlltoall
 from horovod._core.transport.private_store import private_store
 from horovod._core.transport.rendezvous import Rendezvous, Store

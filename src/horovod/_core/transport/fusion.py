@@ -31,6 +31,8 @@ _dtype_of = operator.attrgetter("dtype")
 
 _MOST_TENSORS = 1024  # IOV_MAX, the most buffers that one preadv or pwritev takes
 
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
+
 _libc = ctypes.CDLL(None)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COPIED_AS_THEY_ARE = {
@@ -42,6 +44,14 @@ _COPIED_AS_THEY_ARE = {
     torch.float,
     torch.double,
 }
+
+
+def create_memory_file(name: str) -> int:
+    """os.memfd_create(), which conda's builds of Python lack."""
+    descriptor: int = _libc.memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError("memfd_create() failed")
+    return descriptor
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:
@@ -213,7 +223,7 @@ class FusionBuffer:
     def _back_with_file(self, length: int) -> None:
         for call in (_libc.preadv, _libc.pwritev):
             call.argtypes, call.restype = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_long], ctypes.c_long
-        descriptor = os.memfd_create("roundel-fusion")
+        descriptor = create_memory_file("roundel-fusion")
         weakref.finalize(self, os.close, descriptor)
         os.posix_fallocate(descriptor, 0, length)
         self.bytes = torch.frombuffer(mmap.mmap(descriptor, length), dtype=torch.uint8)

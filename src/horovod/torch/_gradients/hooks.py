@@ -26,6 +26,7 @@ from horovod._errors import ArgumentError
 from horovod._torch_private import after_backward, current_autograd_node, current_graph_task
 from horovod.torch._gradients.state import ParameterState
 
+_HIDES_COMPILED_PASSES = torch.__version__ < "2.5"
 _guard_of = operator.attrgetter("guard")
 
 
@@ -178,17 +179,17 @@ class PassWatcher:
 
     def watch(self, added_to: torch.Tensor | None = None) -> None:
         """Call from inside a pass. It does nothing if the end of this task is being watched already."""
+        if _HIDES_COMPILED_PASSES and _torch_private.is_in_compiled_autograd():
+            raise ArgumentError(
+                "Compiled autograd in PyTorch 2.4 hides the end of a pass, so gradients could be used before they are "
+                "reduced. Upgrade PyTorch, or turn compiled autograd off."
+            )
         with self._lock:
             if self.queued is None and current_graph_task() >= 0:
                 self._on_start(added_to)
                 callback = self._task_ended  # a new object each time
                 # Compiled autograd does not run a task's callbacks either. It drops them as backward() returns.
                 is_compiled = _torch_private.is_in_compiled_autograd()
-                if is_compiled and torch.__version__ < "2.5":
-                    raise ArgumentError(
-                        "Compiled autograd in PyTorch 2.4 hides the end of a pass, so gradients could be used before "
-                        "they are reduced. Upgrade PyTorch, or turn compiled autograd off."
-                    )
                 on_drop = torch.compiler.disable(self._task_ended) if is_compiled else self.forget
                 self.queued = weakref.ref(callback, on_drop)
                 after_backward(callback)
