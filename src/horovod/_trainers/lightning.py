@@ -98,6 +98,7 @@ class Lightning(Framework):
             "precision": trainer.precision_plugin.state_dict(),
             "datamodule": trainer.datamodule.state_dict() if trainer.datamodule is not None else {},
             "metrics": trainer._logger_connector._callback_metrics,
+            "first_batch": trainer._logger_connector._first_loop_iter,  # An epoch's first batch empties the sums.
             "should_stop": trainer.should_stop,
             "accumulated_batches": trainer.accumulate_grad_batches,
             "fetcher": (loop._data_fetcher.fetched, loop._data_fetcher.done),
@@ -111,6 +112,7 @@ class Lightning(Framework):
         self._restore_sums(own)
         metrics = {name: value.to(trainer.strategy.root_device) for name, value in loop["metrics"].items()}
         trainer._logger_connector._callback_metrics.update(metrics)
+        trainer._logger_connector._first_loop_iter = loop["first_batch"]
         trainer.should_stop = may_stop and loop["should_stop"]
         trainer.accumulate_grad_batches = loop["accumulated_batches"]
         fit_loop._data_fetcher.fetched, fit_loop._data_fetcher.done = loop["fetcher"]

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -82,6 +83,8 @@ class Recovery:
                 finally:  # A second signal can raise before the first call has shielded itself.
                     self._write_alone()
                 raise
+            finally:
+                _allow_aborts(False)
 
     # The start.
 
@@ -98,6 +101,9 @@ class Recovery:
         self._buffers, self._is_sharded = Buffers(framework.model()), framework.is_sharded()
         self._writer = Writer(self.start, framework, self._buffers)
         self._due_at = time.monotonic() + self._settings.checkpoint_seconds
+        _allow_aborts(not self._is_sharded)
+        if self._is_sharded:  # Only the end of a step can be written, so a signal waits longer for one.
+            self._requests.wait_seconds = min(self._settings.grace_seconds, threading.TIMEOUT_MAX)
         if rank() == 0:
             for limit in (*limits_of(loaders), *self._other_limits()):
                 _log.warning("WARNING: this job may not resume exactly: %s", limit)
@@ -283,6 +289,12 @@ class Recovery:
     def _warn_of(self, fault: str) -> None:
         path = self.start.folder.path
         _log.warning("WARNING: no checkpoint was written to %s, and the one before stands: %s", path, fault)
+
+
+def _allow_aborts(is_allowed: bool) -> None:
+    """A survivor may be waiting for a GPU that waits for the lost rank. Only aborting those kernels frees it."""
+    if session.is_initialized() and (watchdog := session.current().watchdog):
+        watchdog.are_updates_guarded = is_allowed
 
 
 def _wait_for_device() -> None:

@@ -58,6 +58,7 @@ class Watchdog:
         self._is_elastic = self._is_only_watched = False
         self._engines: dict[str, Engine] = {}
         self._aborts: list[tuple[BaseException, int | None]] = []
+        self.are_updates_guarded = False  # Every update of the weights first needs an exchange of all ranks.
         self._status = Status()
         self._is_acknowledged = True
         self._has_logged_error = False
@@ -182,8 +183,9 @@ class Watchdog:
             if rank is None or rank in engine.ranks:
                 engine.fail(error)
         # The training thread may be waiting for kernels that wait for the lost rank. Aborting them lets it go on with a
-        # partial sum. That is safe only in an elastic job, where the failed engines make the next commit() raise.
-        if self._is_elastic:
+        # partial sum. That is safe only in an elastic job, where the failed engines make the next commit() raise,
+        # or where they keep the next update from happening.
+        if self._is_elastic or self.are_updates_guarded:
             for engine in self._engines.values():
                 engine.communicator.devices.abort()
 

@@ -26,6 +26,7 @@ class SaveRequests:
     def __init__(self, write_last_commit: Callable[[], None]) -> None:
         self._write_last_commit = write_last_commit
         self.is_pending = False
+        self.wait_seconds = _WAIT_FOR_COMMIT_SECONDS
         self.is_waiting_for_ranks = False  # This part of a commit can take any time, so a signal may end it.
         self._asked_at = 0.0
         self._exit_signal: int | None = None
@@ -126,7 +127,7 @@ class SaveRequests:
             self._is_overdue = True
             signal.pthread_kill(threading.main_thread().ident or 0, number)
 
-        self._timer = threading.Timer(_WAIT_FOR_COMMIT_SECONDS, interrupt_main_thread)
+        self._timer = threading.Timer(self.wait_seconds, interrupt_main_thread)
         self._timer.start()
 
 
