@@ -118,7 +118,7 @@ def hash_of_file(path: Path) -> str:
 def _read_receipt(path: Path) -> dict[str, Any] | None:
     try:
         receipt = json.loads(path.read_bytes())
-        if receipt["version"] <= FRAMEWORK_VERSION:
+        if receipt["version"] <= (FRAMEWORK_VERSION if "framework" in receipt else VERSION):
             return dict(receipt) if int(receipt["ranks"]) == receipt["ranks"] > 0 and receipt["xxh3_64"] else None
     except (FileNotFoundError, ValueError, TypeError, KeyError):
         return None
