@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from horovod._errors import ArgumentError
 from horovod._logging import launcher_logger
-from horovod.runner._cli.arguments import build_parser
+from horovod.runner._cli import build_parser
 from horovod.runner._cli.config_file import parse_config
 from horovod.runner._cli.tunables import TUNABLES
 from horovod.runner._hosts.hostlist import fill_slots, parse_hostfile, parse_hosts
@@ -116,3 +116,12 @@ def test_the_manual_lists_every_flag_and_variable():
     manual = set(re.findall(r"[\w-]+", (Path(__file__).parents[3] / "docs/launcher.md").read_text()))
     flags = {flag.replace("--no-", "--") for flag in re.findall(r" (--[a-z-]+[a-z])\b", build_parser().format_help())}
     assert (flags | {tunable.variable for tunable in TUNABLES}) - manual == set()
+
+
+def test_the_help_gives_a_default_for_every_flag_that_shapes_a_job():
+    parser = build_parser()
+    groups = [group for group in parser._action_groups if not group.title.startswith(("options", "look at"))]
+    actions = [action for group in groups for action in group._group_actions if action.option_strings]
+    lacking = [action.option_strings[-1] for action in actions if "(default: " not in action.help]
+    assert lacking == ["--num-proc", "--log-with-timestamp", "--log-without-timestamp"]
+    assert "--cycle-time-ms" in parser.epilog and "--checks" not in parser.epilog
