@@ -47,6 +47,7 @@ facts = {
     "process": {
         "argv": sys.argv, "path": sys.path, "name": __name__, "file": __file__, "leads": os.getsid(0) == os.getpid(),
         "policy": os.sched_getscheduler(0), "score": read("oom_score_adj"),
+        "session": read("autogroup").split()[-1:] if os.path.exists("/proc/self/autogroup") else None,
         "descriptors": len(os.listdir("/proc/self/fd")), "stdin": os.readlink("/proc/self/fd/0")[:5],
         "signals": [line for line in read("status").splitlines() if line.startswith(("SigBlk", "SigIgn", "SigCgt"))],
         "hooks": repr([sys.getprofile(), type(os.environ), [type(each) for each in sys.meta_path]]),
@@ -220,6 +221,20 @@ def test_a_spare_stops_short_of_an_import_that_it_cannot_do_early(launch, site, 
     facts(0)
     assert not Path("ran").exists() or Path("ran").read_text() == "x"
     assert not restart()["is_cold"]
+
+
+def test_a_spare_that_opens_a_gpu_is_killed_in_the_middle_of_its_import(site, cluster):
+    device = "/dev/nvidia0"  # It is a plain file, in a /dev that only this simulated host sees.
+    cluster.near.shell(f"mount -t tmpfs none /dev; mknod -m 666 /dev/null c 1 3; touch {device}")
+    write(
+        site / "second.py",
+        f"import library, time; kept = open({str(device)!r}); time.sleep(0 if library.IS_COLD else 99)",
+    )
+    write("train.py", "import library, second", BODY)
+    flags = ["--verbose", "-np", "1", "--max-restarts", "1"]
+    launcher = cluster.start(cluster.near, [*IMPATIENT, *flags, sys.executable, "train.py"])
+    news = (line for line in launcher.stdout if "spare" in line)
+    assert f"an import opens {device}" in next(news) and "a spare is ready" in next(news)
 
 
 def test_a_spare_does_not_hide_a_module_of_the_users_with_its_own(launch):

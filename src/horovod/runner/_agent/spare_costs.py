@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _FIRST_TO_BE_KILLED = "1000"
+_NICEST = "19"
+_AUTOGROUP_SECONDS = 0.1  # Linux lets an ordinary user change a session's priority only this often.
 
 
 @functools.cache
@@ -31,6 +34,9 @@ def give_way(pid: int) -> None:
     """Make a process the first that the kernel kills for memory, and let it run only on an idle core if possible."""
     with contextlib.suppress(OSError):
         Path(f"/proc/{pid}/oom_score_adj").write_text(_FIRST_TO_BE_KILLED)
+    # Where Linux shares the cores out by session, only the session's priority counts. Any user may set it back to 0.
+    with contextlib.suppress(OSError):
+        _set_session(pid, _NICEST)
     if can_regain_priority():
         with contextlib.suppress(OSError):
             os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
@@ -41,12 +47,28 @@ def restore(pid: int) -> None:
     score, own = Path(f"/proc/{pid}/oom_score_adj"), Path("/proc/self/oom_score_adj")
     if own.exists() and score.read_text() != own.read_text():
         score.write_text(own.read_text())
+    restore_session(pid)
     restored: set[str] = set()
     while can_regain_priority() and (threads := set(os.listdir(f"/proc/{pid}/task")) - restored):
         for thread in threads:
             with contextlib.suppress(ProcessLookupError):
                 os.sched_setscheduler(int(thread), os.SCHED_OTHER, os.sched_param(0))
         restored |= threads
+
+
+def restore_session(pid: int) -> None:
+    """Do the one part of `restore` that may have to wait. Raises OSError if it fails."""
+    _set_session(pid, "0")
+
+
+def _set_session(pid: int, niceness: str) -> None:
+    autogroup = Path(f"/proc/{pid}/autogroup")
+    if autogroup.exists() and autogroup.read_text().split()[-1:] not in ([], [niceness]):
+        try:
+            autogroup.write_text(niceness)
+        except BlockingIOError:
+            time.sleep(_AUTOGROUP_SECONDS)
+            autogroup.write_text(niceness)
 
 
 def free_memory() -> int:

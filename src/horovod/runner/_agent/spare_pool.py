@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Sequence
 
@@ -118,6 +119,8 @@ class SparePool:
                     spare_costs.give_way(spare.pid)
             elif kind == _spare.READY:
                 spare.is_ready = True
+                with contextlib.suppress(OSError):  # It is tried again when the spare is called.
+                    spare_costs.restore_session(spare.pid)
                 self._tell(
                     f"a spare is ready, as process {spare.pid} with {spare_costs.own_memory_of(spare.pid) >> 20} MiB"
                 )
