@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import namespaces
+import warm_python
 from namespaces import FAR, NEAR, SSH_PORT
 from ranks import HOROVODRUN
 from waiting import wait_until
@@ -82,6 +83,27 @@ def test_an_interface_chooses_among_networks(cluster):
     assert finish(over_ssh(cluster, *flags, sys.executable, "-c", REPORT)) == (0, "")
     for variables, _ in reports(cluster, 2):
         assert (variables["MASTER_ADDR"], variables["HOROVOD_GLOO_IFACE"]) == ("10.83.0.2", "none0,fast")
+
+
+GLOO_SCRIPT = """
+import ctypes, os, torch, torch.distributed as dist
+from horovod._settings import Settings
+os.environ.update(eval(os.environ["CHOICE"]))
+dist.init_process_group("gloo")
+dist.all_reduce(total := torch.ones(1))
+getenv = ctypes.CDLL(None).getenv
+getenv.restype = ctypes.c_char_p
+print(total.item(), getenv(b"GLOO_SOCKET_IFNAME").decode(), Settings.from_environment().torch_interfaces)
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(("choice", "seen"), [({}, "wire None"), ({"GLOO_SOCKET_IFNAME": "fast"}, "fast fast")])
+def test_gloo_takes_the_jobs_network_where_a_hosts_name_leads_nowhere(cluster, choice, seen):
+    cluster.connect("fast", "10.83.0.1", "10.83.0.2")
+    (cluster.folder / "job.py").write_text(GLOO_SCRIPT)
+    code, output = finish(over_ssh(cluster, *BOTH, *warm_python.command(), "job.py", CHOICE=repr(choice)))
+    assert code == 0 and output.count(f"<stdout>:2.0 {seen}\n") == 2, output
 
 
 def test_another_address_is_found_when_the_first_leads_to_a_bridge(cluster):
