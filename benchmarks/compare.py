@@ -45,7 +45,9 @@ WORKLOADS = [
     "control",
     "recovery",
     "checkpoint",
+    "readiness",
     "useful_time",
+    "useful_time_trainer",
 ]
 SHARDING = [ROUNDEL, "sharded", "ddp with ZeRO", "alone"]
 PLOT = Path(__file__).parents[1] / "docs" / "performance.svg"
@@ -63,6 +65,10 @@ def merge(tables: Iterable[Table]) -> Table:
 def with_fastest_ddp(row: dict[str, float]) -> dict[str, float]:
     settings = [value for name, value in row.items() if name.startswith("ddp, ")]
     return row | {"ddp": min(settings)} if settings else row
+
+
+def _by_figure(script: str, ours: dict[str, float], theirs: dict[str, float]) -> Table:
+    return {f"{script}, {figure}": {ROUNDEL: ours[figure], "torchrun": theirs[figure]} for figure in ours}
 
 
 class Bench:
@@ -121,6 +127,9 @@ class Bench:
     def watching(self) -> Table:
         return self._run("watch_cost.py", *MODELS, "memory")
 
+    def readiness(self) -> Table:
+        return self._run("readiness_cost.py", "transformer")
+
     def compression(self) -> Table:
         trainers = [
             ROUNDEL,
@@ -173,7 +182,16 @@ class Bench:
         return jobs.run("checkpoint_pause.py", [], 1, [])
 
     def useful_time(self) -> Table:
-        return merge(jobs.survive_kills(self._args.ranks))
+        peer = self._survive("ddp", "torchrun")  # torchrun cannot run a Horovod script, so DDP stands for both.
+        return _by_figure("Horovod script", self._survive("horovod"), peer) | _by_figure(
+            "DDP", self._survive("ddp"), peer
+        )
+
+    def useful_time_trainer(self) -> Table:
+        return _by_figure("Trainer", self._survive("trainer"), self._survive("trainer", "torchrun"))
+
+    def _survive(self, script: str, launcher: str = ROUNDEL) -> dict[str, float]:
+        return jobs.survive_kills(script, launcher, self._args.ranks, self._args.kills)
 
     def _collectives(self, kinds: list[str], sizes: list[int]) -> Table:
         return self._run("collectives.py", *kinds, "--bytes", *sizes, "--budget", 2**23 if self._hosts else 2**27)
@@ -200,6 +218,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--ranks", type=int, default=2, help="processes per job")
     parser.add_argument("--turns", type=int, default=1, help="jobs per workload")
     parser.add_argument("--steps", type=int, default=20, help="timed training steps per contender and job")
+    parser.add_argument("--kills", type=int, default=3, help="workers to kill in each job that measures useful time")
     parser.add_argument("--bytes", type=int, nargs="+", help="the sizes of collectives")
     parser.add_argument("--link", metavar="RATE", help="split the ranks over two hosts joined at this rate (as root)")
     parser.add_argument("--delay", type=float, default=0, metavar="MS", help="delay each direction of the link")
@@ -208,8 +227,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if unknown := [name for name in args.workloads if name not in WORKLOADS]:
         parser.error(f"unknown workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}")
-    if min(args.ranks, args.turns, args.steps) < 1:
-        parser.error("--ranks, --turns and --steps must be at least 1")
+    if min(args.ranks, args.turns, args.steps, args.kills) < 1:
+        parser.error("--ranks, --turns, --steps and --kills must be at least 1")
     if any(nbytes < 4 or nbytes % 4 for nbytes in args.bytes or ()):
         parser.error("--bytes must be positive multiples of 4, the size of a float32")
     if args.delay and not args.link:

@@ -7,10 +7,11 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
+import useful_time
 from figures import ROUNDEL, Table, extract
 from link import Host, elastic_launcher, rank_launchers
 
@@ -58,16 +59,21 @@ def recover(survivors: int, hosts: Sequence[Host]) -> Table:
         return _figures([[*prefix, *HOROVODRUN, *flags]], "recovery.py", [f"{folder}/killed"])
 
 
-def survive_kills(ranks: int) -> Iterator[Table]:
-    """Run useful_time.py as an elastic job with one host name for each rank, and then under torchrun."""
-    hosts = ",".join(f"127.0.0.{number + 1}:1" for number in range(ranks))
-    launchers = {
-        ROUNDEL: [*HOROVODRUN, str(ranks), "--min-np", "1", "-H", hosts, "--blacklist-cooldown-range", "0.1", "0.1"],
-        "torchrun": [*TORCHRUN, str(ranks), "--max-restarts=100"],
-    }
-    for name, launcher in launchers.items():
-        with tempfile.TemporaryDirectory() as folder:
-            yield _figures([launcher], "useful_time.py", [name, folder])
+def survive_kills(script: str, launcher: str, ranks: int, kills: int) -> dict[str, float]:
+    """Run one of the useful_time scripts undisturbed and then with kills, and return the figures of the second job."""
+    plain = [*(HOROVODRUN if launcher == ROUNDEL else TORCHRUN), str(ranks)]
+    with tempfile.TemporaryDirectory() as calm, tempfile.TemporaryDirectory() as folder:
+        if launcher != ROUNDEL:
+            flags = ["--max-restarts=100", "--monitor-interval=0.01"]
+        elif script == "trainer":
+            flags = ["--max-restarts", "100", "--checkpoint-dir", f"{folder}/checkpoints"]
+        else:  # Each rank has a host name to itself, so that it goes alone.
+            hosts = ",".join(f"127.0.0.{number + 1}:1" for number in range(ranks))
+            flags = ["--min-np", "1", "-H", hosts, "--blacklist-cooldown-range", "0.1", "0.1"]
+        worker = [sys.executable, str(Path(__file__).with_name(f"useful_time_{script}.py")), launcher]
+        _complete([[*plain, *worker, calm, "0"]])
+        _complete([[*plain, *flags, *worker, folder, str(kills)]])
+        return useful_time.figures_of(Path(folder), Path(calm), ranks)
 
 
 def start_up(ranks: int) -> Table:

@@ -1,104 +1,93 @@
-"""One rank of a job that loses a worker every 15 s. It measures the share of the time that went into kept steps.
+"""What the useful_time scripts share: a job that loses a worker every 15 s, and the share of its time that was useful.
 
-A step sleeps, as a host does while its GPU works, so that ranks do not compete for cores. Roundel goes on without the
-lost worker until its replacement is ready. Under torchrun all ranks start again, from a checkpoint of every step.
+A step sleeps, as a host does while its GPU works, so that ranks do not compete for cores. Useful time is the rate of
+batches that were kept, over whole periods of 15 s from the first kill, as a share of the best rate. That is the highest
+over any 3 s, in this job or in one with no kills, no checkpoints and no spares under the same launcher.
 """
 
 import argparse
+import bisect
+import itertools
 import os
 import signal
+import statistics
 import time
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
-from torch import nn
-
-import horovod.torch as hvd
-from figures import publish
-
-STEP_SECONDS, KILL_SECONDS, KILLS = 0.05, 15, 3
+STEP_SECONDS = 0.05
+FIRST_KILL_SECONDS, KILL_SECONDS, UNDISTURBED_SECONDS = 10, 15, 4
+_STRETCH_SECONDS = 3
 
 
-class Training:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.model = folder, nn.Linear(256, 256)
+class Trial:
+    """One rank's view of the job. The clock starts at the first step, and runs on through restarts."""
 
-    def step(self, model: nn.Module, optimizer: torch.optim.Optimizer, rank: int, size: int) -> None:
-        optimizer.zero_grad()
+    def __init__(self) -> None:
+        parser = argparse.ArgumentParser(description=__doc__)
+        parser.add_argument("launcher", choices=["roundel", "torchrun"])
+        parser.add_argument("folder", type=Path)
+        parser.add_argument("kills", type=int)
+        args = parser.parse_args()
+        self.folder, self._kills = args.folder, args.kills
+        self.is_under_torchrun = args.launcher == "torchrun"
+        self.saves_itself = self.is_under_torchrun and args.kills > 0
+        self._append("imported")
+
+    def goes_on(self) -> bool:
+        length = FIRST_KILL_SECONDS + self._kills * KILL_SECONDS if self._kills else UNDISTURBED_SECONDS
+        return self._elapsed() < length
+
+    def work(self, rank: int, size: int) -> None:
+        """Stand for a forward pass. The last rank dies at its end, if a kill is due."""
         time.sleep(STEP_SECONDS)
-        model(torch.randn(8, 256)).square().mean().backward()
-        optimizer.step()
-        if rank == size - 1 and self.elapsed() > KILL_SECONDS / 2:
-            mark = self.folder / f"kill-{int(self.elapsed() / KILL_SECONDS + 0.5)}"
-            if not mark.exists():
-                mark.touch()
-                os.kill(os.getpid(), signal.SIGKILL)
+        number = int((self._elapsed() - FIRST_KILL_SECONDS) // KILL_SECONDS)
+        if rank == size - 1 and 0 <= number < self._kills and not (mark := self.folder / f"kill-{number}").exists():
+            mark.touch()
+            self._append("kills")
+            os.kill(os.getpid(), signal.SIGKILL)
 
-    def elapsed(self) -> float:
+    def note(self, batches: int) -> None:
+        """Call this on rank 0 after a step, with the number of batches that are in the weights."""
+        self._append("steps", batches)
+
+    def _elapsed(self) -> float:
         if not (start := self.folder / "start").exists():
             start.touch()
         return time.time() - start.stat().st_mtime
 
-    def note(self, batches: int) -> None:
-        with open(self.folder / "log", "a") as log:
-            print(self.elapsed(), batches, file=log)
-
-    def report(self, name: str) -> None:
-        rows = [tuple(map(float, line.split())) for line in (self.folder / "log").read_text().splitlines()]
-        undisturbed = [row for row in rows if row[0] < KILL_SECONDS / 2]
-        publish({"useful time (%)": {name: 100 * batches_per_second(rows) / batches_per_second(undisturbed)}})
+    def _append(self, name: str, value: int = 0) -> None:
+        with open(self.folder / name, "a") as log:
+            log.write(f"{time.time()} {value}\n")
 
 
-def batches_per_second(rows: list[tuple[float, ...]]) -> float:
+def figures_of(folder: Path, undisturbed: Path, ranks: int) -> dict[str, float]:
+    steps, kills = _rows(folder / "steps"), [at for at, _ in _rows(folder / "kills")]
+    first = max(index for index, (at, _) in enumerate(steps) if at < kills[0])
+    imported = [at for at, _ in _rows(folder / "imported")]
+    # A step of all ranks adds this many batches. After a restart from an older checkpoint, the next one does.
+    whole = [at for (_, before), (at, batches) in itertools.pairwise(steps) if batches - before == ranks]
+    starts = [min((at for at in imported if at > kill), default=None) for kill in kills]
+    recoveries = [
+        (start - kill, min((at for at in whole if at > start), default=steps[-1][0]) - start)
+        for kill, start in zip(kills, starts, strict=True)
+        if start
+    ]
+    return {
+        "useful time (%)": 100 * _rate(steps[first:]) / max(map(_best_rate, (steps, _rows(undisturbed / "steps")))),
+        "kill to imported (ms)": 1e3 * statistics.median(before for before, _ in recoveries),
+        "imported to step (ms)": 1e3 * statistics.median(after for _, after in recoveries),
+    }
+
+
+def _rows(file: Path) -> list[tuple[float, int]]:
+    return [(float(at), int(value)) for at, value in map(str.split, file.read_text().splitlines())]
+
+
+def _best_rate(rows: list[tuple[float, int]]) -> float:
+    times = [at for at, _ in rows]
+    stretches = ((first, bisect.bisect(times, at + _STRETCH_SECONDS)) for first, at in enumerate(times))
+    return max(_rate(rows[first : last + 1]) for first, last in stretches if last < len(rows))
+
+
+def _rate(rows: list[tuple[float, int]]) -> float:
     return (rows[-1][1] - rows[0][1]) / (rows[-1][0] - rows[0][0])
-
-
-def with_roundel(training: Training, name: str) -> None:
-    hvd.init()
-    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(training.model.parameters(), 0.01))
-
-    @hvd.elastic.run
-    def train(state: hvd.elastic.TorchState) -> None:
-        while hvd.broadcast_object(training.elapsed() < KILLS * KILL_SECONDS):
-            training.step(training.model, optimizer, hvd.rank(), hvd.size())
-            state.batches += hvd.size()
-            if hvd.rank() == 0:
-                training.note(state.batches)
-            state.commit()
-
-    train(hvd.elastic.TorchState(training.model, optimizer, batches=0))
-    if hvd.rank() == 0:
-        training.report(name)
-
-
-def with_torchrun(training: Training, name: str) -> None:
-    # The launcher's store outlives a restart, and still has the addresses of the dead ranks.
-    store, rank, size = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-    file, batches = training.folder / "checkpoint", 0
-    if file.exists():
-        weights, batches = torch.load(file)
-        training.model.load_state_dict(weights)
-    model = nn.parallel.DistributedDataParallel(training.model)
-    optimizer, goes_on = torch.optim.SGD(model.parameters(), 0.01), torch.ones(1)
-    while goes_on:
-        training.step(model, optimizer, rank, size)
-        batches += size
-        if rank == 0:
-            torch.save((training.model.state_dict(), batches), file.with_suffix(".new"))
-            file.with_suffix(".new").replace(file)
-            training.note(batches)
-        dist.broadcast(goes_on.fill_(training.elapsed() < KILLS * KILL_SECONDS), 0)
-    if rank == 0:
-        training.report(name)
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=["roundel", "torchrun"])
-    parser.add_argument("folder", type=Path)
-    args = parser.parse_args()
-    (with_torchrun if args.name == "torchrun" else with_roundel)(Training(args.folder), args.name)
