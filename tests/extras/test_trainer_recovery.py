@@ -97,7 +97,8 @@ def test_soak(tmp_path, unbroken, framework):
     kills, chance = int(os.environ.get("SOAK_KILLS", "3")), random.Random(int(os.environ.get("SOAK_SEED", "0")))
     job = Job(tmp_path, framework, epochs=3 * kills + 3)
     ranks = [0, *(chance.randrange(2) for _ in range(kills - 1))]
-    output = job.survive(*[(rank, "forward", chance.randint(1, 7), "SIGKILL", chance.random() / 50) for rank in ranks])
+    faults = [(rank, "forward", chance.randint(1, 7), "SIGKILL", chance.random() / 50) for rank in ranks]
+    output = job.survive(*faults, flags=["--checkpoint-every", "0.02"])  # So some kills come during a write.
     assert job.results() == unbroken(job)
     assert job.batches() <= 5 * job.options["epochs"] + BATCHES_IN_A_STEP * kills, output
     assert sorted(path.name for path in (tmp_path / "saved").iterdir() if not catalog.label_of(path)) == [
