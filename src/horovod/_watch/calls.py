@@ -141,7 +141,8 @@ def _end_wait(work: Any, is_timed: bool) -> None:
     if is_timed:
         timer.end_wait(False, _torch_private.current_graph_task() < 0)
     latest = GroupCalls.latest_on_host
-    if latest is not None and getattr(latest.is_finished, "__self__", latest) is work and work.is_completed():
+    is_its_work = latest is not None and getattr(latest.is_finished, "__self__", None) is work
+    if latest is not None and is_its_work and work.is_completed():
         latest.is_finished = _yes  # The log lets go of the work, and so of its tensors.
 
 
