@@ -7,7 +7,10 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+import pytest
+
 TUTORIAL = Path(__file__).resolve().parents[1] / "docs" / "tutorial.md"
+VARIABLES = {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}", "BROWSER": "test -s %s"}
 
 
 def edited(script, diff):
@@ -23,15 +26,24 @@ def pattern_of(line):
 
 def test_the_tutorial(tmp_path):
     script, commands = tmp_path / "train.py", 0
-    variables = {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}", "BROWSER": "test -s %s"}
     for kind, block in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", TUTORIAL.read_text()):
         if kind != "console":
             script.write_text(block if kind == "python" else edited(script.read_text(), block))
             continue
         command, *shown = block.removeprefix("$ ").splitlines()
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        done = subprocess.run(shlex.split(command), cwd=tmp_path, env=os.environ | variables, **options)
+        done = subprocess.run(shlex.split(command), cwd=tmp_path, env=os.environ | VARIABLES, **options)
         assert bool(done.returncode) == ("Deadlock" in block), done.stdout
         assert [line for line in shown if not re.search(pattern_of(line), done.stdout)] == [], done.stdout
         commands += 1
     assert commands == 5 and "reset" in (tmp_path / "run.html").read_text()
+
+
+@pytest.mark.slow
+def test_the_script_of_the_guide_to_recovery(tmp_path):
+    guide = TUTORIAL.with_name("recovery.md").read_text()
+    (tmp_path / "train.py").write_text(re.search(r"(?s)```python\n(.*?)```", guide)[1])
+    commands = re.findall(r"(?m)^horovodrun .* train.py.*", guide)
+    for command in commands:
+        subprocess.run(shlex.split(command), cwd=tmp_path, env=os.environ | VARIABLES, check=True)
+    assert len(commands) == 2 and list((tmp_path / "saved").glob("checkpoint-*/finished"))
