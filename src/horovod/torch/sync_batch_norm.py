@@ -19,6 +19,11 @@ class SyncBatchNorm(BatchNorm):
     """BatchNorm for inputs of shape (N, C, ...), with the statistics of all ranks' rows. A rank may have none.
 
     Whenever it uses batch statistics, every rank that has not joined must run it, forward and backward.
+
+    The ranks' statistics are combined in float64 on the CPU, and on CUDA in float32 unless the input is float64. The
+    host waits for the device only on a rank with fewer than 2 values per channel, which reads the total count to raise
+    an error if that is 1. With `create_graph=True` the backward pass uses ordinary tensor operations, and
+    differentiating it costs one more allreduce.
     """
 
     _process_set: ProcessSet | None = None  # None means all ranks.

@@ -13,7 +13,11 @@ from horovod.torch._ops.handles import Handle, start, synchronize
 
 
 def send(tensor: Tensor, dst: int, tag: int = 0, process_set: ProcessSet = global_process_set) -> None:
-    """Send `tensor` to rank `dst`, and wait until that rank has received it."""
+    """Send `tensor` to rank `dst`, and wait until that rank has received it.
+
+    Only the two ranks take part. They connect at their first message, and on GPUs each direction between them has its
+    own communicator and stream.
+    """
     group = engine_of(process_set)
     pair, operation = group.point_to_point.prepare(tensor, index_in(group, dst, "dst"), tag, is_send=True)
     pair.run(operation)

@@ -2,6 +2,9 @@
 
 An optimizer such as Adam makes several passes over one tensor before it turns to the next. Given views of short runs
 in place of a large tensor, it computes the same bits, and only its first pass over each has to wait for main memory.
+
+This serves PyTorch's Adam, AdamW, Adamax, NAdam, RAdam, Adadelta, Adagrad and RMSprop, with one thread for each rank.
+It does not serve their subclasses, `foreach=True` or `fused=True`.
 """
 
 from __future__ import annotations

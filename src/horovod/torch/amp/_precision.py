@@ -3,6 +3,11 @@
 Gradients are scaled during a backward pass and during a reduction, and unscaled whenever the script can see them.
 Overflow checks stay on the device until step(), which reads them all at once. The ranks then agree on the loss
 scales, and on whether to skip the step.
+
+Clipping through master_params() and accumulating several passes add no read. amp.state_dict() between a pass and its
+step makes one, and reports the lowered scale. Casts, scaling and overflow checks are foreach operations, so their
+number does not depend on the number of parameters. The exceptions are sparse gradients, which are cast one by one, and
+master weights, which are compared with the model in batches of about 2^25 values.
 """
 
 from __future__ import annotations
