@@ -1,4 +1,8 @@
-"""Digests of tensors, which show whether their bits differ between ranks, and which never wait for a GPU."""
+"""Digests of tensors, which show whether their bits differ between ranks, and which never wait for a GPU.
+
+On the CPU a digest is an XXH3 hash. On a GPU it is an integer sum of the elements' bits, each weighted by its position,
+which is copied to the host in the background and compared at the next check.
+"""
 
 from __future__ import annotations
 
