@@ -11,7 +11,7 @@ from horovod._errors import ArgumentError
 
 def check_available() -> None:
     if importlib.util.find_spec("matplotlib") is None:
-        raise ArgumentError("--report-file needs matplotlib. Install it with: pip install 'roundel[report]'")
+        raise ArgumentError("--report-file needs matplotlib. Install it with: pip install matplotlib")
 
 
 def write_page(record: dict[str, Any], path: Path) -> None:
