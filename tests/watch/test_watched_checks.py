@@ -49,7 +49,12 @@ train(model, torch.optim.SGD(model.parameters(), 0.1), 200, before_step=lambda *
 
 
 def test_a_pass_that_goes_around_ddp_is_named(tmp_path):
-    body = "model = DDP(net())\ntrain(model.module, torch.optim.SGD(model.parameters(), 0.1), 2)"
+    body = """
+model = DDP(net())
+with torch.no_grad():
+    model(torch.ones(8))
+train(model.module, torch.optim.SGD(model.parameters(), 0.1), 2)
+"""
     code, output = run(tmp_path, body)
     assert code == 0 and re.search("After step 2, the replicas differ: '0.bias' on rank 1 .*`module`", output), output
 
@@ -166,3 +171,34 @@ for value in 1.0, torch.nan if rank == 0 else 1.0:
 """
     code, output = run(tmp_path, body, flags="--detect-nan")
     assert code == 1 and re.search("in step 2, .* on rank 0", output) and "on rank 1. " not in output, output
+
+
+@needs_fsdp2
+def test_unusual_scripts_run_as_they_would_unwatched(tmp_path):
+    body = """
+weight = nn.Parameter(torch.eye(4).to_sparse())
+optimizer = torch.optim.SGD([weight], 0.1)
+for _ in range(200):
+    optimizer.step()
+
+model = DDP(net())
+first = model.module[0].weight
+for _ in range(3):
+    train(model, torch.optim.SGD(model.parameters(), 0.1), 3)
+assert not first._backward_hooks
+
+def gradients_by_row(step, rows):
+    torch.autograd.grad(model.module(rows).sum(1), [first], torch.eye(4), is_grads_batched=True)
+train(model, torch.optim.SGD(model.parameters(), 0.1), 5, before_step=gradients_by_row)
+
+with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+    model = DDP(net())
+    optimizer, compiled = torch.optim.SGD(model.parameters(), 0.1), torch.compile(model, backend="aot_eager")
+    for _ in range(4):
+        loss = compiled(torch.randn(2, 8)).sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+            loss.backward()
+        optimizer.step()
+"""
+    code, output = run(tmp_path, body)
+    assert code == 0 and "horovodrun" not in output and "Roundel" not in output, output

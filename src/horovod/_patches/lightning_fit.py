@@ -34,11 +34,16 @@ class _Fit(Call):
 
     def owns(self, part: Any) -> bool:
         trainer, loop = self._trainer, self._loop
-        parts = [trainer, trainer._checkpoint_connector, trainer._signal_connector]
+        parts = [trainer, trainer.strategy, trainer._checkpoint_connector, trainer._signal_connector]
         if self._is_running:
             parts += [loop, loop.epoch_loop, trainer.precision_plugin]
             parts += [] if self._is_replaying else [loop._data_fetcher]
         return any(part is each for each in parts)
+
+    def set_up_optimizers(self, proceed: Proceed, *arguments: Any) -> None:
+        """A callback that restores itself may next add parameter groups, or take the schedulers away."""
+        proceed(*arguments)
+        self.recovery.note_initial_settings()
 
     def load_training_state(self, proceed: Proceed) -> None:
         self.recovery.note_initial_settings()
@@ -157,6 +162,7 @@ _STAND_INS: dict[str, dict[str, Any]] = {
         "restore_training_state": _Fit.load_training_state
     },
     "trainer.connectors.signal_connector._SignalConnector": {"register_signal_handlers": _Fit.register_handlers},
+    "strategies.strategy.Strategy": {"setup_optimizers": _Fit.set_up_optimizers},
     "plugins.precision.precision.Precision": {"_after_closure": _Fit.before_update},
     "loops.fetchers._PrefetchDataFetcher": {"__iter__": _Fit.begin_pass, "__next__": _Fit.fetch},
     "loops.fit_loop._FitLoop": {

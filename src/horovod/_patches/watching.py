@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
@@ -26,6 +27,8 @@ def around_waits(start: Callable[[], bool], end: Callable[[Any, bool], None]) ->
     # C++ calls this for a Python subclass of Work, and tells by its name and `self` that it must not do so again.
     @functools.wraps(original)
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(self, *args, **kwargs)
         has_started = start()
         try:
             return original(self, *args, **kwargs)
@@ -41,3 +44,11 @@ def after_ddp_is_made(callback: Callable[[Any], None]) -> None:
         callback(model)
 
     wrap(DistributedDataParallel, "__init__", initialize)
+
+
+def before_no_sync(callback: Callable[[Any], None]) -> None:
+    def no_sync(original: Callable[[Any], Any], model: Any) -> Any:
+        callback(model)
+        return original(model)
+
+    wrap(DistributedDataParallel, "no_sync", no_sync)

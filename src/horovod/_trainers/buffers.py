@@ -11,12 +11,16 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from horovod._core import global_process_set, hash_tensor, objects
 from horovod._trainers.records import Pieces, Record, section
 from horovod._trainers.values import SMALL, as_bytes, is_plain, pack
 
 
 class Buffers:
+    """A large buffer that all ranks began with, such as a table, is in no record until some rank changes it."""
+
     def __init__(self, model: nn.Module) -> None:
+        """A collective."""
         self._model = model
         self._with_extra_state = {
             name: module
@@ -24,6 +28,22 @@ class Buffers:
             if type(module).get_extra_state is not nn.Module.get_extra_state
         }
         self._large: dict[str, tuple[torch.Tensor, bytes]] = {}  # a copy of each on its device, and its piece
+        large = {name: buffer for name, buffer in model.named_buffers() if is_plain(buffer) and buffer.numel() > SMALL}
+        own = {name: hash_tensor(as_bytes(buffer)) for name, buffer in large.items()}
+        everyone = objects.allgather_object(own, "the large buffers", global_process_set)
+        alike = [name for name in large if all(other.get(name) == own[name] for other in everyone)]
+        self._common = {name: large[name].detach().clone() for name in alike}
+
+    def completed(self, records: list[Pieces]) -> list[Pieces]:
+        """A checkpoint's weights have rank 0's buffers. So once one rank has changed a common one, all need theirs."""
+        changed = [name for name in self._common if any(_key_of(name) in record for record in records)]
+        unchanged = {_key_of(name): _joined({name: self._common[name]}) for name in changed}
+        return [unchanged | record for record in records]
+
+    def _is_common(self, name: str, buffer: torch.Tensor) -> bool:
+        common = self._common.get(name)
+        is_alike = common is not None and (common.shape, common.device) == (buffer.shape, buffer.device)
+        return common is not None and is_alike and torch.equal(as_bytes(common), as_bytes(buffer))
 
     def pieces(self) -> Pieces:
         """Small buffers leave their device in one copy. A large one is often constant, and leaves only if it is not."""
@@ -31,10 +51,10 @@ class Buffers:
         for name, buffer in self._model.named_buffers():
             if is_plain(buffer) and buffer.numel() <= SMALL:
                 small[buffer.device][name] = buffer
-            elif is_plain(buffer):
+            elif is_plain(buffer) and not self._is_common(name, buffer):
                 if name not in self._large or not torch.equal(self._large[name][0], as_bytes(buffer)):
                     self._large[name] = as_bytes(buffer).clone(), _joined({name: buffer})
-                pieces[f"buffers/large {name}"] = self._large[name][1]
+                pieces[_key_of(name)] = self._large[name][1]
         pieces |= {f"buffers/small {number}": _joined(group) for number, group in enumerate(small.values())}
         extra = {name: module.get_extra_state() for name, module in self._with_extra_state.items()}
         return pieces | {f"extra state/{name}": pack(state) for name, state in extra.items()}
@@ -67,6 +87,11 @@ class Buffers:
             self._with_extra_state[name].set_extra_state(state)
 
     def _saved_in(self, record: Record) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
+        present = dict(self._model.named_buffers())
+        for path, common in self._common.items():
+            if _key_of(path) not in record and path in present and not self._is_common(path, present[path]):
+                owner, _, name = path.rpartition(".")
+                yield self._model.get_submodule(owner), name, common.clone()
         for forms, data in section(record, "buffers").values():
             start = 0
             for path, type_name, shape in forms:
@@ -74,6 +99,10 @@ class Buffers:
                 stop = start + math.prod(shape) * dtype.itemsize
                 yield self._model.get_submodule(owner), name, data[start:stop].clone().view(dtype).view(shape)
                 start = stop
+
+
+def _key_of(large_buffer: str) -> str:
+    return f"buffers/large {large_buffer}"
 
 
 def _joined(buffers: dict[str, torch.Tensor]) -> bytes:

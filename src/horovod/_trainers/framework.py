@@ -78,7 +78,8 @@ class Framework(abc.ABC):
         for optimizer, groups in zip(self.optimizers(), loop["options"], strict=True):
             for group, options in zip(optimizer.param_groups, groups, strict=False):
                 group.update({key: value for key, value in options.items() if not isinstance(value, torch.Tensor)})
-        for scheduler, state in zip(self.schedulers(), loop["schedulers"], strict=True):
+        # Lightning's weight averaging takes the schedulers away until the next epoch, and restores its own.
+        for scheduler, state in zip(self.schedulers(), loop["schedulers"], strict=bool(self.schedulers())):
             scheduler.load_state_dict(state)
         if loop["syncs_buffers"] is not None:
             self.wrapped_model().require_forward_param_sync = loop["syncs_buffers"]

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from horovod._trainers.values import as_bytes, is_plain, pack, spread_over
 
 _LOADED_AGAIN = 3  # The first of these batches begins the pass, and the other two have their own random state.
 _HASHED_ELEMENTS, _HASHED_ITEMS = 4096, 256
+_HASHED_VALUES, _DEEPEST = 2**14, 8
 
 
 class DataPlace:
@@ -34,6 +35,7 @@ class DataPlace:
         self._loaders: Sequence[Any] = ()
         self._digest = 0
         self._is_first_pass = self._is_stream = False
+        self._is_comparable = True  # The latest batch had something to hash.
 
     def pieces(self) -> Pieces:
         return self._pieces | {"data/place": pack((self.batches, self._digest, self._is_first_pass))}
@@ -58,7 +60,10 @@ class DataPlace:
             before |= random_pieces("data/first batch")
         batch = take()
         digest = xxhash.xxh3_64(seed=self._digest if self._is_stream else 0)
-        _add_to_digest(digest, batch)
+        self._is_comparable = False
+        for data in itertools.islice(_contents_of(batch, _DEEPEST), _HASHED_VALUES):
+            digest.update(data)
+            self._is_comparable = True
         self.batches, self._digest = number, digest.intdigest()
         self._pieces |= before
         return batch
@@ -69,7 +74,7 @@ class DataPlace:
         self._loaders = list(loaders)
 
     def return_to(self, record: Record, loaders: Sequence[Any], begin_pass: Callable[[], Callable[[], Any]]) -> bool:
-        """Say whether the batches were the same. `begin_pass` returns a function that takes the next batch."""
+        """Say whether the batches are provably the same. `begin_pass` returns a function that takes the next."""
         batches, digest, is_first_pass = record["data/place"]
         if not is_first_pass:
             loading.start_persistent_workers(loaders)
@@ -87,7 +92,8 @@ class DataPlace:
                 self.fetch(take)
         self._pieces = {name: pack(value) for name, value in record.items() if name.startswith("data/")}
         self._is_first_pass = is_first_pass
-        return bool((self.batches, self._digest) == (batches, digest))
+        is_known = self._is_comparable or loading.has_known_order(loaders)
+        return is_known and (self.batches, self._digest) == (batches, digest)
 
 
 def limits_of(loaders: Sequence[Any]) -> Iterator[str]:
@@ -106,15 +112,25 @@ def limits_of(loaders: Sequence[Any]) -> Iterator[str]:
         yield "the loader has persistent workers, whose random numbers do not come again after the first epoch"
 
 
-def _add_to_digest(digest: Any, value: Any) -> None:
-    if is_plain(value):
-        with torch.no_grad():
-            dense = value if value.is_contiguous() else value.contiguous()
-            digest.update(as_bytes(spread_over(dense, _HASHED_ELEMENTS)).cpu().numpy().tobytes())
-    elif isinstance(value, Mapping | list | tuple):
-        for item in itertools.islice(value.values() if isinstance(value, Mapping) else value, _HASHED_ITEMS):
-            _add_to_digest(digest, item)
+def _contents_of(value: Any, depth: int) -> Iterator[bytes]:
+    """Yield samples of the values in a batch, which may be an object of any class."""
+    if isinstance(value, torch.Tensor):
+        plain = value.detach().as_subclass(torch.Tensor)
+        if is_plain(plain):
+            yield as_bytes(spread_over(plain.contiguous(), _HASHED_ELEMENTS)).cpu().numpy().tobytes()
     elif isinstance(value, str | bytes | int | float):
-        digest.update(ascii(value).encode())
-    elif hasattr(value, "flat") and not value.dtype.hasobject:  # one of NumPy's values
-        digest.update(value.flat[:: max(value.size // _HASHED_ELEMENTS, 1)].tobytes())
+        yield ascii(value).encode()
+    elif type(value).__module__ == "numpy" and hasattr(value, "flat") and not value.dtype.hasobject:
+        yield value.flat[:: max(value.size // _HASHED_ELEMENTS, 1)].tobytes()
+    elif depth:
+        for item in itertools.islice(_members_of(value), _HASHED_ITEMS):
+            yield from _contents_of(item, depth - 1)
+
+
+def _members_of(value: Any) -> Iterable[Any]:
+    if isinstance(value, Mapping | list | tuple):
+        return value.values() if isinstance(value, Mapping) else value
+    if callable(value):  # A class, a function or a module is no data.
+        return ()
+    names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+    return [getattr(value, name, None) for name in names]

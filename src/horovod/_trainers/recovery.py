@@ -39,10 +39,11 @@ from horovod._trainers.records import Pieces, Record, Records, random_pieces, re
 from horovod._trainers.settings import NEW_RUN, optimizer_settings
 from horovod._trainers.staging import PART_VERSION
 from horovod._trainers.start import Start
-from horovod._trainers.values import Sample, frozen, pack
+from horovod._trainers.values import Sample, frozen, is_plain, pack
 from horovod._trainers.writer import Snapshot, Writer
 
 _log = logging.getLogger(__name__)
+_SPARE_BYTES = 2**28
 
 
 class Recovery:
@@ -63,6 +64,7 @@ class Recovery:
         self._updates_change_records: bool = self.saved.get("updates_change_records", False)
         self._initial_settings: dict[str, Any] | None = None
         self._loaded_weights: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._watched_weights = Sample([])
 
     def _read_saved(self) -> None:
         if self.start.source is not None:
@@ -110,8 +112,16 @@ class Recovery:
             if self._is_sharded:
                 _log.warning("the state is sharded, so the loss of a rank takes this job back to its last checkpoint")
         if self.saved and not self._is_sharded:  # The hooks for the start of training and of the epoch run once more.
-            weights = [weight for weight in framework.model().parameters() if weight.requires_grad]
-            self._loaded_weights = [(weight, weight.detach().to("cpu", copy=True)) for weight in weights]
+            self._keep_loaded_weights(list(framework.model().parameters()))
+
+    def _keep_loaded_weights(self, weights: list[torch.nn.Parameter]) -> None:
+        """A frozen teacher is copied like the trained weights. A far larger frozen base is only watched."""
+        trained = [weight for weight in weights if weight.requires_grad]
+        frozen_weights = [weight for weight in weights if not weight.requires_grad]
+        trained_bytes, frozen_bytes = (sum(weight.nbytes for weight in part) for part in (trained, frozen_weights))
+        if frozen_bytes > 2 * trained_bytes + _SPARE_BYTES or not all(map(is_plain, frozen_weights)):
+            weights, self._watched_weights = trained, Sample(frozen_weights)
+        self._loaded_weights = [(weight, weight.detach().to("cpu", copy=True)) for weight in weights]
 
     def _other_limits(self) -> Iterator[str]:
         if size() < 3 or not isinstance(self._framework.wrapped_model(), torch.nn.parallel.DistributedDataParallel):
@@ -161,6 +171,11 @@ class Recovery:
     def _restore(self) -> None:
         record, saved = self._own_saved, self.saved
         self.saved = {}
+        if self._watched_weights.has_changed():
+            raise ArgumentError(
+                "A hook for the start of training or of an epoch has changed frozen weights that are too large to keep "
+                f"a copy of, so the job cannot resume exactly. Make that change in an epoch's first step. {NEW_RUN}"
+            )
         with torch.no_grad():
             while self._loaded_weights:
                 weight, loaded = self._loaded_weights.pop()

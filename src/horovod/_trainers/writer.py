@@ -72,7 +72,7 @@ class Writer:
             return self._publish(place, snapshot, facts, self._is_finite())
 
     def _save(self, place: Path | None, snapshot: Snapshot) -> None:
-        records = [opened(pieces) for pieces in snapshot.records]
+        records = [opened(pieces) for pieces in self._buffers.completed(snapshot.records)]
         with self._buffers.replaced_by(records[0]):
             self._framework.save(place, snapshot.loop, records)
 
@@ -86,7 +86,7 @@ class Writer:
             record["command"] = start.source.record["command"]
         part = {"is_epoch_end": snapshot.is_epoch_end, "may_stop": snapshot.may_stop, "loop": snapshot.loop, **facts}
         receipt = {"framework": self._framework.name, "run": start.run_id, "ranks": ranks, "covers": list(range(ranks))}
-        part["records"] = [opened(pieces) for pieces in snapshot.records]
+        part["records"] = [opened(pieces) for pieces in self._buffers.completed(snapshot.records)]
         staging.seal(place, part, receipt | {"is_finite": is_finite, "record": record})
         return start.folder.adopt(place, snapshot.label)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 import weakref
 from collections.abc import Sequence
@@ -52,10 +53,12 @@ class GradientHook:
     def __init__(self, digests: list[Digests]) -> None:
         self._digests = digests
 
-    @torch.compiler.disable
     def __call__(self, gradient: torch.Tensor | None) -> None:
-        if gradient is not None and is_readable(local := models.local_part(gradient)) and not is_capturing():
-            self._digests.append(Digests([local]))
+        if torch.compiler.is_compiling() or gradient is None or is_capturing():
+            return
+        with contextlib.suppress(RuntimeError):  # A batch of gradients, as under vmap, cannot be read.
+            if is_readable(local := models.local_part(gradient)):
+                self._digests.append(Digests([local]))
 
 
 class OptimizerChecks:
@@ -68,6 +71,7 @@ class OptimizerChecks:
         self._infinite_at_first: set[str] = set()
         self._gradients: dict[str, tuple[int, list[Digests]]] = {}  # in this step, by series, with its number of ranks
         self._hooks: list[Any] = []
+        weakref.finalize(self, _remove_hooks, self._hooks).atexit = False  # The optimizer may never step again.
 
     def before_step(self, optimizer: Any) -> None:
         """The weights are read here, since ZeRO and the like may leave them unequal until after a step."""
@@ -81,11 +85,11 @@ class OptimizerChecks:
             self._send_settings(optimizer, weights)
 
     def after_step(self, optimizer: Any) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        _remove_hooks(self._hooks)
         while self._gradients:
             series, (size, digests) = self._gradients.popitem()
-            self.samples.send_gradients(digests, series, size, (self.steps, self.steps), _SAMPLER_FIX)
+            if digests:
+                self.samples.send_gradients(digests, series, size, (self.steps, self.steps), _SAMPLER_FIX)
         if SampleSeries.samples_gradients_at(self.steps + 1):
             self._sample_next_gradients(optimizer)
 
@@ -160,9 +164,14 @@ class UnwrappedCheck:
             return  # Its calls cannot be seen.
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         # Any other way to train together moves at least the model's size, and a logged loss far less.
-        is_plain = all(type(weight) is torch.nn.Parameter for weight in weights)
+        is_plain = all(map(is_readable, weights))
         if is_plain and timer.bytes - self._bytes_at_start < sum(weight.nbytes for weight in weights):
             samples.send(mistakes.UNREDUCED, "torch", dist.get_world_size(), (steps, steps), {}, _UNWRAPPED_FIX)
+
+
+def _remove_hooks(handles: list[Any]) -> None:
+    while handles:
+        handles.pop().remove()
 
 
 def _weights_of(optimizer: Any) -> list[ParallelWeight]:

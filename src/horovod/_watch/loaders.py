@@ -8,6 +8,8 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+import torch
+
 from horovod._core import Engine, timer
 from horovod._patches.watching import around_loading
 
@@ -18,7 +20,7 @@ def time_loaders() -> None:
 
 
 def _timed(original: Callable[[Any], Any], loader: Any) -> Any:
-    if threading.get_ident() != Engine.training_thread:
+    if torch.compiler.is_compiling() or threading.get_ident() != Engine.training_thread:
         return original(loader)
     counted, start = timer.data + timer.transfer + timer.waiting, perf_counter()
     try:

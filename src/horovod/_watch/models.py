@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from horovod import _torch_private
 from horovod._import_hooks import after_import
-from horovod._patches.watching import after_ddp_is_made
+from horovod._patches.watching import after_ddp_is_made, before_no_sync
 
 # The communication hooks of these modules give every rank the same gradient. Another may differ on purpose.
 _EQUAL_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks", "horovod.torch._compressors.ddp")
@@ -33,12 +33,14 @@ class ParallelWeight(NamedTuple):
 listeners: list[Callable[[ParallelWeight], None]] = []  # Each gets every weight once, before its first backward pass.
 _ddp_models: list[weakref.ref[Any]] = []  # Each step reads it, which takes five times as long with a WeakSet.
 _unsynced_models: weakref.WeakSet[Any] = weakref.WeakSet()  # those that have been stepped with local gradients
+_users_of_no_sync: weakref.WeakSet[Any] = weakref.WeakSet()
 _fsdp_parameters: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
 def follow_wrappers() -> None:
     after_ddp_is_made(_note_ddp_model)
+    before_no_sync(_users_of_no_sync.add)
     after_import(_torch_private.FSDP_PARAMETERS, lambda: _torch_private.after_fsdp_gathers(_note_fsdp_parameter))
 
 
@@ -50,7 +52,9 @@ def note_step() -> None:
     """A step after a pass in no_sync() is local SGD, whose replicas differ on purpose from then on."""
     for known in _ddp_models:
         model = known()
-        if model is not None and not model.require_forward_param_sync:
+        if model is None or model.require_forward_param_sync:
+            continue
+        if model in _users_of_no_sync or not model.require_backward_grad_sync:  # An evaluation clears that flag too.
             _unsynced_models.add(model)
 
 
