@@ -50,7 +50,8 @@ class StepHooks:
             return
         self._stepping, progress.is_torch_script = None, True
         models.note_step()
-        if (checks := self._checks_in_step) is not None:
+        checks, self._checks_in_step = self._checks_in_step, None
+        if checks is not None:
             try:
                 checks.after_step(optimizer)
                 self._unwrapped.after_step(optimizer, checks.samples, checks.steps)
