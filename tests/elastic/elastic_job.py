@@ -84,8 +84,8 @@ class ElasticJob:
         assert self.launcher.wait(timeout=400) == 0
         wait_until(lambda: not self.processes())  # those that warm_python has killed are not the launcher's to wait for
         left = os.listdir(self.memory) if self.has_own_memory else set(os.listdir("/dev/shm")) - self.shared_before
-        # The OpenMP library of conda's PyTorch leaves a file for each process that is killed.
-        assert [name for name in left if not name.startswith("__KMP_")] == []
+        # A killed process leaves a file of conda's OpenMP library, and from Python 3.14 its loader's semaphores.
+        assert [name for name in left if not name.startswith(("__KMP_", "sem.mp-"))] == []
         results = [torch.load(path, weights_only=True) for path in self.folder.glob("result-*.pt")]
         assert len({result["log"] for result in results}) == 1
         steps = [json.loads(line) for line in results[0]["log"].splitlines()]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from horovod._core import Digests, Engine, Replica, SampleSeries, elastic, is_capturing, is_readable, session, vote
-from horovod._watch.settings import label_of, settings_of
+from horovod._watch import settings as optimizer_settings
 from horovod.torch._checks.nan import values_of
 
 # It returns every parameter with its name. None stands for one that is free to differ, such as a frozen one.
@@ -55,7 +55,9 @@ class StepChecks:
     def compare_learning_rates(self, rates_by_rank: Mapping[int, Sequence[float | None]]) -> None:
         _, series = self._current()
         settings = {
-            rank: {label_of("lr", number): rate for number, rate in enumerate(rates) if rate is not None}
+            rank: {
+                optimizer_settings.label_of("lr", number): rate for number, rate in enumerate(rates) if rate is not None
+            }
             for rank, rates in rates_by_rank.items()
         }
         if series is not None:
@@ -72,7 +74,7 @@ class StepChecks:
             return False
         is_due = series.advance()
         if is_due:
-            settings = settings_of(optimizer, has_local_state)
+            settings = optimizer_settings.settings_of(optimizer, has_local_state)
             if must_be_alike:
                 series.refuse_unequal_settings(vote(engine, settings), self.steps, self._advice.settings)
             else:
