@@ -107,7 +107,7 @@ def test_a_job_that_took_no_step_has_a_page(tmp_path):
 
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ArgumentError, match=r"pip install 'roundel\[report\]'"):
+    with pytest.raises(ArgumentError, match="pip install matplotlib"):
         check_available()
 
 
