@@ -6,13 +6,13 @@ All but the last two may also use `progress`, and all but the last `timing`.
 
 from horovod._core.bootstrap import HOROVODRUN, detect, own_host, parents_placement
 from horovod._core.diagnostics import (
-    NAN_FIX,
     Digests,
     Replica,
     SampleSender,
     SampleSeries,
     call_site,
     hash_tensor,
+    is_check_due,
     is_readable,
     user_line,
     vote,

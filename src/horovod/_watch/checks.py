@@ -14,13 +14,11 @@ import torch.distributed as dist
 
 from horovod._control import grouped
 from horovod._control.health import mistakes
-from horovod._core import NAN_FIX, Digests, SampleSender, SampleSeries, hash_repr, is_capturing, is_readable, timer
+from horovod._core import Digests, SampleSender, SampleSeries, hash_repr, is_capturing, is_check_due, is_readable, timer
 from horovod._watch import calls, models
 from horovod._watch.models import ParallelWeight
 from horovod._watch.settings import settings_of
 
-# One slice of the weights is hashed in steps 1, 2, 4 and so on, and then once in this many steps. The period is prime,
-# so that it does not keep meeting the same phase of a script's own cycle.
 _CHECK_PERIOD = 199
 _SLICE_BYTES, _SLICE_TENSORS, _MOST_SLICES = 2**25, 100, 20
 _SAMPLED_GRADIENTS = 16
@@ -77,8 +75,8 @@ class OptimizerChecks:
         """The weights are read here, since ZeRO and the like may leave them unequal until after a step."""
         if self.samples.waiting:
             self.samples.send_arrived()
-        self.steps = step = self.steps + 1
-        if step % _CHECK_PERIOD == 0 or (step < _CHECK_PERIOD and step.bit_count() == 1):
+        self.steps += 1
+        if is_check_due(self.steps, _CHECK_PERIOD):
             self._checks += 1
             weights = _weights_of(optimizer)
             self._send_weights(weights)
@@ -108,25 +106,17 @@ class OptimizerChecks:
             self._send_digests(list(tensors), Digests(list(tensors.values())), series, len(replicas))
 
     def _send_settings(self, optimizer: Any, weights: list[ParallelWeight]) -> None:
-        steps = self.steps, self.steps
+        settings, steps = settings_of(optimizer, has_local_state=True), (self.steps, self.steps)
         for ranks, members in grouped((weight.ranks, weight) for weight in weights if weight.is_in_step).items():
-            texts = {name: repr(value) for name, value in settings_of(optimizer, has_local_state=True).items()}
-            series = self._name_series(ranks, members)
-            self.samples.send(mistakes.SETTINGS, series, len(ranks), steps, texts, _SETTINGS_FIX)
+            self.samples.send_settings(settings, self._name_series(ranks, members), len(ranks), steps, _SETTINGS_FIX)
 
     def _send_digests(self, names: list[str], digests: Digests, series: str | None, size: int) -> None:
         steps, is_first = (self.steps, self.steps), self._checks == 1
 
         def send() -> None:
             norms = dict(zip(names, digests.norms, strict=True))
-            if is_first:  # Some models begin with -inf in a parameter, as a mask.
-                self._infinite_at_first |= {name for name, norm in norms.items() if math.isinf(norm)}
-            for name, norm in norms.items():
-                if math.isnan(norm) or (math.isinf(norm) and name not in self._infinite_at_first):
-                    text = f"{name!r} has such a value on rank {self.samples.rank}. {NAN_FIX}"
-                    self.samples.send(mistakes.NON_FINITE, "", size, steps, {}, text)
-                    return
-            if series is not None:
+            is_reported = self.samples.report_non_finite(norms, self._infinite_at_first, is_first, steps)
+            if series is not None and not is_reported:
                 values = dict(zip(names, digests.digests, strict=True))
                 self.samples.send(mistakes.REPLICAS, series, size, steps, values, _WEIGHTS_FIX)
 

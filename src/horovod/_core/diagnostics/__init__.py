@@ -1,6 +1,6 @@
 """Watching this rank: the watchdog, stack samples, the timeline, and the checks for mistakes."""
 
-from horovod._core.diagnostics.checks import NAN_FIX, SampleSender, SampleSeries
+from horovod._core.diagnostics.checks import SampleSender, SampleSeries, is_check_due
 from horovod._core.diagnostics.digests import Digests, hash_tensor, is_readable
 from horovod._core.diagnostics.replicas import Replica, vote
 from horovod._core.diagnostics.stacks import call_site, user_line

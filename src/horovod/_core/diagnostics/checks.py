@@ -23,15 +23,13 @@ from horovod._core.engine import Engine
 from horovod._core.transport import is_capturing
 from horovod._errors import MismatchError
 
-# One slice of the weights is hashed in steps 1, 2, 4 and so on, and then once in this many steps. The period is prime,
-# so that it does not keep meeting the same phase of a script's own cycle.
 _CHECK_PERIOD = 47
 _FEWEST_SLICES, _MOST_SLICES = 2, 20
 _SLICE_BYTES = 2**27
 _SMALL_MODEL_BYTES = 2**20  # A model of this size is hashed whole.
 _GRADIENT_STEPS = frozenset((4, 12, 20, 50))  # One more than the coordinator needs, since a step may overflow.
 _LAST_DIGESTS_SECONDS = 1.0
-NAN_FIX = (
+_NAN_FIX = (
     "Run the job again with `horovodrun --detect-nan`, or with ROUNDEL_DETECT_NAN=1, which ends it at the first such "
     "gradient and names the rank, the parameter and the step."
 )
@@ -39,6 +37,14 @@ _SAMPLER_FIX = (
     "Give each rank its own part of the data, with a sampler such as DistributedSampler(dataset, hvd.size(), "
     "hvd.rank()), a shard of the dataset, or a seed of its own."
 )
+
+
+def is_check_due(step: int, period: int) -> bool:
+    """Weights are checked in steps 1, 2, 4 and so on, and then once in each period.
+
+    That should be prime, so that it does not keep meeting the same phase of a script's own cycle.
+    """
+    return step % period == 0 or (step < period and step.bit_count() == 1)
 
 
 class SampleSender:
@@ -79,6 +85,25 @@ class SampleSender:
 
         self.when_arrived(parts, send)
 
+    def send_settings(self, settings: dict[str, Any], series: str, size: int, steps: tuple[int, int], fix: str) -> None:
+        self.send(mistakes.SETTINGS, series, size, steps, {name: repr(value) for name, value in settings.items()}, fix)
+
+    def report_non_finite(
+        self, norms: dict[str, float], infinite_at_first: set[str], is_first: bool, steps: tuple[int, int]
+    ) -> bool:
+        """Report the first weight that is not finite, and return whether there is one.
+
+        Some models begin with -inf in a parameter, as a mask. The first check adds those to `infinite_at_first`.
+        """
+        if is_first:
+            infinite_at_first.update(name for name, norm in norms.items() if math.isinf(norm))
+        for name, norm in norms.items():
+            if math.isnan(norm) or (math.isinf(norm) and name not in infinite_at_first):
+                text = f"{name!r} has such a value on rank {self.rank}. {_NAN_FIX}"
+                self.send(mistakes.NON_FINITE, "", 1, steps, {}, text)  # It is compared with no other rank's sample.
+                return True
+        return False
+
     def send_arrived(self) -> None:
         with self._lock:
             while self.waiting and not is_capturing() and all(digests.have_arrived() for digests in self.waiting[0][0]):
@@ -116,7 +141,7 @@ class SampleSeries:
         self.step = step = self.step + 1
         if self._sender.waiting:
             self._sender.send_arrived()
-        is_due = step % _CHECK_PERIOD == 0 or (step < _CHECK_PERIOD and step.bit_count() == 1)
+        is_due = is_check_due(step, _CHECK_PERIOD)
         return (step == self._first_check or (is_due and step > self._first_check)) and not is_capturing()
 
     @staticmethod
@@ -162,15 +187,9 @@ class SampleSeries:
         steps = self.step, total_steps
 
         def send() -> None:
-            norms = dict(zip(names, digests.norms, strict=True))
-            if is_first:  # Some models begin with -inf in a parameter, as a mask.
-                self._infinite_at_first = {name for name, norm in norms.items() if math.isinf(norm)}
             if not digests.are_finite():
-                for name, norm in norms.items():
-                    if math.isnan(norm) or (math.isinf(norm) and name not in self._infinite_at_first):
-                        text = f"{name!r} has such a value on rank {self._sender.rank}. {NAN_FIX}"
-                        self._sender.send(mistakes.NON_FINITE, self._name, self._size, steps, {}, text)
-                        return
+                norms = dict(zip(names, digests.norms, strict=True))
+                self._sender.report_non_finite(norms, self._infinite_at_first, is_first, steps)
 
         self._sender.when_arrived([digests], send)
 
@@ -181,8 +200,7 @@ class SampleSeries:
 
     def send_settings(self, settings: dict[str, Any], total_steps: int, fix: str) -> None:
         """Have the coordinator compare them, for ranks that do not meet at each step."""
-        texts = {name: repr(value) for name, value in settings.items()}
-        self._sender.send(mistakes.SETTINGS, self._name, self._size, (self.step, total_steps), texts, fix)
+        self._sender.send_settings(settings, self._name, self._size, (self.step, total_steps), fix)
 
     def send_gradients(self, parts: Sequence[Digests], total_steps: int) -> None:
         self._sender.send_gradients(parts, self._name, self._size, (self.step, total_steps), _SAMPLER_FIX)
