@@ -11,10 +11,14 @@ from horovod._core.diagnostics import (
     SampleSender,
     SampleSeries,
     call_site,
+    check_gradients_of_step,
     hash_tensor,
     is_check_due,
+    is_finite,
     is_readable,
+    non_finite_error,
     user_line,
+    values_of,
     vote,
 )
 from horovod._core.engine import Engine, Key, Operation, differences, is_training_thread, tracing, uncompiled

@@ -13,8 +13,15 @@ from typing import Any
 import torch
 
 from horovod._control.rpc import for_at_most
-from horovod._core import is_capturing, progress, timer, watched_job
-from horovod._torch_private import uncoalesced_values
+from horovod._core import (
+    check_gradients_of_step,
+    is_capturing,
+    is_finite,
+    non_finite_error,
+    progress,
+    timer,
+    watched_job,
+)
 from horovod._watch import models
 
 _ANSWER_SECONDS = 2.0
@@ -47,19 +54,10 @@ class NanDetector:
             with contextlib.suppress(OSError):
                 job.client.tell("post", key=self._culprit[0], value=[job.placement.rank, name])
 
-    def guard(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        """Check the gradients now, or return the arguments of step() with a closure that checks them."""
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
-            self._refuse_nan(optimizer)
-            return None
-
-        def checked() -> Any:
-            loss = closure()
-            self._refuse_nan(optimizer)
-            return loss
-
-        return ((args[0], checked, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": checked})
+    def guard(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """A pre-hook of step(), whose first argument is the optimizer itself."""
+        others, kwargs = check_gradients_of_step(lambda: self._refuse_nan(optimizer), args[1:], kwargs)
+        return (args[0], *others), kwargs
 
     def _refuse_nan(self, optimizer: Any) -> None:
         job = watched_job.current()
@@ -80,10 +78,7 @@ class NanDetector:
                 rank, name = job.client.ask("read", for_at_most(_ANSWER_SECONDS), key=_key_of_step(job))
             except OSError:
                 cause = " No rank's own was, so look at the communication hook and at edits after backward()."
-        raise FloatingPointError(
-            f"--detect-nan: in step {progress.steps + 1}, the gradient of {name!r} is NaN or infinite on rank {rank}."
-            f"{cause} Steps count from 1. torch.autograd.set_detect_anomaly(True) names the operation that made a NaN."
-        )
+        raise non_finite_error(progress.steps + 1, name, [rank], cause)
 
 
 def _key_of_step(job: watched_job.WatchedJob) -> str:
@@ -91,7 +86,4 @@ def _key_of_step(job: watched_job.WatchedJob) -> str:
 
 
 def _is_finite(gradient: torch.Tensor | None) -> bool:
-    if gradient is None:
-        return True
-    local = models.local_part(gradient)
-    return bool((uncoalesced_values(local) if local.is_sparse else local).isfinite().all())
+    return gradient is None or is_finite(models.local_part(gradient))

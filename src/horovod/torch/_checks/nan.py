@@ -7,9 +7,17 @@ from typing import Any
 
 import torch
 
-from horovod._control import name_ranks
-from horovod._core import Engine, is_capturing, progress, rank, uncompiled, vote
-from horovod._torch_private import uncoalesced_values
+from horovod._core import (
+    Engine,
+    check_gradients_of_step,
+    is_capturing,
+    is_finite,
+    non_finite_error,
+    progress,
+    rank,
+    uncompiled,
+    vote,
+)
 
 
 class NanDetector:
@@ -24,7 +32,7 @@ class NanDetector:
         if is_capturing():
             return
         for name, gradient in gradients.items():
-            if _is_finite(gradient):
+            if is_finite(gradient):
                 self._non_finite_since.pop(name, None)
             else:
                 self._non_finite_since.setdefault(name, reduction_count)
@@ -35,21 +43,8 @@ class NanDetector:
         `labels` name its parameters, in the order of its groups.
         """
 
-        def checked(closure: Callable[[], Any]) -> Callable[[], Any]:
-            def run() -> Any:
-                loss = closure()
-                self._refuse_nan(optimizer, labels, number)
-                return loss
-
-            return run
-
         def checked_step(*args: Any, **kwargs: Any) -> Any:
-            if args and callable(args[0]):
-                args = checked(args[0]), *args[1:]
-            elif callable(kwargs.get("closure")):
-                kwargs["closure"] = checked(kwargs["closure"])
-            else:
-                self._refuse_nan(optimizer, labels, number)
+            args, kwargs = check_gradients_of_step(lambda: self._refuse_nan(optimizer, labels, number), args, kwargs)
             return step(*args, **kwargs)
 
         return checked_step
@@ -63,7 +58,7 @@ class NanDetector:
             return
         gradients = [parameter.grad for group in optimizer.param_groups for parameter in group["params"]]
         named = zip(labels, gradients, strict=False)
-        label = next((label for label, gradient in named if not _is_finite(gradient)), None)
+        label = next((label for label, gradient in named if not is_finite(gradient)), None)
         if label is None:
             return
         engine, ranks, cause = self._find_engine(), [rank()], ""
@@ -77,16 +72,4 @@ class NanDetector:
                 cause = " Each rank's own was finite, so look at the compression and at edits after backward()."
             else:
                 label = first[1]
-        raise FloatingPointError(
-            f"--detect-nan: in step {step_number}, the gradient of {label!r} is NaN or infinite on "
-            f"{name_ranks(ranks)}.{cause} Steps count from 1, and this one has not changed the weights. "
-            "torch.autograd.set_detect_anomaly(True) names the operation that made a NaN."
-        )
-
-
-def values_of(gradient: torch.Tensor) -> torch.Tensor:
-    return uncoalesced_values(gradient.detach()) if gradient.is_sparse else gradient.detach()
-
-
-def _is_finite(gradient: torch.Tensor | None) -> bool:
-    return gradient is None or bool(values_of(gradient).isfinite().all())
+        raise non_finite_error(step_number, label, ranks, cause)

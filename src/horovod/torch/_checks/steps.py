@@ -7,9 +7,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from horovod._core import Digests, Engine, Replica, SampleSeries, elastic, is_capturing, is_readable, session, vote
+from horovod._core import (
+    Digests,
+    Engine,
+    Replica,
+    SampleSeries,
+    elastic,
+    is_capturing,
+    is_readable,
+    session,
+    values_of,
+    vote,
+)
 from horovod._watch import settings as optimizer_settings
-from horovod.torch._checks.nan import values_of
 
 # It returns every parameter with its name. None stands for one that is free to differ, such as a frozen one.
 NamedWeights = Callable[[], Iterable[tuple[str, torch.Tensor | None]]]
