@@ -7,6 +7,7 @@ from ranks import HOROVODRUN
 
 SCRIPT = """
 import torch, horovod.torch as hvd
+from horovod.torch._gradients.sync import GradientSync
 
 def train(wrap, rows):
     torch.manual_seed(0)
@@ -25,6 +26,17 @@ handles = {name: hvd.allreduce_async(torch.tensor(len(name)), name=name, op=hvd.
 assert all(hvd.synchronize(handle) == 2 * len(name) for name, handle in handles.items())
 rows = torch.arange(8.0).double().view(2, 2, 2)
 torch.testing.assert_close(train(hvd.DistributedOptimizer, rows[hvd.rank()]), train(lambda plain, _: plain, rows))
+
+# A hash that differed between the ranks would send every step with an edited gradient down the general path.
+weight = torch.nn.Parameter(torch.zeros(1))
+optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1.0))
+for step in range(3):
+    optimizer.zero_grad()
+    weight.sum().backward()
+    weight.grad.clamp_(max=0.5)
+    optimizer.step()
+    GradientSync.reduce_in_general = None
+assert weight.item() == -1.5
 """
 
 

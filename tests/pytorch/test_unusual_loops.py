@@ -4,8 +4,6 @@ import collections
 import contextlib
 import copy
 import gc
-import inspect
-import subprocess
 import sys
 import weakref
 from unittest import mock
@@ -19,7 +17,7 @@ from torch import nn, optim
 import horovod.torch as hvd
 from horovod.common.exceptions import MismatchError
 from horovod.torch._gradients.sync import GradientSync
-from ranks import GLOO2, HOROVODRUN, SHM2, SHM3, on_ranks
+from ranks import GLOO2, SHM2, SHM3, on_ranks
 
 JOBS = (SHM2, SHM3, GLOO2)
 
@@ -389,27 +387,6 @@ def test_local_sgd_averages_a_weight_that_was_frozen_in_the_period():
     weight.requires_grad_(False)
     optimizer.average_weights()
     assert weight.item() == -0.5
-
-
-def test_ranks_that_start_cold_with_other_hash_seeds_take_the_usual_step(tmp_path):
-    (tmp_path / "job.py").write_text(
-        inspect.cleandoc("""
-        import torch, horovod.torch as hvd
-        from horovod.torch._gradients.sync import GradientSync
-        hvd.init()
-        weight = torch.nn.Parameter(torch.zeros(1))
-        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1.0))
-        for step in range(3):
-            optimizer.zero_grad()
-            weight.sum().backward()
-            weight.grad.clamp_(max=0.5)
-            optimizer.step()
-            GradientSync.reduce_in_general = None
-        assert weight.item() == -1.5
-        """)
-    )
-    cold = ["sh", "-c", 'PYTHONHASHSEED=$((HOROVOD_RANK + 1)) exec "$0" job.py', sys.executable]
-    subprocess.run([*HOROVODRUN, "-np", "2", *cold], cwd=tmp_path, check=True, timeout=120)
 
 
 @on_ranks(SHM2, GLOO2)
