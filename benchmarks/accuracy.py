@@ -30,7 +30,9 @@ def percent_correct(trainer: str, training: mnist.TensorDataset, test: mnist.Ten
 def main() -> None:
     with job(with_gloo=False):
         data = mnist.load_data()
-        row = {trainer: percent_correct(trainer, *data) for trainer in (ROUNDEL, "bf16", "PowerSGD", LOCAL_SGD)}
+        quantized = ("int8", "int4") if hvd.cross_size() > 1 else ()  # On one host they change nothing.
+        trainers = (ROUNDEL, "bf16", *quantized, "PowerSGD", LOCAL_SGD)
+        row = {trainer: percent_correct(trainer, *data) for trainer in trainers}
         if hvd.rank() == 0:
             publish({"test accuracy (%)": row})
 
