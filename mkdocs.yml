@@ -7,6 +7,8 @@ strict: true
 theme:
   name: readthedocs
   highlightjs: false
+extra_css:
+  - docs/site.css
 hooks:
   - docs/navigation.py
 validation:
