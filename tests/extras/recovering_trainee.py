@@ -84,6 +84,8 @@ class Rows(torch.utils.data.Dataset):
         return len(self.rows)
 
     def __getitem__(self, index):
+        if option("language_model"):
+            return dict.fromkeys(("input_ids", "labels"), (self.rows[index] * 99).long() % 16)
         noise = 0 if option("persistent") else torch.randn(4) / 10 + random.random() / 10
         return {"rows": self.rows[index] + noise, "labels": torch.zeros(())}
 
@@ -152,6 +154,27 @@ def train_with_transformers(net):
     return [[entry["step"], entry.get("loss"), entry.get("eval_loss")] for entry in trainer.state.log_history]
 
 
+def language_model(kind):
+    """A model of transformers' own, which saves itself. Beside an adapter, its norms are trained too."""
+    import transformers
+
+    torch.manual_seed(option("base_seed", 0))
+    config = transformers.GPT2Config(vocab_size=16, n_positions=4, n_embd=8, n_layer=1, n_head=1)
+    model = transformers.GPT2LMHeadModel(config)
+    model.lm_head.register_forward_hook(lambda head, *_: reach("forward" if head.training else "evaluation"))
+    if kind != "whole":
+        import peft
+
+        adapter = peft.LoraConfig(r=2, lora_dropout=0.1, fan_in_fan_out=True, task_type="CAUSAL_LM")
+        if kind == "get_peft_model":
+            model = peft.get_peft_model(model, adapter)
+        else:
+            model.add_adapter(adapter)
+        for name, weight in model.named_parameters():
+            weight.requires_grad |= "ln_" in name
+    return model
+
+
 def train_with_lightning(net):
     package = importlib.import_module(FRAMEWORK)
 
@@ -214,8 +237,8 @@ def train_with_lightning(net):
 torch.manual_seed(0), random.seed(RANK), np.random.seed(RANK)
 results = []
 for fold in option("folds", [0]):
-    net = Net()
+    net = language_model(option("language_model")) if option("language_model") else Net()
     history = (train_with_transformers if FRAMEWORK == "transformers" else train_with_lightning)(net)
-    values = {name: value.tolist() for name, value in [*net.state_dict().items(), ("level", net.level)]}
+    values = {name: value.tolist() for name, value in [*net.state_dict().items(), *net.named_buffers()]}
     results.append({"fold": fold, "values": values, "history": history})
 Path(f"result-{RANK}.json").write_text(json.dumps(results))

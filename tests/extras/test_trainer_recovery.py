@@ -76,6 +76,23 @@ def test_other_loaders_strategies_and_sizes(tmp_path, unbroken, framework, optio
     assert ("has persistent workers" in output) == ("persistent" in options)
 
 
+def test_a_model_that_saves_itself_only_on_rank_0_is_saved_by_another(tmp_path, unbroken):
+    job = Job(tmp_path, HUGGING_FACE, language_model="whole", subclass=True, epochs=1)
+    assert resumed_steps(job.survive((0, "forward", 5, "SIGKILL"))) == [2]
+    assert job.results() == unbroken(job)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("peft") is None, reason="needs peft")
+@pytest.mark.parametrize("kind", ["get_peft_model", "add_adapter"])
+def test_peft_keeps_all_that_is_trained_and_refuses_another_base(tmp_path, unbroken, kind):
+    job = Job(tmp_path, HUGGING_FACE, language_model=kind, epochs=1)
+    assert resumed_steps(job.survive((0, "forward", 5, "SIGKILL"))) == [2]
+    assert job.results() == unbroken(job)
+    assert all((each.path / "adapter_model.safetensors").exists() for each in job.checkpoints())
+    assert "holds no frozen weights" in job.run(code=None, base_seed=1)
+    job.run("--changed-settings", "new", base_seed=1)
+
+
 @both
 def test_a_job_of_one_rank_resumes_its_own_shuffle_after_an_error(tmp_path, unbroken, framework):
     job = Job(tmp_path, framework, ranks=1, batch=2)

@@ -39,9 +39,10 @@ class _Train(Call):
     def owns(self, part: Any) -> bool:
         return part is self._trainer or part is self._trainer.callback_handler
 
-    def load_weights(self, proceed: Proceed, *arguments: Any, **options: Any) -> Any:
+    def load_weights(self, proceed: Proceed, resume_from_checkpoint: Any, *arguments: Any, **options: Any) -> None:
         self.recovery.start.refuse_changes_in(self._state.model_settings())
-        return proceed(*arguments, **options)
+        if not self._state.load_beside_frozen_base(Path(resume_from_checkpoint)):
+            proceed(resume_from_checkpoint, *arguments, **options)
 
     def find_place(self, proceed: Proceed, *arguments: Any, **options: Any) -> Any:
         """The Trainer computes its place from its count of steps, which is wrong after an epoch that ended early."""

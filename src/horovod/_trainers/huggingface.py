@@ -12,10 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from horovod._core import accelerator
+from horovod._core import accelerator, session
+from horovod._errors import ArgumentError
+from horovod._trainers import adapters
 from horovod._trainers.framework import Framework, with_options
 from horovod._trainers.loaders import start_persistent_workers
 from horovod._trainers.records import Record, section
+from horovod._trainers.settings import NEW_RUN
 
 _FIXED = ("train_batch_size", "gradient_accumulation_steps", "dataloader_drop_last", "train_sampling_strategy")
 _LENGTH = ("num_train_epochs", "max_steps")
@@ -33,6 +36,7 @@ class HuggingFace(Framework):
         super().__init__(trainer)
         self.epoch = 0
         self.skipped_batches = 0  # that the Trainer left out of this epoch, as it resumed the script's own checkpoint
+        self._frozen_samples: dict[str, torch.Tensor] = {}
 
     def model(self) -> nn.Module:
         return self.trainer.model
@@ -89,8 +93,25 @@ class HuggingFace(Framework):
             "persistent_loaders": list(getattr(trainer, "_eval_dataloaders", ())),
         }
 
+    def load_beside_frozen_base(self, folder: Path) -> bool:
+        """Return False if the checkpoint is not one of a model with adapters, so that the Trainer is to load it."""
+        if not adapters.is_in(folder):
+            return False
+        self._frozen_samples = adapters.load(folder, self.model())
+        return True
+
+    def _refuse_another_base(self) -> None:
+        changed = adapters.changed(self.model(), self._frozen_samples)
+        if changed and session.current().settings.changed_settings != "new":
+            raise ArgumentError(
+                f"A checkpoint of a PEFT model holds no frozen weights, and {len(changed)} of them, such as "
+                f"{changed[0]}, are not what the job had. Load the same base model, and call set_seed() before making "
+                f"it, or pass --changed-settings new to go on in spite of that. {NEW_RUN}"
+            )
+
     def restore(self, loop: dict[str, Any], own: Any, may_stop: bool) -> None:
         trainer, state = self.trainer, loop["state"]
+        self._refuse_another_base()
         self.restore_common(loop)
         trainer._tr_loss.copy_(own[0])
         trainer.current_flos = own[1]
@@ -136,7 +157,9 @@ class HuggingFace(Framework):
     def _save_model(self, folder: Path) -> None:
         trainer, model = self.trainer, self.model()
         has_own_loader = type(trainer)._load_from_checkpoint.__module__ != "transformers.trainer"
-        if has_own_loader or hasattr(model, "peft_config"):
+        if has_adapters := hasattr(model, "peft_config"):
+            adapters.save(folder, model, trainer.optimizer)
+        if has_own_loader or has_adapters:
             with _saving_on_any_rank(trainer.args):
                 trainer._save(str(folder))
             return
@@ -156,10 +179,15 @@ class HuggingFace(Framework):
 
 @contextlib.contextmanager
 def _saving_on_any_rank(arguments: Any) -> Iterator[None]:
-    """The Trainer saves only where this property says so, and rank 0 may be the one that is lost."""
-    owner = next(kind for kind in type(arguments).__mro__ if "should_save" in vars(kind))
-    original, owner.should_save = vars(owner)["should_save"], True  # type: ignore[attr-defined]
-    try:
+    """The Trainer and its models each save only on rank 0, which may be the one that is lost."""
+    model_class = sys.modules["transformers.modeling_utils"].PreTrainedModel
+    stand_ins = [
+        (type(arguments), "should_save", True),
+        (model_class, "should_save_on_this_rank", lambda _, is_main_process: is_main_process),
+    ]
+    with contextlib.ExitStack() as undo:
+        for kind, name, stand_in in stand_ins:
+            if owner := next((base for base in kind.__mro__ if name in vars(base)), None):
+                undo.callback(setattr, owner, name, vars(owner)[name])
+                setattr(owner, name, stand_in)
         yield
-    finally:
-        owner.should_save = original  # type: ignore[attr-defined]
