@@ -13,7 +13,7 @@ from torch import nn, optim
 import horovod.torch as hvd
 from horovod.common.exceptions import MismatchError
 from horovod.torch import amp
-from horovod.torch._sharding import blocks
+from horovod.torch._sharding import blocks, shards_of
 from horovod.torch._sharding.assignment import ParameterInfo, assign
 from horovod.torch._sharding.commits import partners
 from ranks import GLOO2, HOSTS3, SHM2, SHM3, on_ranks
@@ -248,6 +248,30 @@ def test_a_checkpoint_loads_on_another_number_of_ranks(loader):
         assert_same_bits(train)
     finally:
         hvd.remove_process_set(pair)
+
+
+@on_ranks(SHM3)
+@pytest.mark.parametrize("when", ["before wrapping", "after wrapping"])
+def test_a_state_that_one_rank_alone_has_loaded_is_refused_until_it_is_broadcast(when):
+    def train(wrap):
+        model = lopsided()
+        first = wrap(optim.Adam(model.parameters(), 0.01), model)
+        fit(model, first, rows, range(2))
+        saved, second = consolidated(first), optim.Adam(model.parameters(), 0.01)
+        del first
+        if when == "after wrapping":
+            wrap(second, model)
+        if hvd.rank() == 1:
+            second.load_state_dict(second.state_dict() | {"state": saved})
+        if when == "before wrapping":
+            wrap(second, model)
+        if shards_of(second):
+            with pytest.raises(MismatchError, match="loaded only on rank 1"):
+                fit(model, second, rows, [0])
+        hvd.broadcast_optimizer_state(second, 1)
+        return fit(model, second, rows, range(2)).state_dict()
+
+    assert_same_bits(train)
 
 
 @on_ranks(SHM2)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from horovod._control import name_ranks
 from horovod._core import Communicator, Key, Operation, ProcessSet, engine_if_member, engine_of, hash_repr, order_for
 from horovod._errors import ArgumentError, MismatchError
 from horovod._torch_private import map_leaves
@@ -170,6 +171,17 @@ class ShardedState:
             if names:
                 raise MismatchError(claims.not_elementwise(names[0]))
 
+    def _refuse_partial_load(self, are_fresh: dict[int, bool | None]) -> None:
+        """Sharded replicas stay alike whatever the state, so no check would see this. None marks a rank with a part."""
+        if {True, False} <= set(are_fresh.values()):
+            job_ranks = engine_of(self._process_set).ranks
+            loaded = name_ranks([job_ranks[rank] for rank, is_fresh in are_fresh.items() if is_fresh is False])
+            raise MismatchError(
+                f"No step was taken, because the sharded optimizer's state was loaded only on {loaded}, and the other "
+                "ranks' shares would start afresh. Call load_state_dict() on every rank, or follow it with "
+                "hvd.broadcast_optimizer_state()."
+            )
+
     def _assign(self, ranks: list[int]) -> Assignment:
         leaders = self._shared_memory.leaders(self._parameters)
 
@@ -183,11 +195,15 @@ class ShardedState:
     def _partition(self, communicator: Communicator, ranks: list[int]) -> None:
         # Ranks may differ in what is frozen or contiguous, so one rank's assignment counts for all.
         proposal = self._assign(ranks) if communicator.rank == ranks[0] else None
-        proposals, versions = zip(*communicator.allgather_object((proposal, self._version)), strict=True)
+        held_pieces = self._held_pieces()
+        is_fresh = all(map(pieces.is_empty, held_pieces.values())) if self.is_whole() else None
+        answers = communicator.allgather_object((proposal, self._version, is_fresh))
+        proposals, versions, are_fresh = zip(*answers, strict=True)
+        self._refuse_partial_load({rank: are_fresh[rank] for rank in ranks})
         # All ranks must agree on this, and one may have joined or arrived since the last check.
         self.awaits_check = self._is_claimed
         assignment, optimizer = proposals[ranks[0]], self._optimizer()
-        own = dict(pieces.exchange(communicator, self._held_pieces(), assignment))
+        own = dict(pieces.exchange(communicator, held_pieces, assignment))
         with self.raw():  # The optimizer's own load_state_dict() knows on which device each value belongs.
             saved = optimizer.state_dict()
             load_exactly(optimizer, self._with_state(saved, own))
