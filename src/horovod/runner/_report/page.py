@@ -57,7 +57,8 @@ def _count(number: int, noun: str) -> str:
 def _heading(run: Run) -> str:
     facts = [f"started {run.started:%Y-%m-%d %H:%M:%S %Z}"]
     if run.hosts:
-        facts.append(f"{_count(len(run.hosts), 'rank')} on {_count(len(set(run.hosts) - {''}), 'host')}")
+        size = f"{_count(len(run.hosts), 'rank')} on {_count(len(set(run.hosts) - {''}), 'host')}"
+        facts.append(f"{size} at the end" if any(mark.kind == "reset" for mark in run.marks) else size)
     facts.append("no exit code was recorded" if run.exit_code is None else f"exit code {run.exit_code}")
     return (
         f"<h1>Where the time went</h1>\n<p><code>{escape(run.command)}</code></p>\n"
