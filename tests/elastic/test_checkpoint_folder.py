@@ -190,6 +190,22 @@ def test_a_flag_that_kept_nothing_is_reported_once(tmp_path, source, flags, reas
     assert run(tmp_path, source, 2, ranks=2, flags=flags).count(reason) == 1
 
 
+@pytest.mark.parametrize(
+    "start", ["hvd.init(); hvd.DistributedOptimizer(optimizer)", "torch.distributed.init_process_group('gloo')"]
+)
+def test_a_script_that_keeps_no_checkpoints_is_told_so_before_it_is_killed(tmp_path, start):
+    body = f"""
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 1.0)
+        {start}
+        optimizer.step()
+        optimizer.step()
+        if os.environ["RANK"] == "0":
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+    code, output = run_script(tmp_path, body, 2, ["--checkpoint-dir", "saved"])
+    assert code and output.count("--checkpoint-dir keeps none of these steps") == 1, output
+
+
 def test_a_flag_is_reported_if_the_job_has_no_folder_or_no_roundel(tmp_path):
     code, output = run_script(tmp_path, "hvd.init()", 2, ["--checkpoint-every", "60"])
     assert code == 0 and output.count("--checkpoint-every needs a --checkpoint-dir") == 1

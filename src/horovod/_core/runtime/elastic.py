@@ -15,6 +15,7 @@ from horovod._core.progress import progress
 from horovod._core.runtime import session
 from horovod._core.runtime.process_sets import connected_engines, engine_of, global_process_set
 from horovod._errors import HorovodInternalError
+from horovod._settings import variable_of
 
 _log = logging.getLogger(__name__)
 _WARM_UP_STEPS = 9
@@ -81,13 +82,22 @@ def note_elastic_script() -> None:
 def _warn_unless_script_is_elastic() -> None:
     # A TensorFlow script must take a step before it has the variables for a state.
     is_due = progress.steps == (_WARM_UP_STEPS if "horovod._keras" in sys.modules else 1)
-    if is_due and not _is_script_elastic and ELASTIC_WORKER in os.environ and os.environ.get(_variables.RANK) == "0":
+    if not is_due or _is_script_elastic or os.environ.get(_variables.RANK) != "0":
+        return
+    has_trainer = "horovod._patches.trainer_calls" in sys.modules  # It may take steps before fit(), as a Tuner does.
+    if ELASTIC_WORKER in os.environ:
         _logging.configure()
         _log.warning(
             "WARNING: this job is elastic, but its script trains outside hvd.elastic.run, so it will fail when a "
             "worker is lost or added. Put its model and optimizer into a state, and its loop under @hvd.elastic.run. "
             "For a script that uses Trainer or Lightning, or that saves its own checkpoints, use --max-restarts with "
             "--checkpoint-dir in place of --min-np or --host-discovery-script."
+        )
+    elif os.environ.get(variable_of("checkpoint_dir")) and not has_trainer:
+        _logging.configure()
+        _log.warning(
+            "WARNING: --checkpoint-dir keeps none of these steps, because the script trains outside hvd.elastic.run. "
+            "Put its model and optimizer into a state, and its loop under @hvd.elastic.run."
         )
 
 
