@@ -108,7 +108,8 @@ def main() -> None:
             torch.cuda.synchronize()
 
     if hvd.rank() == 0:
-        print(f"warming up with {args.num_warmup_batches} batches, which can take minutes on the CPU", flush=True)
+        caution = ", which can take minutes on the CPU" if device == "cpu" else ""
+        print(f"warming up with {args.num_warmup_batches} batches{caution}", flush=True)
     train(args.num_warmup_batches)
     rates = []
     for iteration in range(1, args.num_iters + 1):

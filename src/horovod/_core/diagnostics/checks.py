@@ -99,7 +99,7 @@ class SampleSender:
             infinite_at_first.update(name for name, norm in norms.items() if math.isinf(norm))
         for name, norm in norms.items():
             if math.isnan(norm) or (math.isinf(norm) and name not in infinite_at_first):
-                text = f"{name!r} has such a value on rank {self.rank}. {_NAN_FIX}"
+                text = f"{name!r} has such a value on rank {self.rank}, which need not be where it began. {_NAN_FIX}"
                 self.send(mistakes.NON_FINITE, "", 1, steps, {}, text)  # It is compared with no other rank's sample.
                 return True
         return False
