@@ -301,6 +301,22 @@ def test_join_leaves_every_rank_with_the_final_variables_and_optimizer_state(loo
 
 
 @on_ranks(TENSORFLOW)
+def test_sparse_gradients_beside_a_joined_rank_name_the_option_that_works():
+    table = tf.Variable(tf.ones([3]))
+
+    def gradient(**options):
+        with tf.GradientTape() as tape:
+            loss = tf.gather(table, [1])
+        return hvd.DistributedGradientTape(tape, **options).gradient(loss, table)
+
+    if hvd.rank() == 1:
+        assert_array_equal(gradient(sparse_as_dense=True), [0, 0.5, 0])
+        with pytest.raises(MismatchError, match="sparse_as_dense=True"):
+            gradient()
+    hvd.join()
+
+
+@on_ranks(TENSORFLOW)
 def test_a_state_refuses_variables_that_a_tape_trains_in_a_process_set():
     own_set = [hvd.add_process_set([rank]) for rank in range(2)]
 
@@ -347,7 +363,7 @@ def test_batch_norm_over_uneven_batches(traced):
 def test_bad_input():
     with pytest.raises(tf.errors.FailedPreconditionError, match=r"shape is \[1\] on rank 0") as caught:
         hvd.allreduce(tf.ones(1 + hvd.rank()))
-    assert isinstance(caught.value, MismatchError)
+    assert isinstance(caught.value, MismatchError) and caught.typename == "MismatchError"
     with pytest.raises(MismatchError, match="number of variables"):
         hvd.broadcast_variables([tf.Variable(1.0)] * (1 + hvd.rank()), 0)
     with pytest.raises(tf.errors.InvalidArgumentError, match="broadcast_object"):

@@ -156,7 +156,7 @@ class Exchange:
         for at, tensor in zip(dense, reduced, strict=True):
             results[at] = tensor.to(tensors[at].dtype)
         if sparse:
-            gathered = engine.run(Allgather(engine.communicator, [tensors[at] for at in sparse], self.name))
+            gathered = self._gather(engine, [tensors[at] for at in sparse])
             for at, tensor in zip(sparse, gathered, strict=True):
                 is_values = parts[at].kind == "values"
                 results[at] = tensor.div_(self.reduction.divisor(len(engine.ranks))) if is_values else tensor
@@ -167,6 +167,15 @@ class Exchange:
             for result in filter(torch.is_floating_point, results):
                 result.fill_(math.nan)
         return results, present
+
+    def _gather(self, engine: Engine, sparse_parts: list[torch.Tensor]) -> Any:
+        try:
+            return engine.run(Allgather(engine.communicator, sparse_parts, self.name))
+        except MismatchError as error:
+            raise MismatchError(
+                f"{error} This allgather is of sparse gradients, such as an Embedding's. To do without it, pass "
+                "sparse_as_dense=True."
+            ) from None
 
     def _allreduce(
         self, engine: Engine, gradients: list[torch.Tensor], metadata: torch.Tensor, sources: list[Source]

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from horovod._errors import ArgumentError, MismatchError
+from horovod import _errors
 from horovod._extras import require
 from horovod._keras.arrays import Form, HostFunction, call_on_arrays, to_numpy
 from horovod._keras.backends.base import Backend, Sampler, Unbundler, Writer
@@ -31,12 +31,13 @@ _FailedPrecondition: Any = tf.errors.FailedPreconditionError
 _InvalidArgument: Any = tf.errors.InvalidArgumentError
 
 
-class _Mismatch(_FailedPrecondition, MismatchError):
+# These have the names of Roundel's own, since a traceback shows the name, and an elastic job's launcher goes by it.
+class MismatchError(_FailedPrecondition, _errors.MismatchError):
     """It has both types, so a handler for TensorFlow's error, which Horovod raises, or for Roundel's catches it."""
 
 
-class _BadArgument(_InvalidArgument, ArgumentError):
-    """Like _Mismatch, it has both TensorFlow's type and Roundel's."""
+class ArgumentError(_InvalidArgument, _errors.ArgumentError):
+    """Like MismatchError, it has both TensorFlow's type and Roundel's."""
 
 
 def in_explicit_graph() -> bool:
@@ -103,10 +104,10 @@ class TensorFlow(Backend):
             return _add_in_order(function, inputs, forms)
         try:
             return [tf.convert_to_tensor(array) for array in call_on_arrays(function, *inputs)]
-        except MismatchError as error:
-            raise _Mismatch(None, None, str(error)) from None
-        except ArgumentError as error:
-            raise _BadArgument(None, None, str(error)) from None
+        except _errors.MismatchError as error:
+            raise MismatchError(None, None, str(error)) from None
+        except _errors.ArgumentError as error:
+            raise ArgumentError(None, None, str(error)) from None
 
     def bundle(self, tensors: Sequence[Any]) -> tuple[list[Any], Unbundler]:
         alone: list[int] = []
