@@ -274,6 +274,45 @@ def test_a_state_that_one_rank_alone_has_loaded_is_refused_until_it_is_broadcast
     assert_same_bits(train)
 
 
+@on_ranks(SHM3, GLOO2)
+@pytest.mark.parametrize("loaded", ["weights", "state"])
+def test_a_load_on_one_rank_in_the_middle_of_training_is_refused_until_it_is_broadcast(loaded):
+    def train(wrap):
+        model = lopsided()
+        optimizer = wrap(optim.Adam(model.parameters(), 0.01), model)
+        weights = copy.deepcopy(fit(model, optimizer, rows, range(2)).state_dict())
+        state = copy.deepcopy(consolidated(optimizer))
+        settings = hvd.broadcast_object(optimizer.state_dict() if hvd.rank() == 0 else None)
+        fit(model, optimizer, rows, range(3))
+        if hvd.rank() == 1 and loaded == "weights":
+            model.load_state_dict(weights)
+        elif hvd.rank() == 1:
+            optimizer.load_state_dict(settings | {"state": state})
+        if shards_of(optimizer):
+            with pytest.raises(MismatchError, match="replicas differ" if loaded == "weights" else "only on rank 1"):
+                fit(model, optimizer, rows, [0])
+        hvd.broadcast_parameters(model.state_dict(), 1)
+        hvd.broadcast_optimizer_state(optimizer, 1)
+        return fit(model, optimizer, rows, range(2)).state_dict()
+
+    assert_same_bits(train)
+
+
+@on_ranks(SHM2)
+def test_one_rank_may_swap_its_weights_for_an_evaluation_and_put_them_back():
+    def train(wrap):
+        model = lopsided()
+        optimizer = wrap(optim.Adam(model.parameters(), 0.01), model)
+        first = copy.deepcopy(model.state_dict())
+        latest = copy.deepcopy(fit(model, optimizer, rows, range(2)).state_dict())
+        if hvd.rank() == 0:
+            model.load_state_dict(first)
+            model.load_state_dict(latest)
+        return fit(model, optimizer, rows, range(2)).state_dict()
+
+    assert_same_bits(train)
+
+
 @on_ranks(SHM2)
 def test_state_is_whole_or_refused():
     model = mlp(4, 8, 8, 1)

@@ -125,8 +125,10 @@ def _copy_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, proc
     state = _broadcast_state(complete_state_dict(optimizer) if is_root else None, optimizer, root_rank, process_set)
     if not is_root:
         load_exactly(optimizer, state)
-    if shards is not None and state["state"]:
-        shards.partition()
+    if shards is not None:
+        shards.is_newly_loaded = False
+        if state["state"]:
+            shards.partition()
 
 
 def _copy_parameters_that_must_be_equal(optimizer: Any, root_rank: int, process_set: ProcessSet) -> None:

@@ -62,6 +62,12 @@ class StepChecks:
         if not vote(engine, is_first_step) and is_first_step:  # After join(), it may be the first on some ranks only.
             series.compare_exactly(engine, self._replica(weights), 1)
 
+    def compare_weights(self, weights: NamedWeights) -> None:
+        """Compare all the weights before the next step, outside the schedule. All ranks call this together."""
+        engine, series = self._current()
+        if engine is not None and series is not None and not is_capturing():
+            series.compare_exactly(engine, self._replica(weights), self.steps + 1)
+
     def compare_learning_rates(self, rates_by_rank: Mapping[int, Sequence[float | None]]) -> None:
         _, series = self._current()
         settings = {

@@ -66,6 +66,9 @@ class StepExtras(NamedTuple):
     seconds: float = 0.0  # since the last step, while autotuning
     have_edits_differed: bool = False  # in an earlier step on a GPU; see [Note: Edited gradients]
     learning_rates: tuple[float | None, ...] = ()  # of the optimizer's groups
+    # These two say what the script has done since a sharded optimizer's last step.
+    has_written_weights: bool = False
+    has_loaded_state: bool = False
 
 
 class ExtrasByRank(Mapping[int, StepExtras]):

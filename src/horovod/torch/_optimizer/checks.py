@@ -71,6 +71,9 @@ class OptimizerChecks:
     def _compare_first_weights(self, weights: NamedWeights) -> None:
         self._checks.compare_first_weights(weights)
 
+    def compare_weights(self) -> None:
+        self._checks.compare_weights(self._weights([], {}))
+
     def learning_rates(self, optimizer: Any) -> tuple[float | None, ...]:
         return learning_rates_of(optimizer) if session.current().settings.has_checks else ()
 

@@ -212,7 +212,7 @@ class GradientStepper(Stepper):
         if self._counted_since != (engine, engine.joins):
             self._counted_since, self._steps = (engine, engine.joins), 0
         precision = precision_of(optimizer)
-        own = StepExtras(*_describe_loss(engine, loss), learning_rates=self.checks.learning_rates(optimizer))
+        own = self._own_extras(engine, optimizer, loss)
         with contextlib.nullcontext() if precision is None else precision.scaled_for_reduction(optimizer):
             extras = self._tracker.synchronize(engine, self.tracked, self._steps, is_exact, own)
         self.tracked.passes = 0
@@ -220,8 +220,14 @@ class GradientStepper(Stepper):
         if len(extras.ranks) < len(engine.ranks):
             count_step([state for state in self.tracked.states if state.gradient() is not None])
         if len(extras.sent) > 1:
-            self.checks.compare_learning_rates(engine, extras)
+            self._compare_extras(engine, extras)
         return _reduce_loss(engine, Reduction(self.options.op), loss, extras)
+
+    def _own_extras(self, engine: Engine, optimizer: Any, loss: Any) -> StepExtras:
+        return StepExtras(*_describe_loss(engine, loss), learning_rates=self.checks.learning_rates(optimizer))
+
+    def _compare_extras(self, engine: Engine, extras: ExtrasByRank) -> None:
+        self.checks.compare_learning_rates(engine, extras)
 
 
 def _is_scalar(loss: Any) -> bool:

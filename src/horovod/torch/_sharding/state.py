@@ -45,6 +45,14 @@ def shadow_while_joined(process_set: ProcessSet, key: Key, spec: Any) -> Operati
     return WeightBroadcast([], spec) if key[0] == WeightBroadcast.kind else None
 
 
+def partial_load_error(loaded_ranks: list[int]) -> MismatchError:
+    return MismatchError(
+        f"No step was taken, because the sharded optimizer's state was loaded only on {name_ranks(loaded_ranks)}, and "
+        "the other ranks' shares would not belong to it. Call load_state_dict() on every rank, or follow it with "
+        "hvd.broadcast_optimizer_state()."
+    )
+
+
 class ShardedState:
     """This rank's shard of one optimizer's state. Hooks let it take part in state_dict() and load_state_dict()."""
 
@@ -68,6 +76,7 @@ class ShardedState:
         # The rows that optimizer.state has of each parameter, or None for none. One that is not listed is whole.
         self.held: dict[str, Rows | None] = {}
         self._whole: dict[str, StateEntry] | None = None  # a consolidated or loaded state, until the next step
+        self.is_newly_loaded = False  # by the script, with no step, broadcast or partitioning since
         self._version = 0  # changes with the state, and is the same on all ranks that hold any
         self.commits = CommittedShards()
         # This is the version of a commit, whose pieces are to be partitioned in place of the live state.
@@ -102,7 +111,7 @@ class ShardedState:
     def begin_step(self, active_ranks: list[int]) -> None:
         if self._partitioned_for != self._circumstances(active_ranks) or self.restored_version is not None:
             self.partition()
-        self._whole, self._version = None, self._version + 1
+        self._whole, self._version, self.is_newly_loaded = None, self._version + 1, False
 
     def check_claim(self) -> None:
         self._run(_CHECK)
@@ -172,15 +181,10 @@ class ShardedState:
                 raise MismatchError(claims.not_elementwise(names[0]))
 
     def _refuse_partial_load(self, are_fresh: dict[int, bool | None]) -> None:
-        """Sharded replicas stay alike whatever the state, so no check would see this. None marks a rank with a part."""
+        """This also finds a state that was loaded before it was sharded. None marks a rank that has only a part."""
         if {True, False} <= set(are_fresh.values()):
             job_ranks = engine_of(self._process_set).ranks
-            loaded = name_ranks([job_ranks[rank] for rank, is_fresh in are_fresh.items() if is_fresh is False])
-            raise MismatchError(
-                f"No step was taken, because the sharded optimizer's state was loaded only on {loaded}, and the other "
-                "ranks' shares would start afresh. Call load_state_dict() on every rank, or follow it with "
-                "hvd.broadcast_optimizer_state()."
-            )
+            raise partial_load_error([job_ranks[rank] for rank, is_fresh in are_fresh.items() if is_fresh is False])
 
     def _assign(self, ranks: list[int]) -> Assignment:
         leaders = self._shared_memory.leaders(self._parameters)
@@ -209,7 +213,7 @@ class ShardedState:
             load_exactly(optimizer, self._with_state(saved, own))
         self.held = {name: owners.get(communicator.rank) for name, owners in assignment.items()}
         self.assignment, self._partitioned_for = assignment, self._circumstances(ranks)
-        self._version = max(versions) + 1
+        self._version, self.is_newly_loaded = max(versions) + 1, False
         if self.restored_version is not None or communicator.rank not in ranks:
             self._whole = self.restored_version = None
 
@@ -286,6 +290,7 @@ class ShardedState:
         if engine is None or len(engine.ranks) == 1:
             self.held, self._whole, self._partitioned_for = {}, None, None
             return saved
+        self.is_newly_loaded = True
         pairs = zip(parameter_keys(saved), self._parameters, strict=True)
         self._whole = whole = {name: saved["state"].get(key, {}) for key, name in pairs}
         for name, entry in whole.items():

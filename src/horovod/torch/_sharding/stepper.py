@@ -7,6 +7,10 @@ what it has stepped. `optimizer.state` has entries for those rows alone.
 
 The state is partitioned at the first step, and again whenever the parameters or the ranks that take part change. A
 rank that calls join() thus hands its share to the others, and gets one back after all have joined.
+
+The broadcast keeps the replicas alike whatever a script does, so the usual checks would miss a checkpoint that one rank
+alone has loaded. Each rank therefore tells the others, with its gradients, whether anything but the optimizer has
+written to its weights or loaded its state. If they disagree, the weights are compared, and the load is refused.
 """
 
 from __future__ import annotations
@@ -17,13 +21,14 @@ from typing import Any
 
 import torch
 
-from horovod._core import engine_of, hash_repr
-from horovod._torch_private import run_post_hook_first
+from horovod._core import Engine, engine_of, hash_repr, uncompiled
+from horovod._torch_private import run_post_hook_first, version_of
+from horovod.torch._gradients import ExtrasByRank, StepExtras
 from horovod.torch._optimizer import Closure, GradientStepper, StepFunction, parameters_of
 from horovod.torch._sharding.assignment import Rows
 from horovod.torch._sharding.blocks import in_blocks
 from horovod.torch._sharding.operations import WeightBroadcast
-from horovod.torch._sharding.state import ShardedState, all_rows
+from horovod.torch._sharding.state import ShardedState, all_rows, partial_load_error
 
 
 def shards_of(optimizer: Any) -> ShardedState | None:
@@ -36,6 +41,7 @@ class ShardedStepper(GradientStepper):
 
     shards: ShardedState
     _described: list[torch.Tensor] | None = None
+    _writes_at_last_step: int | None = None
 
     def adopt(self, optimizer: Any, is_copy: bool = False) -> None:
         super().adopt(optimizer, is_copy)
@@ -61,6 +67,26 @@ class ShardedStepper(GradientStepper):
 
         is_alone = self._tracker.engine() is None and self.shards.is_untouched()
         return super().step(optimizer, step if is_alone else torch.compiler.disable(sharded_step), closure)
+
+    def _count_writes(self) -> int:
+        return sum(map(version_of, self._parameters))
+
+    @uncompiled
+    def _end_step(self) -> None:
+        super()._end_step()
+        self._writes_at_last_step = self._count_writes()
+
+    def _own_extras(self, engine: Engine, optimizer: Any, loss: Any) -> StepExtras:
+        has_written = self._writes_at_last_step not in (None, self._count_writes())
+        extras = super()._own_extras(engine, optimizer, loss)
+        return extras._replace(has_written_weights=has_written, has_loaded_state=self.shards.is_newly_loaded)
+
+    def _compare_extras(self, engine: Engine, extras: ExtrasByRank) -> None:
+        if len({sent.has_loaded_state for sent in extras.sent}) > 1:
+            raise partial_load_error([engine.ranks[at] for at, sent in extras.items() if sent.has_loaded_state])
+        super()._compare_extras(engine, extras)
+        if len({sent.has_written_weights for sent in extras.sent}) > 1:
+            self.checks.compare_weights()
 
     @contextlib.contextmanager
     def _stepping_own_share(self, optimizer: Any) -> Iterator[None]:

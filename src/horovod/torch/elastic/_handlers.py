@@ -278,6 +278,7 @@ class OptimizerStateHandler(StateDictHandler):
         self._load_remainders(self._read_remainders())  # A compressor drops at a reset what was not loaded.
         if (shards := shards_of(self.value)) is not None:
             shards.restored_version = broadcast_object(shards.restored_version)  # rank 0's commit counts for all
+            shards.is_newly_loaded = False
         broadcast_optimizer_state(self.value, root_rank=0)
         if shards is not None and shards.restored_version is not None:
             shards.partition()
