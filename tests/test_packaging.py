@@ -1,5 +1,6 @@
 """Roundel as a user receives it: the wheel, an install outside the checkout, and the demo."""
 
+import importlib.metadata
 import os
 import re
 import shutil
@@ -12,6 +13,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 HOROVODRUN = Path(sysconfig.get_path("scripts"), "horovodrun")
@@ -29,6 +31,8 @@ assert hvd.__file__.startswith(sys.prefix), hvd.__file__
 hvd.init()
 total = hvd.allreduce(torch.tensor([1.0, 10.0]) * (hvd.rank() + 1), op=hvd.Sum)
 print(f"rank {hvd.rank()} of {hvd.size()} has {total.tolist()}")
+hvd.init_process_group()
+torch.distributed.all_gather_object([None, None], hvd.rank())
 """
 
 
@@ -65,8 +69,18 @@ def wheel(repository, tmp_path_factory):
     return path
 
 
+def required_by(distribution, extras, found):
+    """Add to `found` what pip would install with this distribution, and return it."""
+    for needed in map(Requirement, distribution.requires or []):
+        is_wanted = not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ["", *extras])
+        if is_wanted and (key := (needed.name, *needed.extras)) not in found:
+            found[key] = importlib.metadata.distribution(needed.name)
+            required_by(found[key], needed.extras, found)
+    return found
+
+
 def install(requirement, folder):
-    """Install into a new environment that borrows this one's PyTorch, and return its folder of commands."""
+    """Install into a new environment, and return its folder of commands. It borrows only what Roundel requires."""
     venv.create(folder, symlinks=True)
     (packages,) = folder.glob("lib/python*/site-packages")
     # Python does not read the .pth files in a folder added this way, so an editable Roundel stays out of reach.
@@ -75,6 +89,12 @@ def install(requirement, folder):
     assert "No module named 'horovod'" in run(python, "-c", "import horovod", cwd=folder, succeeds=False)
     options = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--ignore-installed"]
     run(python, "-m", "pip", "install", *options, requirement, cwd=folder)
+    (packages / "borrowed.pth").unlink()
+    (roundel,) = importlib.metadata.distributions(name="roundel", path=[str(packages)])
+    required = required_by(roundel, [], {}).values()
+    entries = {file.parts[0]: each.locate_file(file.parts[0]) for each in required for file in each.files}
+    for name in entries.keys() - {"..", "__pycache__"}:
+        (packages / name).symlink_to(entries[name])
     return python.parent
 
 
@@ -91,8 +111,7 @@ def test_installed_copy_runs_two_ranks(source, wheel, repository, tmp_path):
     commands = install(wheel if source == "wheel" else f"git+{repository.as_uri()}", tmp_path / "environment")
     (tmp_path / "job.py").write_text(TWO_RANK_JOB)
     output = run(commands / "horovodrun", "-np", "2", commands / "python", "job.py", cwd=tmp_path)
-    assert "rank 0 of 2 has [3.0, 30.0]" in output
-    assert "rank 1 of 2 has [3.0, 30.0]" in output
+    assert sorted(output.splitlines()) == [f"[{rank}]<stdout>:rank {rank} of 2 has [3.0, 30.0]" for rank in (0, 1)]
     assert run(commands / "python", "-c", "import sys; print('horovod' in sys.modules)", cwd=tmp_path) == "False\n"
 
 
