@@ -78,6 +78,22 @@ def test_a_running_thread_that_uses_collectives_is_no_deadlock():
     thread.join()
 
 
+def test_a_thread_that_has_the_ident_of_an_ended_one_does_not_hide_a_deadlock(tmp_path):
+    body = """
+        import threading
+
+        hvd.init()
+        ended = threading.Thread(target=hvd.barrier)
+        ended.start()
+        ended.join()
+        time.sleep(0.5)  # The C library hands out an ident again once its thread has left the kernel too.
+        threading.Thread(target=time.sleep, args=[1000], daemon=True).start()
+        hvd.allreduce(torch.ones(1), name=f"only on rank {hvd.rank()}")
+    """
+    code, output = run_script(tmp_path, body, 2, ["--stall-check-shutdown-time-seconds", "30"])
+    assert code and "Deadlock" in output, output
+
+
 LATE = """
     hvd.init()
     for name, cue in (("warned", "in allreduce 'warned'"), ("too late", "never comes")):

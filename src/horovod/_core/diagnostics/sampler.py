@@ -116,7 +116,8 @@ class StatusSampler:
         users = {Engine.training_thread, threading.main_thread().ident}
         waiting_now = set[int]()
         for engine in engines.values():
-            users |= engine.users.copy()
+            engine.users -= engine.users.copy().difference(threading.enumerate())
+            users.update(thread.ident for thread in engine.users.copy())
             waiting_now.update(engine.waiters | engine.outside_waiters)
         stacks = stacks_of(users | waiting_now)
         training = stacks.get(Engine.training_thread or 0)

@@ -15,7 +15,7 @@ import marshal
 import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from threading import get_ident
+from threading import current_thread, get_ident
 from time import monotonic, perf_counter
 from typing import Any, ClassVar
 
@@ -78,7 +78,7 @@ class Engine:
         self.is_probed = False  # It answers its peers' cycles even while nothing is pending, to learn their requests.
         self.outside_waiters: dict[int, Operation] = {}  # by thread: waits for its members that it does not run
         # The watchdog reads the next three attributes, and sets the fourth.
-        self.users: set[int] = set()  # the threads that have made requests
+        self.users: set[threading.Thread] = set()  # those that have made requests; a later one may reuse an ident
         self.is_moving = False  # an operation is executing
         self.shadowed = 0  # the number of operations that this rank has shadowed
         self.explain_loss: Callable[[], str | None] = lambda: None
@@ -107,7 +107,8 @@ class Engine:
 
         If nothing else is in flight, this takes one cycle on the calling thread.
         """
-        self.users.add(thread := get_ident())
+        self.users.add(current_thread())
+        thread = get_ident()
         if (tracing.recorder or is_profiling()) and not is_traced:
             with tracing.calling(operation, is_blocking=True):
                 return self.run(operation, is_traced=True)
@@ -138,7 +139,7 @@ class Engine:
 
     def submit(self, operation: Operation, is_traced: bool = False) -> None:
         """Queue an operation and return at once. The progress thread runs it unless another thread waits first."""
-        self.users.add(get_ident())
+        self.users.add(current_thread())
         if (tracing.recorder or is_profiling()) and not is_traced:
             with tracing.calling(operation, is_blocking=False):
                 return self.submit(operation, is_traced=True)

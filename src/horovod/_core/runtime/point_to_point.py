@@ -112,7 +112,7 @@ class PointToPoint:
 
     def wait(self, operation: Any) -> Any:
         group, thread, start = self._group, threading.get_ident(), monotonic()
-        group.users.add(thread)
+        group.users.add(threading.current_thread())
         group.outside_waiters[thread] = operation
         try:
             with self._changed:
@@ -210,7 +210,7 @@ class PointToPoint:
             self._give_up(operation, kind(f"{operation.describe()} failed: {cause or self.pairs[0].failure}"))
 
     def _submit(self, operation: SendRecv, peer: int) -> None:
-        thread = threading.get_ident()
+        thread = threading.current_thread()
         try:
             pair = self._bind(operation, peer)
             was_user = thread in pair.users
