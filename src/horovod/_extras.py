@@ -15,7 +15,8 @@ def require(module: str, extra: str) -> Any:
         if error.name is None or not f"{module}.".startswith(f"{error.name}."):
             raise  # The module is installed, but one of its own imports is missing.
         raise ModuleNotFoundError(
-            f"This part of Roundel needs {error.name}, which is not installed. In a clone of Roundel, run:\n"
+            f"This part of Roundel needs {error.name}, which is not installed. It comes with the {extra!r} extra. "
+            "In a clone of Roundel, run:\n"
             f'    {sys.executable} -m pip install ".[{extra}]"',
             name=error.name,
         ) from None
