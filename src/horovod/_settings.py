@@ -105,6 +105,8 @@ FOLDER = Parser(_local_folder, "a folder that is mounted on every host, and no U
 BEST_VALUE = Parser(_best_value, "a value of the state and min or max, such as val_loss:min")
 SETTINGS_CHOICE = one_of("new", "saved")
 _INTERFACES = Parser(str, "the names of network interfaces")
+_START_SECONDS = 600.0
+_START_LIMIT = Parser(lambda text: _non_negative(text) or _START_SECONDS, TIME_LIMIT.expected)  # as for the flag
 _BYTES = COUNT._replace(expected="a number of bytes")
 
 
@@ -158,7 +160,7 @@ class Settings:
     weights_from: str | None = _setting("ROUNDEL_WEIGHTS_FROM", None, FOLDER)
     changed_settings: str | None = _setting("ROUNDEL_CHANGED_SETTINGS", None, SETTINGS_CHOICE)
     grace_seconds: float = _setting("ROUNDEL_GRACE_SECONDS", GRACE_SECONDS, TIME_LIMIT)
-    start_timeout: float = _setting("HOROVOD_START_TIMEOUT", 600.0, TIME_LIMIT)
+    start_timeout: float = _setting("HOROVOD_START_TIMEOUT", _START_SECONDS, _START_LIMIT)
     is_stall_check_off: bool = _setting("HOROVOD_STALL_CHECK_DISABLE", False, SWITCH)
     stall_warning: float = _setting("HOROVOD_STALL_CHECK_TIME_SECONDS", 60.0, TIME_LIMIT)
     stall_limit: float = _setting("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", 0.0, TIME_LIMIT)

@@ -51,7 +51,7 @@ def die_once():
     """Rank 0 dies inside init(), which leaves its invitation behind."""
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         if os.environ["RANK"] == "0":
-            os.environ["HOROVOD_START_TIMEOUT"] = "0"
+            os.environ["HOROVOD_START_TIMEOUT"] = "1e-9"
             try:
                 hvd.init()
             finally:

@@ -25,6 +25,10 @@ def test_an_infinite_flag_reaches_the_workers(flag, field):
     assert getattr(Settings.from_environment(job.variables), field) == math.inf
 
 
+def test_a_start_timeout_of_zero_is_the_default_in_a_worker_too():
+    assert Settings.from_environment({"HOROVOD_START_TIMEOUT": "0"}).start_timeout == 600
+
+
 @pytest.mark.parametrize("flags", [[], ["--min-np", "1"], ["--min-np", "1", "--elastic-timeout", "inf"]])
 def test_a_job_runs_with_infinite_limits(flags, monkeypatch):
     for variable in ("HOROVOD_START_TIMEOUT", "HOROVOD_ELASTIC_TIMEOUT"):
