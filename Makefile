@@ -50,10 +50,10 @@ test-gpu:
 	$(if $(GPU_PYTHON),,$(MAKE) "$(STAMP)")
 	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"PyTorch {torch.__version__} cannot use the GPU.")'
 	$(RUN) -m pytest -m gpu $(ARGS)
-	$(RUN) -m horovod.runner -np 2 "$(or $(GPU_PYTHON),$(BIN)/python)" benchmarks/gpu_launch.py
+	$(RUN) -m horovod.runner -np 2 --no-watch "$(or $(GPU_PYTHON),$(BIN)/python)" benchmarks/gpu_launch.py
 	$(RUN) benchmarks/gpu_overhead.py
-	$(RUN) -m horovod.runner -np 2 "$(or $(GPU_PYTHON),$(BIN)/python)" benchmarks/gpu_overhead.py --backend nccl
-	$(RUN) -m horovod.runner -np 2 "$(or $(GPU_PYTHON),$(BIN)/python)" benchmarks/gpu_overhead.py --backend gloo
+	$(RUN) -m horovod.runner -np 2 --no-watch "$(or $(GPU_PYTHON),$(BIN)/python)" benchmarks/gpu_overhead.py --backend nccl
+	$(RUN) -m horovod.runner -np 2 --no-watch "$(or $(GPU_PYTHON),$(BIN)/python)" benchmarks/gpu_overhead.py --backend gloo
 
 install-extras: $(STAMP)-extras
 

@@ -125,10 +125,10 @@ class Bench:
         return self._run("check_cost.py", *MODELS)
 
     def watching(self) -> Table:
-        return self._run("watch_cost.py", *MODELS, "memory")
+        return self._run("watch_cost.py", *MODELS, "memory", is_watched=True)
 
     def readiness(self) -> Table:
-        return self._run("readiness_cost.py", "transformer")
+        return self._run("readiness_cost.py", "transformer", is_watched=True)
 
     def compression(self) -> Table:
         trainers = [
@@ -199,8 +199,8 @@ class Bench:
     def _steps(self, *arguments: str) -> Table:
         return self._run("train_step.py", *arguments, "--steps", self._args.steps)
 
-    def _run(self, script: str, *arguments: object) -> Table:
-        return jobs.run(script, arguments, self._args.ranks, self._hosts)
+    def _run(self, script: str, *arguments: object, is_watched: bool = False) -> Table:
+        return jobs.run(script, arguments, self._args.ranks, self._hosts, is_watched)
 
 
 def print_table(table: Table) -> None:

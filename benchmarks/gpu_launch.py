@@ -1,10 +1,10 @@
 """The host time of one dist.all_reduce of a CUDA tensor, on a roundel group and on a plain NCCL group.
 
-    horovodrun -np 2 python benchmarks/gpu_launch.py
-    python tests/simgpu/run.py horovodrun -np 2 python benchmarks/gpu_launch.py
+    horovodrun -np 2 --no-watch python benchmarks/gpu_launch.py
+    python tests/simgpu/run.py horovodrun -np 2 --no-watch python benchmarks/gpu_launch.py
 
 The GPU is kept busy while the calls are made, so that no kernel runs meanwhile. That matters on simulated GPUs, whose
-kernels take the host's cores.
+kernels take the host's cores. Without --no-watch, the NCCL group's time includes the hooks that watch it.
 """
 
 from __future__ import annotations

@@ -31,9 +31,13 @@ ENVIRONMENT = {
 }
 
 
-def run(script: str, arguments: Sequence[object], ranks: int, hosts: Sequence[Host]) -> Table:
-    """Run one job, on `hosts` if there are any, and return its figures. If it fails, exit with its output."""
-    return _figures(rank_launchers(hosts, ranks) if hosts else [[*HOROVODRUN, str(ranks)]], script, arguments)
+def run(script: str, arguments: Sequence[object], ranks: int, hosts: Sequence[Host], is_watched: bool = False) -> Table:
+    """Run one job, on `hosts` if there are any, and return its figures. If it fails, exit with its output.
+
+    Watching is off unless it is asked for, because its hooks would slow the peers, which use torch.distributed.
+    """
+    launcher = [*HOROVODRUN, str(ranks), "--watch" if is_watched else "--no-watch"]
+    return _figures(rank_launchers(hosts, ranks) if hosts else [launcher], script, arguments)
 
 
 def run_in(environment: Path, script: str, arguments: Sequence[object], ranks: int) -> Table:
