@@ -1,8 +1,8 @@
 """Roundel's cost in a GPU training step, beside DDP's and beside the same step with no wrapper.
 
     python benchmarks/gpu_overhead.py
-    horovodrun -np 2 python benchmarks/gpu_overhead.py --backend nccl
-    horovodrun -np 2 python benchmarks/gpu_overhead.py --backend gloo
+    horovodrun -np 2 --no-watch python benchmarks/gpu_overhead.py --backend nccl
+    horovodrun -np 2 --no-watch python benchmarks/gpu_overhead.py --backend gloo
 
 With one rank, Roundel and DDP each reduce on a one-rank NCCL group. Nothing is sent, so what they add to the step is
 their own cost. With more ranks, it includes communication. The contenders take turns in the same processes.
