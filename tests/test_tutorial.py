@@ -36,7 +36,8 @@ def test_the_tutorial(tmp_path):
         assert bool(done.returncode) == ("Deadlock" in block), done.stdout
         assert [line for line in shown if not re.search(pattern_of(line), done.stdout)] == [], done.stdout
         commands += 1
-    assert commands == 5 and "1 rank on 1 host at the end" in (tmp_path / "run.html").read_text()
+    page = (tmp_path / "run.html").read_text()
+    assert commands == 5 and "reset" in page and "1 rank on 1 host at the end" in page
 
 
 @pytest.mark.slow
