@@ -62,6 +62,7 @@ def main(
     @hvd.elastic.run
     def train(state):
         print(f"starts at step {state.step} on {hvd.size()} ranks", flush=True)
+        first_step = state.step
         while state.epoch < epochs:
             sampler.set_epoch(state.epoch)
             for number, (rows, jitter) in enumerate(loader):
@@ -82,7 +83,8 @@ def main(
                     time.sleep(0 if commit_every == 1 else 30)
                 time.sleep(pause)
             state.epoch += 1
-            if hvd.broadcast_object(os.path.exists("finish")):
+            # A job that resumes at the end of an epoch has not trained yet, and Roundel refuses such a result.
+            if hvd.broadcast_object(os.path.exists("finish")) and state.step > first_step:
                 break
 
     train(state)

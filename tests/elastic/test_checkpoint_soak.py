@@ -25,6 +25,12 @@ def finish_and_audit(folder, **options):
     return output
 
 
+def test_the_job_is_stopped_at_the_end_of_an_epoch(tmp_path):
+    run_resumable(tmp_path, epochs=10**6, how="SIGTERM", stop_at=11, fails=True)
+    assert first_step(finish_and_audit(tmp_path, epochs=10**6)) == 12
+    assert result_of(tmp_path)["step"] == 24
+
+
 @pytest.mark.timeout(300 + 30 * KILLS)
 def test_the_whole_job_is_killed(tmp_path):
     chance, options, steps, torn = random.Random(SEED), {"epochs": 10**6, "ballast": 2**20}, [], 0
