@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 
 import pytest
 from hypothesis import settings
@@ -10,6 +11,11 @@ import simgpu
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# Under nohup or in a shell's background these signals are ignored, and every job that a test starts would inherit that.
+# With a handler that does nothing, this process still ignores them, and the jobs do not.
+for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda number, frame: None)
 
 # `make test` runs what is under these paths and not marked `slow`. `make test-rest` runs all else.
 QUICK = ("tests/pytorch/", "tests/control/", "tests/core/engine/", "tests/test_docs.py", "tests/test_tutorial.py")

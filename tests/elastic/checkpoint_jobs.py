@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shlex
-import signal
 import subprocess
 import textwrap
 
@@ -74,12 +73,6 @@ def elastic(ranks):
     return f"--min-np 1 -H {','.join(f'127.0.0.{number + 1}:1' for number in range(ranks))}"
 
 
-def _heed_signals():
-    """A shell that runs the tests in the background makes them ignore these."""
-    for number in signal.SIGINT, signal.SIGHUP:
-        signal.signal(number, signal.SIG_DFL)
-
-
 @contextlib.contextmanager
 def _launched(folder, ranks, flags, command, variables=None):
     flags = ["-np", str(ranks), "--checkpoint-dir", "saved", *shlex.split(flags)]
@@ -90,7 +83,6 @@ def _launched(folder, ranks, flags, command, variables=None):
             env=os.environ | {"OMP_NUM_THREADS": "1"} | (variables or {}),
             stdout=output,
             stderr=output,
-            preexec_fn=_heed_signals,
         )
     try:
         yield job

@@ -36,7 +36,6 @@ def main(
     disk_seconds=0.0,
 ):
     hvd.init()
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     flush = os.fsync
     os.fsync = lambda descriptor: (time.sleep(disk_seconds * (os.fstat(descriptor).st_size > 2**13)), flush(descriptor))
     torch.manual_seed(0)

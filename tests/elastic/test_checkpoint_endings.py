@@ -65,8 +65,6 @@ def test_an_error_inside_one_ranks_commit_leaves_the_commit_before(tmp_path, unb
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_a_signal_inside_one_ranks_commit_leaves_that_commit(tmp_path, name):
     signalled = f"""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     class Signalled:
         def load_state_dict(self, saved): pass
         def state_dict(self):
