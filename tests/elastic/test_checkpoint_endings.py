@@ -77,6 +77,27 @@ def test_a_signal_inside_one_ranks_commit_leaves_that_commit(tmp_path, name):
     assert saved_steps(tmp_path) == [4 if name == "SIGINT" else 5]  # Only Ctrl-C does not wait for the next commit.
 
 
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_stops_a_job_that_is_in_a_destructor(tmp_path, name):
+    signalled = f"""
+    class Slow:
+        def __del__(self):
+            os.kill(os.getpid(), signal.{name})
+            time.sleep(20)
+    class Faulty:
+        def __del__(self):
+            raise ValueError("an error of the script's own")
+    def after_commit(state):
+        if state.step == 3:
+            Faulty()
+            Slow()
+            time.sleep(20)
+    """
+    output = run(tmp_path, counting(signalled), 6, fails=True)
+    assert saved_steps(tmp_path) == [3]
+    assert output.count("Exception ignored") == 1 and "an error of the script's own" in output
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 def test_the_others_cover_for_a_lost_rank(tmp_path, unbroken, rank):
     run(tmp_path, counting(killing(rank)), 6, ranks=2, fails=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ _STOPS = signal.SIGTERM, signal.SIGHUP, signal.SIGINT
 _WARNINGS = signal.SIGUSR1, signal.SIGUSR2
 _WAIT_FOR_COMMIT_SECONDS = 2.0
 _WAIT_FOR_RANKS_SECONDS = 10.0
+_REPEAT_AFTER_SECONDS = 0.1
 
 
 class SaveRequests:
@@ -47,7 +49,8 @@ class SaveRequests:
         try:
             for number in self._previous:
                 signal.signal(number, self._on_signal)
-            yield
+            with _repeating_dropped_stops():
+                yield
         finally:
             self.fulfil()
             for number, handler in self._previous.items():
@@ -125,7 +128,7 @@ class SaveRequests:
     def _start_timer(self, number: int) -> None:
         def interrupt_main_thread() -> None:
             self._is_overdue = True
-            signal.pthread_kill(threading.main_thread().ident or 0, number)
+            _signal_main_thread(number)
 
         self._timer = threading.Timer(self.wait_seconds, interrupt_main_thread)
         self._timer.start()
@@ -133,6 +136,31 @@ class SaveRequests:
 
 class StoppedBySignal(SystemExit):
     """Ends the worker with the exit code that the signal itself would have given."""
+
+
+@contextlib.contextmanager
+def _repeating_dropped_stops() -> Iterator[None]:
+    """Python drops what a signal's handler raises in a destructor or a fork's hook, so that signal is sent again."""
+    previous, pid = sys.unraisablehook, os.getpid()
+
+    def on_dropped(dropped: sys.UnraisableHookArgs) -> None:
+        error = dropped.exc_value
+        if os.getpid() == pid and isinstance(error, StoppedBySignal | KeyboardInterrupt):
+            number = error.args[0] - 128 if isinstance(error, StoppedBySignal) else signal.SIGINT
+            threading.Timer(_REPEAT_AFTER_SECONDS, _signal_main_thread, [number]).start()
+        else:
+            previous(dropped)
+
+    sys.unraisablehook = on_dropped
+    try:
+        yield
+    finally:
+        if sys.unraisablehook is on_dropped:
+            sys.unraisablehook = previous
+
+
+def _signal_main_thread(number: int) -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, number)
 
 
 def _is_main_thread() -> bool:
