@@ -102,6 +102,25 @@ def test_a_model_on_a_group_that_has_ended_says_what_to_do(tmp_path):
     assert code and "Make the group, the model and the hook inside the function" in output, output
 
 
+@pytest.mark.parametrize("backend", ["gloo", "roundel"])
+def test_a_script_with_its_own_default_group_is_told_what_to_call(tmp_path, backend):
+    body = f"""
+        torch.distributed.init_process_group("{backend}")
+        hvd.init()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+
+        @hvd.elastic.run
+        def train(state):
+            if hvd.rank() == 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+            model(torch.ones(1)).backward()
+
+        train(hvd.elastic.TorchState(model))
+    """
+    code, output = run_script(tmp_path, body, 3, THREE_HOSTS)
+    assert code and "call hvd.init_process_group() in place of" in output, output
+
+
 @pytest.mark.parametrize(
     "start",
     [

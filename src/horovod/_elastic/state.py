@@ -154,7 +154,11 @@ def run_fn(func: Callable[..., Any], reset: Callable[[], object]) -> Callable[..
 
         def train() -> Any:
             if elastic.is_elastic():
-                return train_with_resets(lambda: func(state, *args, **kwargs), committer, reset)
+                try:
+                    return train_with_resets(lambda: func(state, *args, **kwargs), committer, reset)
+                except RuntimeError:
+                    elastic.warn_if_default_group_is_fixed()
+                    raise
             committer.sync_and_save()
             return func(state, *args, **kwargs)
 

@@ -8,6 +8,8 @@ import os
 import sys
 from collections.abc import Iterator
 
+import torch.distributed as dist
+
 from horovod import _logging, _variables
 from horovod._control import ELASTIC_WORKER
 from horovod._core.ops import Barrier, HostUpdateCheck
@@ -72,6 +74,15 @@ def has_default_group_failed() -> bool:
     if current is None or current.default_group is None:
         return False
     return any(isinstance(group.failure, HorovodInternalError) for group in current.groups)
+
+
+def warn_if_default_group_is_fixed() -> None:
+    """An error is about to end this worker, and PyTorch's words for a lost rank do not name the fix."""
+    if dist.is_initialized() and session.is_initialized() and session.current().default_group is None:
+        _log.warning(
+            "WARNING: the script made its own default group, which cannot outlive a worker. If a lost worker caused "
+            "the error below, call hvd.init_process_group() in place of torch.distributed.init_process_group()."
+        )
 
 
 def note_elastic_script() -> None:
