@@ -140,7 +140,7 @@ class StoppedBySignal(SystemExit):
 
 @contextlib.contextmanager
 def _repeating_dropped_stops() -> Iterator[None]:
-    """Python drops what a signal's handler raises in a destructor or a fork's hook, so that signal is sent again."""
+    """Python drops an exception in a destructor or a fork's hook. A stop that is lost there is signalled again."""
     previous, pid = sys.unraisablehook, os.getpid()
 
     def on_dropped(dropped: sys.UnraisableHookArgs) -> None:
