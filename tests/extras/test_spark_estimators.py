@@ -1,6 +1,7 @@
 """The Estimators on a real local Spark with two slots, beside one process."""
 
 import contextlib
+import os
 import shutil
 import sys
 from decimal import Decimal
@@ -226,6 +227,44 @@ def test_weights_several_columns_a_validation_column_and_resuming(spark):
         assert predictions.dtypes[-2:] == [("a.b", "double"), ("c", "bigint")]
         assert all(abs(row.real - row["a.b"]) < 0.1 and row.whole == row.c for row in predictions.collect()), estimator
         assert resumed.transform(df.limit(0)).count() == 0
+
+
+@inside
+def test_lightning_resumes_a_pickle_only_from_a_file_that_others_cannot_write(spark):
+    import torch
+
+    from horovod.spark.lightning import TorchEstimator
+
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, ("unpickled",)
+
+    model, store, df = torch.nn.Linear(2, 1), new_store("shared"), weighted_rows(spark)
+    estimator = TorchEstimator(model=model, optimizer=torch.optim.SGD(model.parameters(), 0), loss=torch.nn.MSELoss())
+    estimator.setParams(feature_cols=["array"], label_cols=["real"], store=store, backend=one_process(), run_id="1")
+    estimator.setParams(partitions_per_process=1, verbose=0)
+    umask = os.umask(0o002)
+    try:
+        estimator.fit(df)
+    finally:
+        os.umask(umask)
+    (path,) = map(Path, store.get_checkpoints("1"))
+    assert path.stat().st_mode & 0o777 == 0o644
+    saved = torch.load(path, weights_only=True)
+
+    def resume(bias, mode, owner, **others):
+        saved["state_dict"]["model.bias"].fill_(bias)
+        torch.save(saved | others, path)
+        path.chmod(mode)
+        os.chown(path, owner, -1)
+        return estimator.fit(df).getModel().bias.item()
+
+    assert resume(3, 0o666, 12345) == 3
+    for mode, owner in (0o664, os.geteuid()), (0o644, 12345):
+        with pytest.raises(Exception, match=r"checkpoint\.ckpt holds a pickle.*chmod go-w"):
+            resume(4, mode, owner, hyper_parameters=MakesFolder())
+    assert not Path("unpickled").exists()
+    assert resume(5, 0o644, os.geteuid(), hyper_parameters=MakesFolder()) == 5 and Path("unpickled").exists()
 
 
 @inside

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import multiprocessing
+import os
 import pickle
 import posixpath
+import stat
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 
+from horovod._elastic.checkpoints import UntrustedFileError, is_trusted
 from horovod.spark._tables import Shard, Table
-from horovod.spark.common.store import Store
+from horovod.spark.common.store import DBFSLocalStore, Store
 from horovod.spark.task import get_available_devices
 
 
@@ -63,6 +67,24 @@ class Run:
         local.write_bytes(self.store.read(url))
         return local
 
+    def read_pickled_checkpoint(self, suffix: str) -> bytes:
+        """Return the store's checkpoint, unless another user of a local or network folder could have written it."""
+        url = posixpath.join(self.store.get_run_path(self.run_id), self.checkpoint(suffix).name)
+        if not self._has_file_owners():
+            return self.store.read(url)
+        with open(self.store.get_localized_path(url), "rb") as file:
+            if not is_trusted(os.fstat(file.fileno())):
+                raise UntrustedFileError(
+                    f"{file.name} holds a pickle, which can run any code, and the file is another user's or others "
+                    "can write it. If you trust it, replace it with a copy that you own, and run `chmod go-w` on "
+                    "that. Otherwise use another run_id."
+                )
+            return file.read()
+
+    def _has_file_owners(self) -> bool:
+        """Other stores have access rules of their own, and their files do not belong to this host's users."""
+        return self.store.get_runs_path().startswith("file://") and not isinstance(self.store, DBFSLocalStore)
+
     def upload(self) -> None:
         """Copy the local folder to the store. Each file is renamed into place, so a kill leaves the earlier one."""
         fs, root = self.store.fs, self.store.get_localized_path(self.store.get_run_path(self.run_id))
@@ -71,6 +93,10 @@ class Run:
                 target = posixpath.join(root, path.relative_to(self.folder).as_posix())
                 fs.makedirs(posixpath.dirname(target), exist_ok=True)
                 fs.put_file(str(path), f"{target}.partial")
+                if self._has_file_owners():  # Under a umask such as 002, a resume would refuse this very file.
+                    with contextlib.suppress(OSError):
+                        mode = os.stat(f"{target}.partial").st_mode
+                        os.chmod(f"{target}.partial", mode & ~(stat.S_IWGRP | stat.S_IWOTH))
                 fs.mv(f"{target}.partial", target)
 
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import copy
+import io
 import os
+import pickle
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -38,7 +41,7 @@ def train(run: Run) -> bytes | None:
     package = package_of(model) or next(iter(PACKAGES.values()))
     module = model if package_of(model) else _wrap(package, run, model, optimizer)
     if hvd.rank() == 0 and (path := run.download_checkpoint(_SUFFIX)):
-        module.load_state_dict(torch.load(path, "cpu", weights_only=False)["state_dict"])
+        module.load_state_dict(_load_earlier_run(run, path)["state_dict"])
 
     def convert(batch: Batch) -> Any:
         if module is not model:
@@ -61,6 +64,13 @@ def train(run: Run) -> bytes | None:
         module.load_state_dict(torch.load(saver.best_model_path, "cpu", weights_only=False)["state_dict"])
     params.model.load_state_dict(model.state_dict())
     return cloudpickle.dumps({"model": params.model.eval(), "input_shapes": params.input_shapes, "history": history})
+
+
+def _load_earlier_run(run: Run, path: Path) -> Any:
+    try:
+        return torch.load(path, "cpu", weights_only=True)
+    except pickle.UnpicklingError:  # Lightning also saves the script's own objects, such as its hyperparameters.
+        return torch.load(io.BytesIO(run.read_pickled_checkpoint(_SUFFIX)), "cpu", weights_only=False)
 
 
 class _Loader:
