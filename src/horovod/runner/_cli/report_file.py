@@ -10,7 +10,7 @@ from pathlib import Path
 from horovod._errors import ArgumentError
 from horovod.runner import _report
 from horovod.runner._output import Console
-from horovod.runner._record import damage_in, find_record, read_record
+from horovod.runner._record import reading
 
 
 def check_report_file(path: Path) -> None:
@@ -41,8 +41,8 @@ def write_at_end(path: Path, console: Console) -> None:
 
 
 def write_from_record(place: Path, path: Path) -> None:
-    source = find_record(place)
-    record = read_record(source)
+    source = reading.find_record(place)
+    record = reading.read_record(source)
     check_report_file(path)
     if path.exists() and path.samefile(source):
         raise ArgumentError(f"--report-file {path} is the record itself; name another file, such as run.html")
@@ -53,7 +53,7 @@ def write_from_record(place: Path, path: Path) -> None:
     except OSError as error:
         raise _cannot_write(path, error) from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise damage_in(source, repr(error)[:200]) from None
+        raise reading.damage_in(source, repr(error)[:200]) from None
 
 
 def _cannot_write(path: Path, error: OSError) -> ArgumentError:

@@ -1,4 +1,3 @@
 """The record of a job: what happens in it, the files that keep that, and reading them again."""
 
 from horovod.runner._record.journal import Journal, as_event
-from horovod.runner._record.reading import damage_in, find_record, read_record
