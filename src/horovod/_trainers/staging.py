@@ -13,7 +13,6 @@ import contextlib
 import fcntl
 import os
 import shutil
-import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from typing import Any
 import torch
 
 from horovod import _checkpoint_catalog as catalog
-from horovod._elastic.checkpoints import OpenFolder, encode
+from horovod._elastic.checkpoints import OpenFolder, encode, keep_trusted
 
 PART_VERSION = 1
 
@@ -60,12 +59,9 @@ def seal(staging: Path, part: dict[str, Any], receipt: dict[str, Any]) -> None:
 
 
 def _flush(path: Path) -> None:
-    """It also leaves a file writable by its owner alone, whatever the umask, so that its pickles can be trusted."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        mode = os.fstat(descriptor).st_mode
-        if stat.S_ISREG(mode) and mode & (stat.S_IWGRP | stat.S_IWOTH):
-            os.fchmod(descriptor, stat.S_IMODE(mode) & ~(stat.S_IWGRP | stat.S_IWOTH))
+        keep_trusted(descriptor)
         os.fsync(descriptor)
     finally:
         os.close(descriptor)

@@ -2,7 +2,7 @@
 
 from horovod._elastic.checkpoints import identity, runs
 from horovod._elastic.checkpoints.checkpointer import Checkpointer
-from horovod._elastic.checkpoints.encoding import StoredPart, UntrustedFileError, encode, is_trusted
+from horovod._elastic.checkpoints.encoding import StoredPart, UntrustedFileError, encode, is_trusted, keep_trusted
 from horovod._elastic.checkpoints.files import OpenFolder
 from horovod._elastic.checkpoints.folder import CheckpointFolder
 from horovod._elastic.checkpoints.magnitudes import largest_magnitude

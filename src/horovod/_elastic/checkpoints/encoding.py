@@ -71,6 +71,13 @@ def is_trusted(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
+def keep_trusted(file: int | str) -> None:
+    """Leave a regular file writable by its owner alone, whatever the umask. `file` is a descriptor or a path."""
+    mode = os.stat(file).st_mode
+    if stat.S_ISREG(mode) and mode & (stat.S_IWGRP | stat.S_IWOTH):
+        os.chmod(file, stat.S_IMODE(mode) & ~(stat.S_IWGRP | stat.S_IWOTH))
+
+
 class StoredPart:
     """One rank's file of a checkpoint. Opening it runs no code."""
 

@@ -9,13 +9,12 @@ import multiprocessing
 import os
 import pickle
 import posixpath
-import stat
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 
-from horovod._elastic.checkpoints import UntrustedFileError, is_trusted
+from horovod._elastic.checkpoints import UntrustedFileError, is_trusted, keep_trusted
 from horovod.spark._tables import Shard, Table
 from horovod.spark.common.store import DBFSLocalStore, Store
 from horovod.spark.task import get_available_devices
@@ -95,8 +94,7 @@ class Run:
                 fs.put_file(str(path), f"{target}.partial")
                 if self._has_file_owners():  # Under a umask such as 002, a resume would refuse this very file.
                     with contextlib.suppress(OSError):
-                        mode = os.stat(f"{target}.partial").st_mode
-                        os.chmod(f"{target}.partial", mode & ~(stat.S_IWGRP | stat.S_IWOTH))
+                        keep_trusted(f"{target}.partial")
                 fs.mv(f"{target}.partial", target)
 
 
