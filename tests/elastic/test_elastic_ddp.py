@@ -84,11 +84,10 @@ def test_a_model_keeps_its_options_and_hooks_as_workers_leave_and_join(tmp_path,
     assert code == 0 and output.count("RIGHT") == 3, output
 
 
-def test_a_model_on_a_group_that_has_ended_says_what_to_do(tmp_path):
-    body = """
-        hvd.init_process_group()
-        group = torch.distributed.new_group([0, 1, 2])
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
+def lose_a_worker(folder, start, group="None"):
+    body = f"""
+        {start}
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group={group})
 
         @hvd.elastic.run
         def train(state):
@@ -98,26 +97,17 @@ def test_a_model_on_a_group_that_has_ended_says_what_to_do(tmp_path):
 
         train(hvd.elastic.TorchState(model))
     """
-    code, output = run_script(tmp_path, body, 3, THREE_HOSTS)
+    return run_script(folder, body, 3, THREE_HOSTS)
+
+
+def test_a_model_on_a_group_that_has_ended_says_what_to_do(tmp_path):
+    code, output = lose_a_worker(tmp_path, "hvd.init_process_group()", "torch.distributed.new_group([0, 1, 2])")
     assert code and "Make the group, the model and the hook inside the function" in output, output
 
 
 @pytest.mark.parametrize("backend", ["gloo", "roundel"])
 def test_a_script_with_its_own_default_group_is_told_what_to_call(tmp_path, backend):
-    body = f"""
-        torch.distributed.init_process_group("{backend}")
-        hvd.init()
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-
-        @hvd.elastic.run
-        def train(state):
-            if hvd.rank() == 2:
-                os.kill(os.getpid(), signal.SIGKILL)
-            model(torch.ones(1)).backward()
-
-        train(hvd.elastic.TorchState(model))
-    """
-    code, output = run_script(tmp_path, body, 3, THREE_HOSTS)
+    code, output = lose_a_worker(tmp_path, f"torch.distributed.init_process_group('{backend}'); hvd.init()")
     assert code and "call hvd.init_process_group() in place of" in output, output
 
 
