@@ -549,6 +549,10 @@ def test_what_watching_reads_of_groups_ddp_and_fsdp2(monkeypatch):
         model(torch.ones(1))
         name, sharded, whole, mesh, replicated_in = private.parts_of_fsdp_parameter(gathered[0])
         assert (name, mesh.size(), replicated_in) == ("weight", 1, None) and sharded is shard and whole.requires_grad
+        for is_synced in False, True:
+            model.set_requires_gradient_sync(is_synced)
+            model(torch.ones(1)).backward()
+            assert private.fsdp_keeps_gradients(model) != is_synced
     finally:
         dist.destroy_process_group()
     assert seen == [("tcp://127.0.0.1:0", 0, 1), True, False, "1", None]

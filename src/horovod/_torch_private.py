@@ -345,6 +345,20 @@ def parts_of_fsdp_parameter(record: Any) -> tuple[str, torch.Tensor, torch.Tenso
     return name, record.sharded_param, record._unsharded_param, info.mesh, info.replicate_mesh_dim
 
 
+def fsdp_keeps_gradients(module: Any) -> bool:
+    """Whether a module of FSDP2 holds gradients that are not yet in its shards' `.grad`, as without gradient sync."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    for group in filter(None, groups):
+        if group._partial_reduce_output is not None:
+            return True
+        for record in group.fsdp_params:
+            gathered = getattr(record, "_unsharded_param", None)
+            if record.unsharded_accumulated_grad is not None or (gathered is not None and gathered.grad is not None):
+                return True
+    return False
+
+
 # The rest serves the torch.distributed back end.
 
 _c10d: Any = torch._C._distributed_c10d

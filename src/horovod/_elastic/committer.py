@@ -26,7 +26,7 @@ class Committer:
         self.checkpointer: Checkpointer | None = None
         self.is_running = False  # under `run`
         self.is_syncing = False
-        self.commits = self.steps_at_commit = 0
+        self.commits, self.steps_at_commit = 0, progress.steps
         self._is_watching_hosts = False  # It is true only under `run`, which alone can handle HostsUpdatedInterrupt.
         self._has_synced = False
         self._state_dict_contents: StateDictContents | None = None
@@ -66,7 +66,7 @@ class Committer:
         if is_ready:
             self.commits += 1
             progress.note_commit()
-        elif progress.steps != self.steps_at_commit:
+        elif progress.steps != self.steps_at_commit or self.contents.has_unsaved_step():
             warnings.warn(
                 "state.commit() saved nothing, because gradients are waiting for a step. Call it after "
                 "optimizer.step(), or after optimizer.zero_grad() if they are not wanted.",

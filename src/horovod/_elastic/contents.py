@@ -41,6 +41,10 @@ class Contents:
         """Whether no gradient is waiting for a step."""
         return True
 
+    def has_unsaved_step(self) -> bool:
+        """Whether the last commit was followed by a step that progress.steps may not count."""
+        return False
+
     def names_kept_by_rank(self) -> list[str]:
         return []
 

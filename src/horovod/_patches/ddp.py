@@ -9,10 +9,9 @@ weights to the sync of the state.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -20,35 +19,21 @@ from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDSt
 from torch.nn.parallel import DistributedDataParallel
 
 from horovod import _torch_private
-from horovod._core import elastic, is_initialized, progress
+from horovod._core import elastic, is_initialized
 from horovod._errors import ArgumentError
 from horovod._patches.wrapping import wrap
 
 # For each model, whether its group is the default one.
 _models: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-# The count of steps when each model was last in no_sync().
-_steps_at_no_sync: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
 def follow_models() -> None:
     wrap(DistributedDataParallel, "__init__", _initialize)
-    wrap(DistributedDataParallel, "no_sync", _no_sync)
-
-
-def is_accumulating(optimizers: Iterable[Any]) -> bool:
-    """Whether a model that these optimizers train has made its latest pass in no_sync(), with no step since."""
-    models = [model for model, steps in _steps_at_no_sync.items() if steps == progress.steps]
-    models = [model for model in models if not model.require_forward_param_sync]
-    if not models:
-        return False
-    trained = {id(weight) for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]}
-    return any(weight.grad is not None and id(weight) in trained for model in models for weight in model.parameters())
 
 
 def move_to_default_group() -> None:
     """See [Note: DDP and resets]."""
-    _steps_at_no_sync.clear()
     for model, is_in_default_group in list(_models.items()):
         _torch_private.detach_reducer(model)  # The pass that failed has left it waiting for gradients.
         old_group, states = model.process_group, [state for _, state in _torch_private.comm_hooks_of(model)]
@@ -73,13 +58,6 @@ def _initialize(original: Callable[..., None], model: Any, *args: Any, **kwargs:
         kwargs["init_sync"] = False
     original(model, *args, **kwargs)
     _models[model] = model.process_group is dist.group.WORLD
-
-
-@contextlib.contextmanager
-def _no_sync(original: Callable[[Any], Any], model: Any) -> Iterator[None]:
-    _steps_at_no_sync[model] = progress.steps
-    with original(model):
-        yield
 
 
 def _moved_hook_state(old_group: Any, state: Any) -> Any:

@@ -15,6 +15,7 @@ from horovod._patches.wrapping import wrap
 from horovod._torch_private import BatchNorm, before_clipping
 from horovod.torch._batch_norms import SynchronizedForward, call_over
 from horovod.torch._gradients import record_clipping, while_swapping
+from horovod.torch._optimizer import unused_gradients
 from horovod.torch.optimizer import distributed_optimizers, wrap_listeners
 
 
@@ -25,8 +26,13 @@ def register() -> None:
 
 
 @functools.cache
-def _patch_for_optimizers() -> None:
+def patch_grad_scaler() -> None:
     wrap(torch.amp.GradScaler, "step", _scaler_step)
+
+
+@functools.cache
+def _patch_for_optimizers() -> None:
+    patch_grad_scaler()
     wrap(torch.utils, "swap_tensors", _swap_tensors)
     before_clipping(record_clipping)
 
@@ -47,7 +53,9 @@ def _scaler_step(original: Any, self: torch.amp.GradScaler, optimizer: Any, *arg
     """Tell a DistributedOptimizer, or a wrapper of one, before the scaler reads gradients."""
     if self.is_enabled() and hasattr(optimizer, "_before_scaler_step"):
         optimizer._before_scaler_step(self)
-    return original(self, optimizer, *args, **kwargs)
+    result = original(self, optimizer, *args, **kwargs)
+    unused_gradients.note_step()  # The scaler may have skipped it.
+    return result
 
 
 def _swap_tensors(original: Any, t1: Tensor, t2: Tensor) -> None:

@@ -3,6 +3,7 @@
 from horovod.torch._optimizer import arguments
 from horovod.torch._optimizer.arguments import parameters_of
 from horovod.torch._optimizer.local_steppers import AdasumStepper, LocalSgdStepper, has_local_state
+from horovod.torch._optimizer.pending import unused_gradients
 from horovod.torch._optimizer.placeholders import add_placeholders, drop_placeholders
 from horovod.torch._optimizer.state_dict import (
     complete_state_dict,

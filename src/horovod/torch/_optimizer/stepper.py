@@ -99,10 +99,6 @@ class Stepper(abc.ABC):
     def prepare_to_rescale(self) -> None:  # noqa: B027
         """amp is about to multiply the gradients, so none may be in flight, and that must not count as an edit."""
 
-    def is_accumulating(self) -> bool:
-        """Whether gradients are known to be waiting for a step."""
-        return False
-
     def no_sync(self, optimizer: Any) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
@@ -185,6 +181,7 @@ class GradientStepper(Stepper):
         self._synchronized = None
 
     def is_accumulating(self) -> bool:
+        """Whether gradients are waiting for a step."""
         # If another optimizer has stepped since the last pass, as in a GAN, that pass was made for the other one.
         is_waiting = self.tracked.passes > 0 or (self.awaits_step and self._synchronized is not None)
         is_unused = is_waiting and self._tracker.steps_at_last_pass == progress.steps

@@ -25,7 +25,7 @@ from horovod._core import ProcessSet, ReduceOp, engine_if_member, refuse_capture
 from horovod._errors import ArgumentError
 from horovod._torch_private import foreach_clone, grouped_for_foreach
 from horovod.torch._ops import allreduce_, grouped_allreduce_
-from horovod.torch._optimizer import drop_placeholders, parameters_of
+from horovod.torch._optimizer import drop_placeholders, parameters_of, unused_gradients
 from horovod.torch.amp._masters import (
     Masters,
     copy_gradients_from_model,
@@ -159,6 +159,7 @@ class Precision:
                 result = step(**kwargs)
         elif self._is_verbose and (ranks is None or ranks.rank() == 0):
             print(f"amp: skipped a step whose gradients overflowed. The loss scale is now {self._scaler.scale:g}.")
+        unused_gradients.note_step()
         masters = list(self.masters.of(optimizer).values())
         copy_weights_to_model(masters)
         self.masters.take_overwritten()  # This step has handled every overwritten weight.

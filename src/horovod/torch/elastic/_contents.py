@@ -12,15 +12,14 @@ from horovod._core import ProcessSet, elastic, session
 from horovod._elastic import State, ValueContents
 from horovod._elastic.checkpoints import SettingsGroup, on_success, transaction
 from horovod._errors import ArgumentError
-from horovod._patches import ddp
-from horovod.torch._optimizer import LocalSgdStepper, has_local_state
+from horovod.torch._optimizer import LocalSgdStepper, has_local_state, unused_gradients
 from horovod.torch._sharding import ShardedState, shards_of
-from horovod.torch.elastic import _exports, _handlers, _process_sets, _settings
+from horovod.torch.elastic import _exports, _handlers, _process_sets, _settings, _steps
 from horovod.torch.elastic._dtensors import dtensors_in, is_dtensor, local_values
 from horovod.torch.elastic._handlers import ModelStateHandler, OptimizerStateHandler, ParameterHandler, PerRankHandler
 from horovod.torch.elastic._snapshots import DetachedCopies, on_gpus_of, snapshot
 from horovod.torch.functions import broadcast_object
-from horovod.torch.optimizer import _DistributedOptimizer, checks_before_wrapping
+from horovod.torch.optimizer import checks_before_wrapping
 
 
 class TorchContents(ValueContents):
@@ -28,6 +27,7 @@ class TorchContents(ValueContents):
         super().__init__(state, {name: values[name] for name in values if name not in handlers}, broadcast_object)
         self._assign({name: handler.value for name, handler in handlers.items()})
         self.handlers = handlers
+        self._follow_steps()
 
     def _leaves(self, *kinds: type) -> list[Any]:
         """Return the handlers of single objects, those inside collections too. `kinds` selects among them."""
@@ -225,11 +225,22 @@ class TorchContents(ValueContents):
         for shards in self._sharded_states():
             shards.consolidate(everywhere=True)
 
+    def _objects(self) -> list[Any]:
+        return [handler.value for handler in self._leaves(ModelStateHandler, OptimizerStateHandler, PerRankHandler)]
+
+    def _follow_steps(self) -> None:
+        _steps.follow(self._objects())
+        self._steps_at_commit = unused_gradients.steps
+
+    def note_commit(self) -> None:
+        super().note_commit()
+        self._follow_steps()
+
+    def has_unsaved_step(self) -> bool:
+        return unused_gradients.steps != self._steps_at_commit
+
     def is_between_steps(self) -> bool:
-        values = [handler.value for handler in self._leaves(OptimizerStateHandler, PerRankHandler)]
-        if ddp.is_accumulating(value for value in values if isinstance(value, torch.optim.Optimizer)):
-            return False
-        return not any(value._stepper.is_accumulating() for value in values if isinstance(value, _DistributedOptimizer))
+        return not _steps.is_step_pending(self._objects())
 
 
 def _flattened(handlers: Mapping[str, Any], values: Mapping[str, Any] | None = None) -> Iterator[tuple[str, Any, Any]]:
