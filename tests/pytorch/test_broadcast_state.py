@@ -155,3 +155,31 @@ def test_the_scale_of_a_grad_scaler_is_copied_with_the_state():
     scaler.update(8.0 * (1 + hvd.rank()))
     hvd.broadcast_optimizer_state(optimizer, 1)
     assert scaler.get_scale() == 16
+
+
+@on_ranks(SHM2)
+@pytest.mark.parametrize("options", [{}, {"shard_state": True}, {"average_weights_every": 2}, {"op": hvd.Adasum}])
+@pytest.mark.parametrize("first_broadcast", [0, 2])
+def test_names_pair_parameters_that_the_ranks_list_in_other_orders(options, first_broadcast):
+    outcomes = []
+    for is_reversed in False, hvd.rank() == 1:
+        named = {"a": nn.Parameter(torch.zeros(2)), "b": nn.Parameter(torch.full((2,), 100.0))}
+        optimizer = optim.SGD(list(named.values())[:: -1 if is_reversed else 1], 0.1, momentum=0.9)
+        hvd.DistributedOptimizer(optimizer, named.items(), **options)
+        for step in range(4):
+            if step == first_broadcast:
+                hvd.broadcast_optimizer_state(optimizer, 0)
+            optimizer.zero_grad()
+            ((1 + hvd.rank()) * named["a"].sum() + 10 * named["b"].sum()).backward()
+            optimizer.step()
+        outcomes.append({name: parameter.detach() for name, parameter in named.items()})
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+
+
+@on_ranks(SHM2)
+def test_parameters_in_other_groups_are_refused():
+    named = {"a": nn.Parameter(torch.zeros(2)), "b": nn.Parameter(torch.ones(2))}
+    groups = [{"params": [parameter]} for parameter in named.values()][:: -1 if hvd.rank() else 1]
+    optimizer = hvd.DistributedOptimizer(optim.SGD(groups, 0.1), named.items())
+    with pytest.raises(MismatchError, match="different groups"):
+        hvd.broadcast_optimizer_state(optimizer, 0)

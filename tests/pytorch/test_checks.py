@@ -47,7 +47,10 @@ def run(folder, body, **options):
 
 def test_each_mistake_is_named_once_and_listed_in_the_report(tmp_path):
     body = """
-        train(*build(wrap=False), 200)
+        model, optimizer = build(wrap=False)
+        hvd.broadcast_optimizer_state(optimizer, 0)  # Neither this nor the sync combines any gradients.
+        hvd.elastic.TorchState(model, optimizer).sync()
+        train(model, optimizer, 200)
 
         model, optimizer = build()
         for _ in range(2):

@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+import time
 
 import pytest
 import torch
 from torch import nn
 
 import horovod.torch as hvd
+from horovod.common.exceptions import MismatchError
 from ranks import GLOO2, HOSTS3, SHM2, SHM3, on_ranks, run_script
 
 
@@ -187,6 +189,22 @@ def test_local_sgd_leaves_a_joined_rank_out_of_the_average():
         train(alone, torch.optim.SGD(alone.parameters(), 0.1), range(2))
     hvd.join()
     torch.testing.assert_close(weights(model), hvd.broadcast_object(weights(alone)))
+
+
+@on_ranks(SHM2)
+def test_join_names_a_rank_that_took_every_step_of_local_sgd():
+    model = network()
+    train(model, wrap(model, average_weights_every=8), range(1 if hvd.rank() else 5))
+    time.sleep(0.3 * hvd.rank())  # Rank 1 is to join last.
+    assert hvd.join() == 0
+
+
+@on_ranks(SHM2)
+def test_local_sgd_with_a_closure_notices_a_missing_broadcast():
+    torch.manual_seed(hvd.rank())
+    model = nn.Linear(4, 1)
+    with pytest.raises(MismatchError, match="the replicas differ"):
+        wrap(model, average_weights_every=4).step(lambda: model(torch.ones(4)).backward())
 
 
 @on_ranks(SHM2)

@@ -26,6 +26,7 @@ StepCounts = dict[int, list[int]]  # the numbers of the parameters that have eac
 def join(device: int = -1) -> int:
     """Say that this rank has run out of data, and wait until all have. Returns the rank that joined last.
 
+    Under local SGD, a rank may join last though it has missed steps. It is then passed over.
     Meanwhile this rank adds nothing to the others' allreduces and gradients; an Average still divides by all
     ranks. `device` is the GPU on which to do that, by default the current one. Afterwards this rank holds the
     parameters and the optimizer state that the others reached.
@@ -38,11 +39,16 @@ def join(device: int = -1) -> int:
             own[state.steps].append(number)
     operation = Join(engine.communicator, device, dict(own), _shadow_an_optimizer)
     try:
-        return int(next(reversed(engine.run(operation))))
+        return _most_advanced(engine.run(operation))
     finally:
         # After an error in a step that this rank only shadowed, the others still wait for its part in the copies.
         if operation.result is not None:
             _catch_up(states, operation.result)
+
+
+def _most_advanced(counts_by_rank: Mapping[int, StepCounts]) -> int:
+    """The ranks are in the order in which they joined. Under local SGD, the last may have missed steps."""
+    return max(reversed(list(counts_by_rank)), key=lambda rank: max(counts_by_rank[rank], default=0))
 
 
 def _catch_up(states: Mapping[int, ParameterState], counts_by_rank: Mapping[int, StepCounts]) -> None:

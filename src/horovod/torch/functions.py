@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ from horovod._core import (
     session,
     usable,
 )
-from horovod._errors import ArgumentError
+from horovod._errors import ArgumentError, MismatchError
 from horovod.torch._optimizer import (
     add_placeholders,
     complete_state_dict,
@@ -95,6 +96,7 @@ def broadcast_optimizer_state(
 
     That includes the optimizers that it wraps, and the loss scale of amp or of a GradScaler that has stepped it.
     The state belongs to the root's weights, so a DistributedOptimizer's parameters are copied too if they differ.
+    If its groups list the same names in another order than the root's, they are put into the root's order.
     An elastic job skips the copy where it skips broadcast_parameters().
     """
     if not elastic.is_awaiting_sync():
@@ -113,6 +115,7 @@ def _copy_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, proc
         "the same in the optimizers inside it": ", ".join(map(_group_sizes, inner_optimizers(optimizer))) or "none",
     }
     engine.run(Agreement("broadcast_optimizer_state", facts))
+    _take_roots_order(optimizer, root_rank, process_set)
     _copy_loss_scales(optimizer, is_root, root_rank, process_set)
 
     # Sharded state is copied only if the root has all of it. Otherwise each share stays where it is.
@@ -129,6 +132,26 @@ def _copy_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, proc
         shards.is_newly_loaded = False
         if state["state"]:
             shards.partition()
+
+
+def _take_roots_order(optimizer: Any, root_rank: int, process_set: ProcessSet) -> None:
+    """A state_dict() pairs parameters by position, so ranks that list the same names in another order are sorted."""
+    names = stepper.names if (stepper := vars(optimizer).get("_stepper")) else {}
+    own = [[names.get(parameter, "") for parameter in group["params"]] for group in optimizer.param_groups]
+    listings = sorted(itertools.chain(*own)), list(map(sorted, own)), own
+    everyone = allgather_object(list(map(hash_repr, listings)), "optimizer.order", process_set)
+    has_same_names, has_same_groups, has_same_order = (len(set(hashes)) == 1 for hashes in zip(*everyone, strict=True))
+    if has_same_order or not has_same_names:  # Other names, as of an optimizer that is not yet wrapped, say nothing.
+        return
+    if not has_same_groups:
+        raise MismatchError("The ranks' optimizers divide their parameters into different groups. Build them alike.")
+    roots = broadcast_object(own, root_rank, "optimizer.names", process_set)
+    place = {name: at for at, name in enumerate(itertools.chain(*roots))}
+    for layer in (optimizer, *inner_optimizers(optimizer)):
+        for group in layer.param_groups:
+            group["params"].sort(key=lambda parameter: place.get(names.get(parameter, ""), 0))
+    if stepper:
+        stepper.adopt(optimizer)
 
 
 def _copy_parameters_that_must_be_equal(optimizer: Any, root_rank: int, process_set: ProcessSet) -> None:

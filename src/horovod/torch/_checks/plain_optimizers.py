@@ -17,6 +17,7 @@ from horovod._watch import steps as watched_steps
 
 _UNREDUCED_STEPS = 200
 _COMBINING_KINDS = ("reduce", "gather", "alltoall")  # A script can average by hand with any of these operations.
+_OWN_NAMES = ("optimizer.", "elastic.", "join.", "checkpoint")  # These begin the names of Roundel's own exchanges.
 _UNREDUCED_FIX = "Wrap the optimizer: optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())."
 _kinds_run: set[str] = set()
 
@@ -34,7 +35,9 @@ def stop_counting() -> None:
 
 
 def _note_operation(operation: Operation) -> None:
-    _kinds_run.add(operation.kind)
+    is_roundels = operation.kind == "allgather_object" and str(operation.name).startswith(_OWN_NAMES)
+    if not is_roundels:
+        _kinds_run.add(operation.kind)
 
 
 class _UnwrappedSteps:

@@ -94,9 +94,7 @@ class OptimizerChecks:
     def _weights(self, parameters: list[torch.Tensor], names: dict[Any, str]) -> NamedWeights:
         """A parameter that has never been reduced is frozen or unused, and is free to differ."""
         if self._is_local:
-            return lambda: [
-                (name, None if weight.grad is None else weight) for name, weight in _named(parameters, names)
-            ]
+            return functools.partial(_used_weights, parameters, names)
         states = self._tracked.states
         return lambda: [(state.name, state.parameter() if state.reduced_at >= 0 else None) for state in states]
 
@@ -108,6 +106,15 @@ class OptimizerChecks:
 
 def _named(parameters: list[torch.Tensor], names: dict[Any, str]) -> list[tuple[str, torch.Tensor]]:
     return [(names.get(parameter, f"parameter {at}"), parameter) for at, parameter in enumerate(parameters)]
+
+
+def _used_weights(parameters: list[torch.Tensor], names: dict[Any, str]) -> list[tuple[str, torch.Tensor | None]]:
+    """Before a closure has run, no weight has a gradient, and so all that are not frozen count as used."""
+    has_gradients = any(weight.grad is not None for weight in parameters)
+    return [
+        (name, weight if (weight.grad is not None if has_gradients else weight.requires_grad) else None)
+        for name, weight in sorted(_named(parameters, names), key=lambda pair: pair[0])
+    ]
 
 
 def _before_reduction(

@@ -87,6 +87,9 @@ class _LocalStepper(Stepper):
 
     abandon = clear
 
+    def _in_order_of_names(self, optimizer: Any) -> list[torch.Tensor]:
+        return [parameter for _, parameter in self._name_parameters(parameters_of(optimizer))]
+
     def _engine(self) -> Engine | None:
         self._refuse_without_process_set()
         engine = engine_if_member(self.process_set)
@@ -101,7 +104,7 @@ class AdasumStepper(_LocalStepper):
             adasum = Reduction(ReduceOp.Adasum)
             return engine.run(Allreduce(engine.communicator, packed, "optimizer.step", adasum, in_place=True))
 
-        weights = [parameter.detach() for parameter in parameters_of(optimizer) if parameter.requires_grad]
+        weights = [parameter.detach() for parameter in self._in_order_of_names(optimizer) if parameter.requires_grad]
         starts = foreach_clone(weights)
         result = step(closure)
         for device in dict.fromkeys(weight.device for weight in weights):
@@ -144,7 +147,7 @@ class LocalSgdStepper(_LocalStepper):
         trained, self._trained, self.steps_in_period = self._trained, frozenset(), 0
         weights = [
             parameter.detach()
-            for parameter in parameters_of(optimizer)
+            for parameter in self._in_order_of_names(optimizer)
             if parameter.requires_grad or id(parameter) in trained
         ]
         # A joined rank contributes zeros, which must not count in the average. The fraction of ranks that are active

@@ -130,13 +130,13 @@ class ShardedState:
         return (
             engine_if_member(self._process_set),
             ranks,
-            [(name, parameter.shape) for name, parameter in self._parameters.items()],
+            {name: parameter.shape for name, parameter in self._parameters.items()},
             self._shared_memory.leaders(self._parameters),
         )
 
     def _run(self, purpose: str) -> None:
         if self._process_set.included():
-            operation = self.collective((purpose, hash_repr(sorted(self._circumstances([])[2]))))
+            operation = self.collective((purpose, hash_repr(sorted(self._circumstances([])[2].items()))))
             operation.order = order_for(self._parameters.values)
             engine_of(self._process_set).run(operation)
 

@@ -156,7 +156,7 @@ def _unlike_on_any_rank(entries: dict[str, Any]) -> set[str]:
     own = {name: (value.shape, value.dtype) for name, value in entries.items() if _has_fixed_shape(name, value)}
     roots = broadcast_object(own)
     unlike = {name for name in own.keys() | roots.keys() if own.get(name) != roots.get(name)}
-    return set[str]().union(*allgather_object(unlike))
+    return set[str]().union(*allgather_object(unlike, "elastic.unlike"))
 
 
 def _has_fixed_shape(name: str, value: Any) -> bool:
