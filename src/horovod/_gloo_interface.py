@@ -1,4 +1,4 @@
-"""A default network for the Gloo groups of a script, where Gloo's own choice cannot work.
+"""A default network for the Gloo groups of a script, under --network-interface or where Gloo's own choice cannot work.
 
 Gloo listens at the address of the host's name. If that is a loopback address or there is none, it listens on loopback,
 and the other hosts cannot connect.
@@ -16,7 +16,7 @@ from horovod._settings import variable_of
 
 
 def set_default() -> None:
-    """Call this before a group is made. It does nothing on one host, or if the user has chosen an interface."""
+    """Call this before a group is made. It does nothing on one host, or if the user has set Gloo's own variable."""
     variable, credentials = variable_of("torch_interfaces"), Credentials.from_environment(os.environ)
     if os.environ.get(variable) or credentials is None or is_loopback(credentials.host):
         return
@@ -25,9 +25,9 @@ def set_default() -> None:
     interfaces = interface_addresses()
     owners = {address: name for name, addresses in interfaces.items() for address in addresses}
     named = next((address for address in _addresses_of_own_name() if address in owners or is_loopback(address)), None)
-    if named is not None and not is_loopback(named):
-        return
     chosen = os.environ.get(variable_of("interfaces"))
+    if not chosen and named is not None and not is_loopback(named):
+        return
     with contextlib.suppress(LookupError):
         # Gloo reads the process's variables, and Roundel reads os.environ, which putenv() leaves as it is. So Roundel's
         # own transports do not take this for the user's choice.

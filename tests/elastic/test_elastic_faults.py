@@ -113,3 +113,22 @@ def test_bugs_are_not_retried(tmp_path):
     code, output = run_script(tmp_path, body, flags=elastic_flags(tmp_path, HOSTS[:2], least=1))
     assert code == 0, output
     assert output.count("ZeroDivisionError after call 1") == output.count("MismatchError after call 2") == 2
+
+
+def test_output_ranks_follows_the_new_rank_0(tmp_path):
+    body = """
+        hvd.init()
+
+        @hvd.elastic.run
+        def train(state):
+            hvd.barrier()
+            if os.environ["ROUNDEL_ELASTIC_WORKER"] == "0":
+                os.kill(os.getpid(), signal.SIGKILL)
+            hvd.barrier()
+            print("from rank", hvd.rank())
+
+        train(hvd.elastic.TorchState(step=0))
+    """
+    flags = ["--min-np", "2", "-H", "127.0.0.1:1,127.0.0.2:1,127.0.0.3:1", "--output-ranks", "0"]
+    code, output = run_script(tmp_path, body, 3, flags)
+    assert code == 0 and "[1]<stdout>:from rank 0" in output and "from rank 1" not in output, output

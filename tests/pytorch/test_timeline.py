@@ -126,3 +126,17 @@ def test_the_tuner_keeps_the_quickest_and_what_the_user_set(fixed, best):
         assert fixed in (None, tuner.choice.bucket_bytes)
         tuner.observe(1.0 if tuner.choice == best else 2.0)
     assert tuner.choice == best
+
+
+def test_a_restart_adds_to_the_timeline(tmp_path):
+    body = """
+        hvd.init()
+        attempt = int(os.environ["ROUNDEL_RESTART_COUNT"])
+        hvd.allreduce(torch.ones(1), name=f"attempt {attempt}")
+        hvd.shutdown()
+        sys.exit(1 - attempt)
+    """
+    flags = ["--max-restarts", "1", "--no-spares", "--timeline-filename", "trace.json"]
+    code, output = run_script(tmp_path, body, flags=flags)
+    events = json.dumps(json.loads((tmp_path / "trace.json").read_text()))
+    assert code == 0 and "attempt 0" in events and "attempt 1" in events, output

@@ -144,6 +144,13 @@ def test_flags_beat_the_config_file_which_beats_the_environment(launch, monkeypa
     assert {name: announcements()[0][f"HOROVOD_{name}"] for name in expected} == expected
 
 
+@pytest.mark.parametrize(("level", "used"), [("error", "INFO"), ("debug", "DEBUG")])
+def test_verbose_beats_a_quieter_level_in_the_config_file(launch, level, used):
+    Path("job.yaml").write_text(f"logging:\n  level: {level}\n")
+    assert finish(launch("announce(dict(os.environ))", wrapper=["--config-file", "job.yaml", "--verbose"]))[0] == 0
+    assert announcements()[0]["HOROVOD_LOG_LEVEL"].upper() == used
+
+
 def test_output_files_and_timestamps(launch):
     flags = ["--output-filename", "logs", "--prefix-output-with-timestamp"]
     stdout = finish(launch("print('hi', end='')", wrapper=flags))[1].decode()

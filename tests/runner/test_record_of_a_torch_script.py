@@ -29,3 +29,17 @@ def test_a_hang_leaves_each_ranks_stack_calls_and_figures(tmp_path):
         assert rank["step"] == 5 and rank["seconds_since_step"] >= 2 and rank["bytes"] > 0
         assert abs(sum(rank["step_parts"].values()) - rank["step_seconds"]) < 1e-5
     assert "past the stall limit" in (tmp_path / "logs/launcher.log").read_text()
+
+
+def test_the_wait_for_a_slow_rank_is_not_counted_as_transfer(tmp_path):
+    body = """
+        dist.init_process_group("gloo")
+        model = DDP(net())
+        pause = lambda step, batch: time.sleep(0.2 * dist.get_rank())
+        train(model, torch.optim.SGD(model.parameters(), 0.1), 12, before_step=pause)
+        """
+    code, output = run_plain(tmp_path, body, "--output-filename logs")
+    quick, slow = json.loads((tmp_path / "logs/record.json").read_text())["ranks"]
+    assert code == 0, output
+    for parts in "step_parts", "total_parts":
+        assert quick[parts]["waiting"] > quick[parts]["transfer"] and quick[parts]["waiting"] > slow[parts]["waiting"]

@@ -106,6 +106,15 @@ def test_gloo_takes_the_jobs_network_where_a_hosts_name_leads_nowhere(cluster, c
     assert code == 0 and output.count(f"<stdout>:2.0 {seen}\n") == 2, output
 
 
+def test_gloo_takes_the_chosen_network_though_a_hosts_name_leads_to_another(cluster):
+    cluster.connect("fast", "10.83.0.1", "10.83.0.2")
+    naming = "import os, socket; socket.gethostname = lambda: os.environ['HOROVOD_HOSTNAME']"
+    (cluster.folder / "job.py").write_text(naming + GLOO_SCRIPT)
+    flags = [*BOTH, "--network-interface", "fast"]
+    code, output = finish(over_ssh(cluster, *flags, *warm_python.command(), "job.py", CHOICE="{}"))
+    assert code == 0 and output.count("<stdout>:2.0 fast None\n") == 2, output
+
+
 def test_another_address_is_found_when_the_first_leads_to_a_bridge(cluster):
     flags = [*BOTH, "--network-interface", "docker0"]
     assert finish(over_ssh(cluster, *flags, sys.executable, "-c", REPORT)) == (0, "")

@@ -51,6 +51,10 @@ class Coordinator:
         self._is_closed = False
         self._loop.start_thread("roundel-coordinator", self._serve_once)
 
+    def continue_timeline(self) -> None:
+        """Add to the timeline of the attempt before this one. Call it before any worker starts."""
+        self._timeline.is_restart = True
+
     def worker_exited(self, worker: int, how: str, succeeded: bool = False) -> None:
         """Record that a worker has exited or was dropped by the launcher, so that nobody waits for it."""
 

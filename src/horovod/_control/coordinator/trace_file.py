@@ -66,6 +66,7 @@ class TimelineWriter:
         self._publish, self._tell_others = publish, tell_others
         self.own_name = os.environ.get(variable_of("timeline"), "").strip()
         self.has_traced = False  # Some rank has sent more than the names of its lanes.
+        self.is_restart = False  # The files that this process has written are this job's, and go on.
         self._token = secrets.token_hex(8)
         self._files: dict[str, str] = {}  # the file for each path that a worker has asked for
         self._opened: set[str] = set()
@@ -99,7 +100,7 @@ class TimelineWriter:
             self._substitutes.add(file)
         else:
             file = earlier
-        if file not in self._opened:  # An earlier job in this process may have written the same file.
+        if file not in self._opened and not self.is_restart:  # An earlier job in this process may have written it.
             self._opened.add(file)
             _created.pop(file, None)
         if problem := create_once(file):

@@ -11,7 +11,7 @@ from horovod._control.health.events import Checkpointed, Event, Failed, Notice, 
 from horovod._control.health.generation import LOST, Generation, StallLimits
 from horovod._control.health.history import History
 from horovod._control.health.link_check import LinkCheck
-from horovod._control.health.overview import overview_of
+from horovod._control.health.overview import overviews_of
 from horovod._control.health.snapshots import SnapshotCollector
 from horovod._control.health.status import Snapshot, Status
 from horovod._control.health.usage_report import describe_usage, name_straggler
@@ -117,12 +117,12 @@ class Monitor:
         now, generations = time.monotonic(), self._live_generations()
         if includes_ended and self._latest and not generations:
             generations = [self._latest]
-        return [
-            overview_of(rank, member, now)
-            for generation in generations
-            for rank, member in enumerate(generation.members)
-            if self._generations[member.worker] is generation
-        ]
+        overviews = []
+        for generation in generations:
+            members = enumerate(generation.members)
+            present = {rank: member for rank, member in members if self._generations[member.worker] is generation}
+            overviews += overviews_of(present, now)
+        return overviews
 
     def name_straggler(self) -> str | None:
         return name_straggler(self.history)

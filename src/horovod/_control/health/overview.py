@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from horovod._control.health.diagnosis import activity_of
@@ -12,8 +13,31 @@ _PARTS = ("data", "compute", "transfer", "waiting")
 _LONGEST_TEXT = 500
 
 
-def overview_of(rank: int, member: WorkerState, now: float) -> dict[str, Any]:
-    """The keys are a stored format, which docs/monitoring.md describes."""
+def overviews_of(members: Mapping[int, WorkerState], now: float) -> list[dict[str, Any]]:
+    """`members` are one generation's, by rank. The keys are a stored format, which docs/monitoring.md describes."""
+    overviews = [_overview_of(rank, member, now) for rank, member in members.items()]
+    # See [Note: Transfer and waiting].
+    stepping = [pair for pair in zip(members.values(), overviews, strict=True) if pair[1]["step_parts"]]
+    least_in_step = min((_blocked(overview["step_parts"]) for _, overview in stepping), default=0.0)
+    least_in_total = min((_blocked(overview["total_parts"]) for _, overview in stepping), default=0.0)
+    for member, overview in stepping:
+        in_step, total = overview["step_parts"], overview["total_parts"]
+        _move_to_waiting(in_step, max(in_step["transfer"] - least_in_step, 0.0))
+        # The totals are counters, so neither may fall when one rank's heartbeat is newer than another's.
+        member.hidden_waiting = max(member.hidden_waiting, total["transfer"] - least_in_total)
+        _move_to_waiting(total, member.hidden_waiting)
+    return overviews
+
+
+def _blocked(parts: Mapping[str, float]) -> float:
+    return parts["transfer"] + parts["waiting"]
+
+
+def _move_to_waiting(parts: dict[str, float], seconds: float) -> None:
+    parts["transfer"], parts["waiting"] = round(parts["transfer"] - seconds, 6), round(parts["waiting"] + seconds, 6)
+
+
+def _overview_of(rank: int, member: WorkerState, now: float) -> dict[str, Any]:
     status, (doing, where) = member.status, activity_of(member, now)
     step_seconds, step_parts = _recent_step(member)
     since_step = status.seconds_since_step

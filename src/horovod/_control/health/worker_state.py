@@ -57,11 +57,13 @@ class WorkerState:
     recent_usages: collections.deque[Usage] = dataclasses.field(
         default_factory=lambda: collections.deque(maxlen=_RECENT_USAGES)
     )
+    hidden_waiting: float = 0.0  # the part of its total `transfer` that a comparison of the ranks shows to be waiting
 
     def take_status(self, status: Status) -> None:
         self.status, usages = status, self.recent_usages
         if usages and status.usage.steps < usages[-1].steps:  # The totals begin anew with each generation.
             usages.clear()
+            self.hidden_waiting = 0.0
         if status.usage.steps > (usages[-1].steps if usages else 0):
             usages.append(status.usage)
 

@@ -53,6 +53,7 @@ def parse_command_line(words: Sequence[str] | None = None) -> argparse.Namespace
 
         log = launcher_logger(os.environ | to_variables(vars(options)))
         for name, value in read_config(options.config_file, log).items():
-            if getattr(options, name, None) is None:
+            is_overruled = name == "log_level" and options.verbose and value.upper() not in ("TRACE", "DEBUG")
+            if getattr(options, name, None) is None and not is_overruled:
                 setattr(options, name, value)
     return options

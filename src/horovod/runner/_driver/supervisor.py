@@ -55,6 +55,9 @@ class Supervisor(abc.ABC):
         self._job, self._console, self._coordinator = job, console, coordinator
         self._credentials = Credentials(coordinator.host, coordinator.port, coordinator.secret, new_job_id())
         console.configure_log(job.variables)
+        console.assign_ranks([])
+        if job.is_restart:
+            coordinator.continue_timeline()
         self._log, self._journal = console.log, console.journal
         self._loop = loop = EventLoop()
         self._registry = WorkerRegistry(

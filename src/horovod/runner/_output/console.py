@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -96,6 +96,8 @@ class Console:
         self._folder: Path | None = None
         self._has_lost_copies = False
         self._shown_ranks: set[int] | None = None
+        self._debugged: set[int] = set()
+        self._ranks: dict[int, int] = {}  # by the worker's number, where an elastic job has assigned one
         self.journal = Journal()
         self.configure_log({})
 
@@ -126,6 +128,10 @@ class Console:
         """Leave out the stdout of other ranks. Their stderr and their copies are not affected."""
         self._shown_ranks = set(ranks)
 
+    def assign_ranks(self, workers: Sequence[int]) -> None:
+        """Note the workers of an elastic job, in rank order, for show_only(). Any other worker's rank is its number."""
+        self._ranks = {worker: rank for rank, worker in enumerate(workers)}
+
     def begin(self, rank: int) -> None:
         try:
             for stream in self._streams:
@@ -141,13 +147,13 @@ class Console:
         prefix = _prefix(rank, stream)
         if copy := self._copies.get(prefix):
             copy.write(prefix, data)
-        if stream == "stderr" or self._shown_ranks is None or rank in self._shown_ranks:
+        is_chosen = self._shown_ranks is None or self._ranks.get(rank, rank) in self._shown_ranks
+        if stream == "stderr" or is_chosen or rank in self._debugged:
             self._streams[stream].write(prefix, data)
 
     def write_debugger(self, rank: int, data: bytes) -> None:
         """Show what a rank's debugger says at once. From now on that rank's stdout is shown too."""
-        if self._shown_ranks is not None:
-            self._shown_ranks.add(rank)
+        self._debugged.add(rank)
         self._stdout.write(_prefix(rank, _DEBUGGER), data, droppable=False, at_once=True)
 
     def show_prompt(self, rank: int) -> None:

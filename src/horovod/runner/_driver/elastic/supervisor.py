@@ -197,6 +197,7 @@ class ElasticSupervisor(Supervisor):
         self._losses = {worker: fault for worker, fault in self._losses.items() if worker in event.workers}
         for rank, worker in enumerate(event.workers):
             self._registry.records[worker].rank = rank
+        self._console.assign_ranks(event.workers)
         if event.number:
             text = f"reset {event.number}: training goes on at size {len(event.workers)}"
             self._log.warning(text, extra=as_event("reset"))
