@@ -93,12 +93,30 @@ def test_another_ranks_tensors_land_on_this_ranks_gpu(tmp_path):
             for tensor in (state.plain, state.nested["best"][0], state.own.tensor):
                 check(tensor, state.runs)
                 tensor += 1
+            if state.runs:  # The script's initial values do not show where these belong.
+                for tensor in (state.later[0], *state.grown, state.average.tensor):
+                    check(tensor, 7)
+                check(state.kept, 7 + hvd.rank())
+                assert state.later[1].is_cpu
+            seven = torch.full((2,), 7.0, device=device)
+            state.later, state.kept, state.average.tensor = (seven, seven.cpu()), seven + hvd.rank(), seven
+            state.grown.append(seven)
             state.runs += 1
             state.commit()
             print(f"run {state.runs}")
 
+        class Average:
+            tensor = None
+
+            def state_dict(self):
+                return {"tensor": self.tensor}
+
+            def load_state_dict(self, saved):
+                self.tensor = saved["tensor"]
+
         own = types.SimpleNamespace(tensor=mine.clone())
-        train(hvd.elastic.TorchState(plain=mine.clone(), nested={"best": [mine.clone()]}, own=own, runs=0))
+        unset = dict(later=None, grown=[], kept=hvd.elastic.PerRank(None), average=Average())
+        train(hvd.elastic.TorchState(plain=mine.clone(), nested={"best": [mine.clone()]}, own=own, runs=0, **unset))
         used = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
         assert used == [device.index], used
     """

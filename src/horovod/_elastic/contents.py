@@ -86,6 +86,10 @@ class Contents:
         """This rank's values in the last commit. `with_copies` adds the other ranks' shards that it has a copy of."""
         raise NotImplementedError
 
+    def names_that_keep_their_devices(self) -> list[str]:
+        """The values that load tensors from the CPU onto the right device by themselves, as a model does."""
+        return []
+
     def ranks_in_commit(self) -> list[int] | None:
         """The ranks whose shards this rank has, or None if it has all of the shared state."""
         return None

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from horovod._checkpoint_catalog import Label, label_of
 from horovod._core import CommitVote, elastic, engine_of, global_process_set, hash_tensor, progress, rank, session, size
+from horovod._elastic.checkpoints.encoding import gpu_paths_in
 from horovod._elastic.checkpoints.folder import Part
 from horovod._elastic.checkpoints.random_state import capture_random_state, restore_random_state
 from horovod._elastic.checkpoints.resuming import Resumer, RunInfo, Source
@@ -274,11 +275,13 @@ class Checkpointer:
 
         def read() -> dict[str, Any]:
             contents = self._part(commit, part.rank == 0, covers_others)
-            if not is_for_first_rank:
-                return contents
-            own = self._contents.names_kept_by_rank()
-            shared = {name: value for name, value in contents["values"].items() if name not in own}
-            return {"values": shared, "replica": contents["replica"]}
+            if is_for_first_rank:
+                own = self._contents.names_kept_by_rank()
+                shared = {name: value for name, value in contents["values"].items() if name not in own}
+                contents = {"values": shared, "replica": contents["replica"]}
+            placed = self._contents.names_that_keep_their_devices()
+            others = {name: value for name, value in contents["values"].items() if name not in placed}
+            return contents | {"on_gpu": list(gpu_paths_in(others))}
 
         commit.is_written, self._due_at = True, time.monotonic() + self._settings.checkpoint_seconds
         is_finite = self._resumer.has_finite_weights

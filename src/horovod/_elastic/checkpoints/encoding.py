@@ -6,14 +6,14 @@ import collections
 import copy
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import torch
 
-from horovod._core import unpickle_on_own_gpu
+from horovod._core import own_gpu, unpickle_on_own_gpu
 from horovod._errors import ArgumentError
 
 _PICKLED = "roundel.pickled"  # the only key of a dict that stands for an object of the user's own
@@ -66,6 +66,25 @@ def _convert(value: Any, previous: Any, on_tensor: Callable[..., Any], on_other:
     return on_other(value)
 
 
+def gpu_paths_in(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    """Yield the keys that lead to each tensor which is on a GPU. A pickled object remembers that by itself."""
+    if isinstance(value, torch.Tensor):
+        if not value.is_cpu:
+            yield path
+    elif type(value) in (list, tuple) or (type(value) in _DICTS and all(type(key) in _SCALARS for key in value)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from gpu_paths_in(item, (*path, key))
+
+
+def _moved_to_gpu(value: Any, path: Sequence[Any]) -> Any:
+    if not path:
+        return value.to(own_gpu())
+    if type(value) is tuple:
+        return tuple(_moved_to_gpu(list(value), path))
+    value[path[0]] = _moved_to_gpu(value[path[0]], path[1:])
+    return value
+
+
 def is_trusted(status: os.stat_result) -> bool:
     """Whether a file is this user's, and nobody else can write it. Only then may a pickle in it be loaded."""
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
@@ -100,6 +119,12 @@ class StoredPart:
             for key, item in value.items():
                 value[key] = self.decode(item)
         return value
+
+    def back_on_gpu(self, values: dict[str, Any]) -> dict[str, Any]:
+        """In the part's decoded `values`, move the tensors that it lists as `on_gpu` to this rank's GPU."""
+        for path in self.encoded.get("on_gpu", ()):
+            _moved_to_gpu(values, path)
+        return values
 
     def _unpickle(self, pickled: torch.Tensor) -> Any:
         if not self._is_trusted:

@@ -133,7 +133,8 @@ class Resumer(RunOpener):
         with _refusing_other_states(checkpoint):
             comparison.refuse_other_classes()
             parts = self._all_parts(checkpoint)
-            added = self._contents.resume_shared([part.decode(part.encoded["values"]) for part in parts])
+            first, *others = (part.decode(part.encoded["values"]) for part in parts)
+            added = self._contents.resume_shared([parts[0].back_on_gpu(first), *others])
             replica = parts[0].decode(parts[0].encoded.get("replica", {}))
             self._contents.resume_replica(replica, is_shared=True)
         comparison.note_loaded_values()
@@ -193,7 +194,7 @@ class Resumer(RunOpener):
                 with _refusing_other_states(checkpoint):
                     part = StoredPart(checkpoint.path, rank(), self._contents.is_sharded())
                     own.update(part.decode(part.encoded))
-                    self._contents.resume_own(own.pop("values"))
+                    self._contents.resume_own(part.back_on_gpu(own.pop("values")))
 
         self.on_every_rank(load)
         return own if checkpoint.ranks == size() else {}

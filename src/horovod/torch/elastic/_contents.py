@@ -162,6 +162,13 @@ class TorchContents(ValueContents):
             elif isinstance(handler, ParameterHandler):
                 handler._load(saved)
 
+    def names_that_keep_their_devices(self) -> list[str]:
+        def keeps_devices(leaf: Any) -> bool:
+            is_known = isinstance(leaf, ModelStateHandler | OptimizerStateHandler | ParameterHandler)
+            return (is_known and not _handlers.has_own_save(leaf)) or _exports.is_sharded(leaf)
+
+        return [name for name, handler in self.handlers.items() if all(map(keeps_devices, _handlers.leaves([handler])))]
+
     def ranks_in_commit(self) -> list[int] | None:
         if self.is_sharded():
             return []
