@@ -5,6 +5,8 @@ import re
 import pytest
 from checkpoint_jobs import run
 
+from ranks import run_script
+
 # Its arguments are the number of steps and the code that sets the job up, so that a change makes another command.
 SCHEDULED = """
 from torch.optim.lr_scheduler import *
@@ -223,3 +225,29 @@ def test_a_value_that_the_same_script_computes_anew_keeps_the_checkpoints(tmp_pa
     first = re.search(r"has \d+", run(tmp_path, PLAIN, "time.time_ns()", ""))[0]
     output = run(tmp_path, PLAIN, "time.time_ns()", "")
     assert first in output and "keeping the checkpoint's values" in output
+
+
+def test_a_model_or_optimizer_that_is_added_or_left_out(tmp_path):
+    body = """
+        hvd.init()
+        for name, (first, second) in {"added": ("m", "mo"), "optimizer": ("mo", "m"), "model": ("m", "")}.items():
+            given, model = first if os.environ["RUN"] == "1" else second, torch.nn.Linear(1, 1)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            state = hvd.elastic.TorchState(model if "m" in given else None, optimizer if "o" in given else None, runs=0)
+            state.checkpoint_name = name
+
+            @hvd.elastic.run
+            def train(state):
+                state.runs += 1
+                state.commit()
+                print(name, state.runs, type(state.optimizer).__name__)
+
+            try:
+                train(state)
+            except ValueError as error:
+                print(error)
+    """
+    for turn in "12":
+        code, output = run_script(tmp_path, body, 1, ["--checkpoint-dir", "saved"], RUN=turn)
+    assert code == 0 and "added 2 SGD" in output, output
+    assert "an optimizer in state.optimizer" in output and "a model in state.model" in output, output

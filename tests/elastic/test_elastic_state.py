@@ -252,3 +252,21 @@ def test_bad_input():
             call()
     with pytest.raises(MismatchError, match="weight"):
         hvd.elastic.TorchState(nn.Linear(1 + hvd.rank(), 1)).sync()
+
+
+@on_ranks(SHM2)
+def test_objects_that_are_assigned_after_the_state_is_made_stay_connected():
+    state = hvd.elastic.TorchState(schedule=None)
+    state.model = model = nn.Linear(1, 1)
+    state.optimizer = optimizer = torch.optim.SGD(model.parameters(), 0.1 + hvd.rank())
+    state.schedule = schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    hvd.elastic.run(lambda state: state.restore())(state)
+    assert (state.model, state.optimizer, state.schedule) == (model, optimizer, schedule)
+    assert optimizer.param_groups[0]["lr"] == 0.1
+
+    @hvd.elastic.run
+    def train(state):
+        state.optimizer = optimizer
+
+    with pytest.raises(ArgumentError, match="before that function"):
+        train(hvd.elastic.TorchState(model))

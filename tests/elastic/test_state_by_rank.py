@@ -135,3 +135,21 @@ def test_a_dropped_state_is_freed_at_once_and_a_copy_is_its_own():
     copied.epoch = 2
     copied.restore()
     assert copied.epoch == 1
+
+
+@on_ranks(SHM2)
+def test_a_ranks_own_parameters_and_modules_are_restored_in_place():
+    weight, nets = nn.Parameter(torch.tensor(1.0 + hvd.rank())), {"inner": [nn.Linear(1, 1)]}
+    net = nets["inner"][0]
+    net.register_buffer("cache", torch.zeros(1), persistent=False)
+    state = hvd.elastic.TorchState(weight=hvd.elastic.PerRank(weight), nets=hvd.elastic.PerRank(nets))
+    state.sync()
+    bias, saved = net.bias.item(), copy.deepcopy(state.state_dict())
+    # Format 1 held copies of the objects themselves.
+    earlier = saved | {"values": saved["values"] | copy.deepcopy({"weight": weight, "nets": nets})}
+    for undo in state.restore, lambda: state.load_state_dict(saved), lambda: state.load_state_dict(earlier):
+        for tensor in weight.data, net.bias.data, net.cache:
+            tensor += 5
+        undo()
+        assert state.weight is weight and state.nets["inner"][0] is net
+        assert (weight.item(), net.bias.item(), net.cache.item()) == (1 + hvd.rank(), bias, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,11 +13,12 @@ from horovod._core import ProcessSet, elastic, session
 from horovod._elastic import State, ValueContents
 from horovod._elastic.checkpoints import SettingsGroup, on_success, transaction
 from horovod._errors import ArgumentError
-from horovod.torch._optimizer import LocalSgdStepper, has_local_state, unused_gradients
+from horovod.torch._optimizer import LocalSgdStepper, has_local_state, parameters_of, unused_gradients
 from horovod.torch._sharding import ShardedState, shards_of
 from horovod.torch.elastic import _exports, _handlers, _process_sets, _settings, _steps
 from horovod.torch.elastic._dtensors import dtensors_in, is_dtensor, local_values
-from horovod.torch.elastic._handlers import ModelStateHandler, OptimizerStateHandler, ParameterHandler, PerRankHandler
+from horovod.torch.elastic._handlers import ModelStateHandler, OptimizerStateHandler, ParameterHandler
+from horovod.torch.elastic._per_rank import PerRankHandler
 from horovod.torch.elastic._snapshots import DetachedCopies, on_gpus_of, snapshot
 from horovod.torch.functions import broadcast_object
 from horovod.torch.optimizer import checks_before_wrapping
@@ -28,6 +30,29 @@ class TorchContents(ValueContents):
         self._assign({name: handler.value for name, handler in handlers.items()})
         self.handlers = handlers
         self._follow_steps()
+
+    def is_plain(self, name: str) -> bool:
+        """Whether the script, and no restore or sync, is assigning to a name whose value is copied whole."""
+        return name in self._saved and name not in self._per_rank and not self._is_assigning
+
+    def _assign(self, values: dict[str, Any]) -> None:
+        self._is_assigning = True
+        try:
+            super()._assign(values)
+        finally:
+            self._is_assigning = False
+
+    def add_handler(self, name: str, handler: _handlers.StateHandler) -> None:
+        """From now on, a name that held a plain value is changed in place."""
+        del self._saved[name]
+        self._containers.pop(name, None)
+        self.handlers[name] = handler
+        self._follow_steps()
+
+    def is_trained_in_place_by(self, optimizers: list[torch.optim.Optimizer]) -> bool:
+        trained = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+        held = (value.parameters() if isinstance(value, torch.nn.Module) else [value] for value in self._objects())
+        return not trained.isdisjoint(map(id, itertools.chain(*held)))
 
     def _leaves(self, *kinds: type) -> list[Any]:
         """Return the handlers of single objects, those inside collections too. `kinds` selects among them."""
@@ -95,6 +120,14 @@ class TorchContents(ValueContents):
         handled = {name: _exports.committed_value(handler, is_first_rank, with_copies) for name, handler in handlers}
         return super().part_of_commit(is_first_rank, with_copies) | handled
 
+    def resume_shared(self, parts: list[dict[str, Any]]) -> list[str]:
+        """None stands for an object that the script left out, as it does for the default `model` and `optimizer`."""
+        for name, value in self._shared_values().items():
+            if value is None and _exports.is_of_optimizer(parts[0].get(name)):
+                raise ArgumentError(f"The checkpoint has an optimizer in state.{name}, and the state does not.")
+        added = [name for name in self.handlers if name in parts[0] and parts[0][name] is None]
+        return super().resume_shared([{name: part[name] for name in part if name not in added} for part in parts])
+
     def _merged(self, parts: list[dict[str, Any]]) -> dict[str, Any]:
         saved = {name: handler for name, handler in self.handlers.items() if name in parts[0]}
         merged = {
@@ -138,6 +171,8 @@ class TorchContents(ValueContents):
 
     def resume_replica(self, replica: dict[str, Any], is_shared: bool = False) -> None:
         """`is_shared` takes only what a sync then sends to all ranks: the buffers that are in no state_dict()."""
+        if removed := sorted(replica.keys() & self._shared_values().keys()):
+            raise ArgumentError(f"The checkpoint has a model in state.{removed[0]}, and the state does not.")
         for name, handler, _ in _flattened(self.handlers):
             saved = replica.get(name)
             if saved is None:
@@ -233,7 +268,8 @@ class TorchContents(ValueContents):
             shards.consolidate(everywhere=True)
 
     def _objects(self) -> list[Any]:
-        return [handler.value for handler in self._leaves(ModelStateHandler, OptimizerStateHandler, PerRankHandler)]
+        shared = [handler.value for handler in self._leaves(ModelStateHandler, OptimizerStateHandler, ParameterHandler)]
+        return shared + [value for handler in self._leaves(PerRankHandler) for value in handler.objects()]
 
     def _follow_steps(self) -> None:
         _steps.follow(self._objects())

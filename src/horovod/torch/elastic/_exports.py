@@ -13,10 +13,10 @@ from horovod.torch.elastic._handlers import (
     CollectionHandler,
     OptimizerStateHandler,
     ParameterHandler,
-    PerRankHandler,
     StateDictHandler,
     has_own_save,
 )
+from horovod.torch.elastic._per_rank import PerRankHandler
 from horovod.torch.elastic._snapshots import snapshot
 
 
@@ -70,6 +70,11 @@ def merged_value(handler: Any, parts: list[Any]) -> Any:
         state = settings["state"] | merge_shards([piece for part in parts for piece in part["share"]])
         return parts[0] | {"optimizer": settings | {"state": state}}
     return parts[0]
+
+
+def is_of_optimizer(value: Any) -> bool:
+    """Whether committed_value() has made this of an optimizer."""
+    return isinstance(value, dict) and value.keys() >= {"optimizer", "loss_scales"}
 
 
 def is_sharded(handler: Any) -> bool:

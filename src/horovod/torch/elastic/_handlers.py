@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import random
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -130,25 +129,31 @@ class ModelStateHandler(StateDictHandler):
         self._load_buffers(received if rank() != 0 else {})
 
     def _read_buffers(self) -> dict[str, Any]:
-        buffers = buffers_outside_state_dict(self.value) if isinstance(self.value, torch.nn.Module) else {}
-        return {
-            name: None if buffer is None else buffer.detach()
-            for name, buffer in buffers.items()
-            if not is_dtensor(buffer)
-        }
+        return read_buffers(self.value)
 
     def _load_buffers(self, saved: dict[str, Any]) -> None:
-        for name, present in self._read_buffers().items():
-            if name not in saved:
-                continue
-            written = write_in_place(present, snapshot(saved[name]), with_tensors=True)
-            if written is present:
-                continue
-            neighbour = present if present is not None else next(self.value.parameters(), None)
-            if written is not None and neighbour is not None:
-                written = written.to(neighbour.device)
-            path, _, attribute = name.rpartition(".")
-            setattr(self.value.get_submodule(path), attribute, written)
+        load_buffers(self.value, saved)
+
+
+def read_buffers(model: Any) -> dict[str, Any]:
+    buffers = buffers_outside_state_dict(model) if isinstance(model, torch.nn.Module) else {}
+    return {
+        name: None if buffer is None else buffer.detach() for name, buffer in buffers.items() if not is_dtensor(buffer)
+    }
+
+
+def load_buffers(model: Any, saved: dict[str, Any]) -> None:
+    for name, present in read_buffers(model).items():
+        if name not in saved:
+            continue
+        written = write_in_place(present, snapshot(saved[name]), with_tensors=True)
+        if written is present:
+            continue
+        neighbour = present if present is not None else next(model.parameters(), None)
+        if written is not None and neighbour is not None:
+            written = written.to(neighbour.device)
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, written)
 
 
 def _unlike_on_any_rank(entries: dict[str, Any]) -> set[str]:
@@ -178,43 +183,6 @@ class ParameterHandler(StateDictHandler):
 
     def _load(self, state: torch.Tensor) -> None:
         self._read().copy_(state)
-
-
-class PerRankHandler(StateDictHandler):
-    """For a PerRank value that is changed in place: a random generator, or anything with a state_dict()."""
-
-    def restore(self) -> None:
-        if isinstance(self.value, torch.optim.Optimizer):
-            _abandon_step(self.value)
-        super().restore()
-
-    def sync(self) -> None:
-        if isinstance(self.value, torch.optim.Optimizer):
-            _abandon_step(self.value)
-
-    def _read(self) -> Any:
-        value = self.value
-        if isinstance(value, torch.optim.Optimizer):
-            return complete_state_dict(value)
-        if isinstance(value, torch.Generator | random.Random):
-            return value.get_state() if isinstance(value, torch.Generator) else value.getstate()
-        return value.bit_generator.state if hasattr(value, "bit_generator") else super()._read()
-
-    def _load(self, state: Any) -> None:
-        value = self.value
-        if isinstance(value, torch.optim.Optimizer):
-            load_exactly(value, state)
-        elif isinstance(value, torch.Generator | random.Random):
-            (value.set_state if isinstance(value, torch.Generator) else value.setstate)(state)
-        elif hasattr(value, "bit_generator"):  # NumPy's Generator
-            value.bit_generator.state = state
-        else:
-            super()._load(state)
-
-    @staticmethod
-    def fits(value: Any) -> bool:
-        is_generator = isinstance(value, torch.Generator | random.Random) or hasattr(value, "bit_generator")
-        return is_generator or has_state_dict(value)
 
 
 def has_state_dict(value: Any) -> bool:
@@ -266,14 +234,14 @@ class OptimizerStateHandler(StateDictHandler):
             shards.commits.confirm(saved[2])  # The rest is saved too, so the commit before is no longer needed.
 
     def restore(self) -> None:
-        _abandon_step(self.value)
+        abandon_step(self.value)
         super().restore()
         self._load_remainders(self._saved_remainders)
 
     def sync(self) -> None:
         if self._has_dtensors(None):
             super().sync()
-            _abandon_step(self.value)
+            abandon_step(self.value)
             return
         self._load_remainders(self._read_remainders())  # A compressor drops at a reset what was not loaded.
         if (shards := shards_of(self.value)) is not None:
@@ -282,7 +250,7 @@ class OptimizerStateHandler(StateDictHandler):
         broadcast_optimizer_state(self.value, root_rank=0)
         if shards is not None and shards.restored_version is not None:
             shards.partition()
-        _abandon_step(self.value)
+        abandon_step(self.value)
         self._load_scales(broadcast_object(self._scales()))
 
     def _read(self) -> Any:
@@ -310,7 +278,7 @@ class OptimizerStateHandler(StateDictHandler):
             scaler.scale, scaler.unskipped, scaler.overflowed = scale, unskipped, False
 
 
-def _abandon_step(optimizer: torch.optim.Optimizer) -> None:
+def abandon_step(optimizer: torch.optim.Optimizer) -> None:
     for holder in (optimizer, *inner_optimizers(optimizer)):
         if isinstance(holder, _DistributedOptimizer):
             holder._stepper.abandon(holder)

@@ -11,10 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 from horovod._core import rank
 from horovod._elastic import ObjectState, PerRank, State
 from horovod._errors import ArgumentError
+from horovod.torch._in_place import optimizers_inside
 from horovod.torch.elastic import _handlers
 from horovod.torch.elastic._contents import TorchContents
 from horovod.torch.elastic._dtensors import is_dtensor
 from horovod.torch.elastic._handlers import ModelStateHandler, OptimizerStateHandler, SamplerStateHandler, StateHandler
+from horovod.torch.elastic._per_rank import PerRankHandler
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.functions import broadcast_object
 
@@ -58,7 +60,22 @@ class TorchState(ObjectState):
                 self._contents.handlers[name] = replacement
             else:
                 raise ArgumentError(f"state.{name} holds objects that have a state_dict(), and {value!r} does not.")
+        elif "_contents" in vars(self) and self._contents.is_plain(name):
+            self._take_late_object(name, value)
         super().__setattr__(name, value)
+
+    def _take_late_object(self, name: str, value: Any) -> None:
+        """A plain value is replaced by copies, and a copy of an optimizer would no longer train the model."""
+        optimizers = optimizers_inside(value) if _handlers.has_state_dict(value) else []
+        if not optimizers and not (name == "model" and isinstance(value, torch.nn.Module)):
+            return
+        if not self._committer.is_running and (handler := _handler_for(value)) is not None:
+            self._contents.add_handler(name, handler)
+        elif self._contents.is_trained_in_place_by(optimizers):
+            raise ArgumentError(
+                f"state.{name} gets its first {type(value).__name__} inside hvd.elastic.run, where a new worker or a "
+                "resumed job has none to load into. Make it before that function, and give it to the state there."
+            )
 
 
 _Registry = list[tuple[Any, Callable[[Any], StateHandler]]]
@@ -86,7 +103,7 @@ def set_handler_registry(registry: _Registry) -> None:
 
 def _handler_for(value: Any) -> StateHandler | None:
     if isinstance(value, PerRank):
-        return _handlers.PerRankHandler(value.value) if _handlers.PerRankHandler.fits(value.value) else None
+        return PerRankHandler(value.value) if PerRankHandler.fits(value.value) else None
     for kind, handler in _registry:
         if isinstance(value, kind):
             return handler(value)
