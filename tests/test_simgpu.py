@@ -91,3 +91,11 @@ def test_each_stream_wait_around_an_allreduce_is_missed(left_out, expected):
         assert races == []
     else:
         assert any(re.search(expected, race) for race in races), races
+
+
+def test_a_kernel_for_lists_counts_as_a_write():
+    weight = torch.nn.Parameter(torch.ones(2, device="cuda"))
+    weight.grad = torch.ones_like(weight)
+    before = weight.grad._version
+    torch.nn.utils.clip_grad_norm_([weight], 0.1)
+    assert weight.grad._version > before

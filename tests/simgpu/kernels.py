@@ -91,6 +91,8 @@ class Kernel:
         aliases = map_tensors(on_host, arguments)
         written = self.written_tensors(arguments)
         streams.launch(self.name, device, lambda: compute(aliases), tensors_in(arguments), written)
+        if self.name.startswith("_foreach"):  # The real kernels raise the versions, and autograd does not.
+            torch.autograd.graph.increment_version([tensor for tensor in written if not tensor.is_inference()])
         return written[0] if is_in_place else None
 
     def launch_with_results(self, arguments: Arguments, device: torch.device, compute: Callable[..., Any]) -> Any:
