@@ -97,4 +97,5 @@ $(STAMP): pyproject.toml constraints.txt
 $(STAMP)-extras: $(STAMP)
 	$(INSTALL) --no-compile '$(TORCH)' --editable '.[dev,keras,lightning,ignite,huggingface,ray,spark,dev-extras]'
 	$(INSTALL) --no-compile --no-deps tf-keras
+	$(INSTALL) --no-compile --upgrade --target "$(VENV)/oldest-transformers" 'transformers[kernels]==5.3.0'
 	touch "$@"

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import warm_python
@@ -25,7 +26,10 @@ class Job:
         variables = {"TRAINEE": json.dumps(options), "HF_HUB_OFFLINE": "1"}
         if "device" not in options:
             variables["CUDA_VISIBLE_DEVICES"] = ""
-        python = warm_python.command("transformers.trainer", *([] if "device" in options else [LIGHTNING]))
+        if "packages" in options:  # This folder's versions come before the installed ones.
+            python, variables["PYTHONPATH"] = [sys.executable], options["packages"]
+        else:
+            python = warm_python.command("transformers.trainer", *([] if "device" in options else [LIGHTNING]))
         launcher = [*HOROVODRUN, "-np", str(ranks or self.ranks), *["--checkpoint-dir", "saved"] * keeps, *flags]
         done = subprocess.run(
             [*launcher, *python, TRAINEE, self.framework, *words],

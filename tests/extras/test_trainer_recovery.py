@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -74,6 +75,14 @@ def test_other_loaders_strategies_and_sizes(tmp_path, unbroken, framework, optio
     assert job.results() == unbroken(job)
     assert ("a stream with no position" in output) == ("stream" in options)
     assert ("has persistent workers" in output) == ("persistent" in options)
+
+
+def test_the_oldest_transformers_resumes_inside_an_epoch(tmp_path, unbroken):
+    if not os.path.isdir(packages := os.path.join(sys.prefix, "oldest-transformers")):
+        pytest.skip("needs `make install-extras`")
+    job = Job(tmp_path, HUGGING_FACE, 1, packages=packages)
+    assert resumed_steps(job.survive((0, "forward", 4, "SIGKILL"), flags=["--checkpoint-every", "0"])) == [1]
+    assert job.results() == unbroken(job)
 
 
 def test_a_model_that_saves_itself_only_on_rank_0_is_saved_by_another(tmp_path, unbroken):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import sys
@@ -28,6 +29,26 @@ class _Loader:
 
     def __iter__(self) -> Iterator[Any]:
         return self._batches()
+
+
+def _skipping_function(trainer: Any) -> tuple[Any, str]:
+    """The owner and the name of the function with which a Trainer skips batches. The method came with release 5.25."""
+    module = sys.modules["transformers.trainer"]
+    has_method = hasattr(module.Trainer, "get_resumed_dataloader")
+    return (trainer, "get_resumed_dataloader") if has_method else (module, "skip_first_batches")
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    was_own, before = name in vars(owner), getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if was_own:
+            setattr(owner, name, before)
+        else:
+            delattr(owner, name)
 
 
 class _Train(Call):
@@ -89,19 +110,17 @@ class _Train(Call):
             state.skipped_batches = recovery.saved["loop"]["skipped_batches"]
             done = state.skipped_batches + recovery.saved_batches
         if state.skipped_batches:
-            loader = trainer.get_resumed_dataloader(loader, state.skipped_batches)
-        batches = functools.partial(self._batches, loader, options)
-        ignores_skip = trainer.args.ignore_data_skip
+            loader = getattr(*_skipping_function(trainer))(loader, state.skipped_batches)
 
-        def resumed_batches() -> Iterator[Any]:
-            del trainer.get_resumed_dataloader
-            trainer.args.ignore_data_skip = ignores_skip
-            return batches()
+        def batches() -> Iterator[Any]:
+            changes.close()
+            return self._batches(loader, options)
 
-        if done:  # The Trainer is to count from there, and to leave the skipping to us until it asks for the batches.
-            trainer.get_resumed_dataloader, trainer.args.ignore_data_skip = lambda same, _: same, False
-        stand_in = _Loader(loader, resumed_batches if done else batches)
-        proceed(**options | {"train_dataloader": stand_in, "steps_trained_in_current_epoch": done})
+        with contextlib.ExitStack() as changes:
+            if done:  # The Trainer is to count from there, and to leave the skipping to us until it asks for batches.
+                changes.enter_context(_replaced(*_skipping_function(trainer), lambda same, _: same))
+                changes.enter_context(_replaced(trainer.args, "ignore_data_skip", False))
+            proceed(**options | {"train_dataloader": _Loader(loader, batches), "steps_trained_in_current_epoch": done})
         is_complete = state.skipped_batches + recovery.place.batches >= options["steps_in_epoch"]
         if is_complete or not trainer.control.should_training_stop:  # Otherwise a longer run goes on inside this epoch.
             recovery.after_epoch()

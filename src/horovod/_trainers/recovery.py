@@ -28,7 +28,7 @@ import torch.distributed as dist
 
 from horovod import _checkpoint_catalog as catalog
 from horovod._control import name_ranks
-from horovod._core import accelerator, lifecycle, rank, session, size
+from horovod._core import accelerator, engine_of, global_process_set, lifecycle, rank, session, size
 from horovod._elastic.checkpoints import SaveRequests, StoredPart
 from horovod._errors import ArgumentError
 from horovod._trainers.buffers import Buffers
@@ -127,7 +127,8 @@ class Recovery:
         if size() < 3 or not isinstance(self._framework.wrapped_model(), torch.nn.parallel.DistributedDataParallel):
             return
         is_on_cpu = all(weight.is_cpu for weight in self._framework.model().parameters())
-        if not (is_on_cpu and dist.get_backend() == "roundel" and session.current().placement.local_size == size()):
+        shares_memory = engine_of(global_process_set).communicator.is_one_host
+        if not (is_on_cpu and dist.get_backend() == "roundel" and shares_memory):
             yield "DDP has other buckets in its first step, which can change the last bits of a sum over 3 ranks"
 
     @property
