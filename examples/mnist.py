@@ -1,4 +1,4 @@
-"""Train a small CNN on data in MNIST's format, with mixed precision, checkpoints and resume.
+"""Train a small CNN on data in MNIST's format, with checkpoints and resume, and mixed precision under --amp.
 
     apt-get install dataset-fashion-mnist
     horovodrun -np 2 python examples/mnist.py --epochs 3 --checkpoint mnist.pt

@@ -99,8 +99,9 @@ def _warn_unless_script_is_elastic() -> None:
     if ELASTIC_WORKER in os.environ:
         _logging.configure()
         _log.warning(
-            "WARNING: this job is elastic, but its script trains outside hvd.elastic.run, so it will fail when a "
-            "worker is lost or added. Put its model and optimizer into a state, and its loop under @hvd.elastic.run. "
+            "WARNING: this job is elastic, but its script trains outside hvd.elastic.run. Unless that is a warm-up, it "
+            "will fail when a worker is lost or added. "
+            "Put its model and optimizer into a state, and its loop under @hvd.elastic.run. "
             "For a script that uses Trainer or Lightning, or that saves its own checkpoints, use --max-restarts with "
             "--checkpoint-dir in place of --min-np or --host-discovery-script."
         )

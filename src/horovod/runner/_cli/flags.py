@@ -153,7 +153,7 @@ def _problems(parser: argparse.ArgumentParser) -> None:
     add("--stall-check-shutdown-time-seconds", "give up on a rank that is this late", "never", metavar="SECONDS")
     add("--checks", "check for mistakes such as replicas that differ", "on")
     add("--detect-nan", "end the job at the first NaN or infinite gradient, with its rank, parameter and step", "off")
-    add("--watch", "do all this for a torch.distributed script too, on any back end", "on")
+    add("--watch", "diagnose a torch.distributed script too, on any back end", "on")
 
 
 def _measuring(parser: argparse.ArgumentParser) -> None:
@@ -182,7 +182,7 @@ def _output(parser: argparse.ArgumentParser) -> None:
 
 
 def _tuning(parser: argparse.ArgumentParser) -> None:
-    add = _Group(parser, "tune a DistributedOptimizer").add
+    add = _Group(parser, "tune horovod.torch's DistributedOptimizer").add
     add("--fusion-threshold-mb", "the size of a bucket of gradients", "chosen from the model", metavar="MIB")
     add("--autotune", "try several ways of bucketing, and keep the quickest", "off")
     add("--autotune-log-file", "where to write each way's step time", "none", metavar="FILE")

@@ -32,9 +32,8 @@ def _unmet_needs(job: Job, effects: Set[str]) -> Iterator[tuple[tuple[str, ...],
     """Yield options that would have been idle in this job, with the reason. The first reason for each is shown."""
     settings = Settings.from_environment(os.environ | job.variables)
     if HAD_REPORTS not in effects:
-        reason = "no rank called hvd.init()" + (
-            " or init_process_group()" if settings.is_watched else ", and --no-watch hides other scripts"
-        )
+        others = " or init_process_group()" if settings.is_watched else ", and --no-watch hides other scripts"
+        reason = "no rank called hvd.init()" + (", which an elastic job needs" if job.is_elastic else others)
         yield ("report", "report_file", "metrics_port", "checks", "detect_nan", "stall_check", *_STALL_LIMITS), reason
     if settings.is_stall_check_off:
         yield _STALL_LIMITS, "the stall check is off"
