@@ -1,4 +1,5 @@
 import os
+import pickle
 import subprocess
 import sys
 import zipfile
@@ -165,6 +166,32 @@ def test_schedules_correct_the_momentum():
         weight -= rate * velocity
     assert_allclose(model.get_weights()[0].item(), weight, rtol=1e-5)
     assert_allclose(log["lr"], [0.075, 0.1, 0.1, 0.05], rtol=1e-5)
+
+
+@on_ranks(TORCH)
+def test_a_momentum_that_holds_no_learning_rate_is_not_corrected():
+    models = make_model(), make_model()
+    for model, corrects in zip(models, (True, False), strict=True):
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.Muon(0.01)), "mse")
+        schedule = hvd.callbacks.LearningRateScheduleCallback(
+            0.01, lambda epoch: 10**epoch, momentum_correction=corrects
+        )
+        model.fit(X, Y, batch_size=8, epochs=2, shuffle=False, verbose=0, callbacks=[schedule])
+    assert_same_weights(*models)
+
+
+@on_ranks(KERAS2)
+def test_the_estimators_pickle_of_a_model_keeps_a_legacy_optimizer():
+    pytest.importorskip("pyspark")
+    from horovod.spark.keras._pickling import dumps
+
+    model = make_model()
+    model.compile(keras.optimizers.legacy.SGD(0.1, momentum=0.9), "mse")
+    model.fit(X, Y, batch_size=8, verbose=0)
+    copied = pickle.loads(dumps(model, None))
+    for either in model, copied:
+        either.fit(X, Y, batch_size=8, shuffle=False, verbose=0)
+    assert_same_weights(copied, model)
 
 
 @on_ranks(*EVERY_KERAS)

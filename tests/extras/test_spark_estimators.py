@@ -387,6 +387,22 @@ def test_the_folder_of_a_real_streaming_query(spark):
 
 
 @inside
+def test_keras_with_a_loss_scale_and_with_too_few_batches_for_a_step(spark):
+    import keras
+
+    from horovod.spark.keras import KerasEstimator
+
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")])
+    model.compile(keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(0.1)), "mse")
+    estimator = KerasEstimator(model=model, store=new_store("scaled"), backend=one_process(), verbose=0)
+    estimator.setParams(feature_cols=["x"], label_cols=["y"])
+    df = spark.createDataFrame([(1.0, 1.0)] * 2, ["x", "y"])
+    assert estimator.fit(df).getModel().get_weights()[0].item() == pytest.approx(0.2)
+    with pytest.raises(ValueError, match="would never take a step"):
+        estimator.setParams(backward_passes_per_step=2).fit(df)
+
+
+@inside
 def test_keras_dicts_are_matched_by_name(spark):
     import keras
 

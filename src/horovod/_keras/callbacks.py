@@ -177,6 +177,9 @@ class LearningRateScheduleCallback(Callback):
 
 
 def _velocities(optimizer: Any) -> list[Any]:
+    """Only these two are known to hold the learning rate in their momentum. Muon, for one, does not."""
+    if not any(kind.__name__ in ("SGD", "RMSprop") for kind in type(optimizer).__mro__):
+        return []
     if hasattr(optimizer, "get_slot_names"):
         return [slots["momentum"] for slots in optimizer._slots.values() if "momentum" in slots]
     if not getattr(optimizer, "momentum", 0):

@@ -24,7 +24,7 @@ _ONLY_COLLECTIVES = (
 )
 _NO_XLA = (
     "XLA cannot compile a Horovod operation. Leave out jit_compile=True here (in Model.compile, pass "
-    'jit_compile="auto" or False), and put it on an inner tf.function that computes the loss or the local gradients.'
+    "jit_compile=False), and put it on an inner tf.function that computes the loss or the local gradients."
 )
 _MOST_BUNDLED_ELEMENTS = 1 << 15  # Above this, concatenating a tensor costs more than passing it to Python separately.
 _FailedPrecondition: Any = tf.errors.FailedPreconditionError

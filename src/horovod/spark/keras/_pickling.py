@@ -13,6 +13,7 @@ from typing import Any
 import cloudpickle
 
 from horovod._keras.library import keras
+from horovod._keras.optimizer_patches import build, is_keras_3, is_optimizer
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -23,14 +24,18 @@ class _Pickler(cloudpickle.Pickler):
             config = keras.utils.serialize_keras_object(value)
             config.pop("compile_config", None)  # It names the loss, which travels better as an object.
             optimizer = getattr(value, "optimizer", None)
-            state = [variable.numpy() for variable in optimizer.variables] if optimizer is not None else []
+            state = [variable.numpy() for variable in _variables(optimizer)] if optimizer is not None else []
             compiled = optimizer, state, getattr(value, "loss", None)
             return rebuild_model, (config, self.custom_objects, value.get_weights(), *compiled)
-        if isinstance(value, keras.optimizers.Optimizer | keras.metrics.Metric | keras.losses.Loss):
+        if is_optimizer(value) or isinstance(value, keras.metrics.Metric | keras.losses.Loss):
             kind = type(value)
             own = {} if kind.__module__.startswith(("keras", "tf_keras", "horovod")) else {kind.__name__: kind}
             return rebuild, (keras.utils.serialize_keras_object(value), self.custom_objects | own)
         return super().reducer_override(value)
+
+
+def _variables(optimizer: Any) -> list[Any]:
+    return list(optimizer.variables if is_keras_3(optimizer) else optimizer.variables())
 
 
 def dumps(value: Any, custom_objects: Mapping[str, Any] | None) -> bytes:
@@ -58,8 +63,8 @@ def rebuild_model(
     model.set_weights(weights)
     if optimizer is not None:
         model.compile(optimizer=optimizer, loss=loss)
-        if len(state) > len(optimizer.variables):
-            optimizer.build(model.trainable_variables)
-        for variable, value in zip(optimizer.variables, state, strict=True):
+        if len(state) > len(_variables(optimizer)):
+            build(optimizer, model.trainable_variables)
+        for variable, value in zip(_variables(optimizer), state, strict=True):
             variable.assign(value)
     return model

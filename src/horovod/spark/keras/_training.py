@@ -9,7 +9,9 @@ import numpy as np
 
 import horovod.keras as hvd
 from horovod._core import accelerator
+from horovod._errors import ArgumentError
 from horovod._keras.library import keras
+from horovod._keras.optimizer_patches import build, innermost
 from horovod.spark._estimators import Run
 from horovod.spark._tables import Shard, reshaped
 from horovod.spark.keras._columns import as_floats_of, inputs_for, is_functional, packed, unpacked
@@ -55,7 +57,8 @@ def train(run: Run) -> bytes | None:
     if params.random_seed is not None:
         keras.utils.set_random_seed(params.random_seed + hvd.rank())
     optimizer = keras.optimizers.get(params.optimizer or model.optimizer)
-    rate = None if isinstance(optimizer.get_config()["learning_rate"], dict) else float(optimizer.learning_rate.numpy())
+    inner = innermost(optimizer)  # A model that was compiled under mixed_float16 has it in a LossScaleOptimizer.
+    rate = None if isinstance(inner.get_config()["learning_rate"], dict) else float(inner.learning_rate.numpy())
     hvd.DistributedOptimizer(
         optimizer,
         compression=params.gradient_compression or hvd.Compression.none,
@@ -65,16 +68,21 @@ def train(run: Run) -> bytes | None:
     metrics = params.metrics or None
     model.compile(optimizer, params.loss or model.loss, loss_weights=params.loss_weights, metrics=metrics)
     shard, held_out = run.shards(hvd.rank(), hvd.size())
+    if (batches := shard.steps * params.epochs) < params.backward_passes_per_step:
+        raise ArgumentError(
+            f"Each rank has {batches} batches in all, so with backward_passes_per_step="
+            f"{params.backward_passes_per_step} it would never take a step. Lower that or batch_size, or raise epochs."
+        )
     training, validation = _Batches(shard, model, params), held_out and _Batches(held_out, model, params)
     saver = params.checkpoint_callback or keras.callbacks.ModelCheckpoint("model.keras")
     suffix = ".weights.h5" if saver.save_weights_only else ".keras"
     saver.filepath = str(run.checkpoint(suffix))
     if hvd.rank() == 0 and run.download_checkpoint(suffix):
         model(training[0][0])  # This builds a subclassed model.
-        optimizer.build(model.trainable_variables)
+        build(optimizer, model.trainable_variables)
         model.load_weights(saver.filepath)
     if rate is not None:  # A schedule is left as it is.
-        optimizer.learning_rate = rate * hvd.size()
+        inner.learning_rate = rate * hvd.size()
     history = model.fit(
         training,
         validation_data=validation,
@@ -88,7 +96,7 @@ def train(run: Run) -> bytes | None:
     if params.checkpoint_callback and os.path.exists(saver.filepath):
         model.load_weights(saver.filepath)
     if rate is not None:
-        optimizer.learning_rate = float(optimizer.learning_rate.numpy()) / hvd.size()
+        inner.learning_rate = float(inner.learning_rate.numpy()) / hvd.size()
     trained = {"model": model, "custom_objects": params.custom_objects, "history": history.history}
     trained["_keys"] = params.input_keys, params.output_keys
     return dumps(trained, params.custom_objects)
