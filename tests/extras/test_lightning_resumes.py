@@ -96,3 +96,33 @@ def test_each_resumes_exactly_or_is_refused(tmp_path, kinds, ranks):
     assert resumed == unbroken, outputs[1]
     sizes = [path.stat().st_size for path in tmp_path.glob("saved/state-stream-*/*/rank-0.pt")]
     assert max(sizes) < 2**20, "the constant table was stored a second time"
+
+
+def test_a_restart_keeps_the_best_model_of_model_checkpoint(tmp_path):
+    body = """
+        import lightning
+
+        class Module(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = torch.nn.Linear(4, 1)
+
+            def training_step(self, batch, number):
+                if self.current_epoch == 2 and os.environ["ROUNDEL_RESTART_COUNT"] == "0":
+                    raise KeyError("stopped")
+                return self.net(batch).square().mean()
+
+            def validation_step(self, batch, number):
+                self.log("score", [5.0, 1.0, 3.0, 4.0][self.current_epoch])
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+        best = lightning.pytorch.callbacks.ModelCheckpoint(monitor="score")
+        loader = torch.utils.data.DataLoader(torch.ones(8, 4), 4)
+        trainer = lightning.Trainer(max_epochs=4, accelerator="cpu", callbacks=[best], enable_progress_bar=False)
+        trainer.fit(Module(), loader, loader)
+        print("BEST", best.best_model_score.item(), torch.load(best.best_model_path)["epoch"])
+    """
+    code, output = run_script(tmp_path, body, 1, ["--checkpoint-dir", "saved", "--max-restarts", "1", "--no-spares"])
+    assert code == 0 and "resuming from" in output and "BEST 1.0 1" in output, output

@@ -35,6 +35,7 @@ class _Fit(Call):
     def owns(self, part: Any) -> bool:
         trainer, loop = self._trainer, self._loop
         parts = [trainer, trainer.strategy, trainer._checkpoint_connector, trainer._signal_connector]
+        parts += [] if self._is_running else trainer.checkpoint_callbacks
         if self._is_running:
             parts += [loop, loop.epoch_loop, trainer.precision_plugin]
             parts += [] if self._is_replaying else [loop._data_fetcher]
@@ -55,6 +56,11 @@ class _Fit(Call):
                 raise ArgumentError("--weights-from cannot load a sharded model. Use --resume-from.")
             strategy, path = self._trainer.strategy, _trusted_file(weights)
             strategy.load_model_state_dict(strategy.load_checkpoint(path, weights_only=False))
+
+    def load_best_models(self, proceed: Proceed, state: dict[str, Any]) -> None:
+        """ModelCheckpoint forgets its scores if its folder has changed, and by default each start gets a new one."""
+        is_same_run = self.recovery.start.source is not None and not self.recovery.start.is_chosen
+        proceed({key: value for key, value in state.items() if key != "dirpath" or not is_same_run})
 
     def register_handlers(self, proceed: Proceed) -> None:
         """Lightning's handler of SIGTERM communicates, and ends the job with code 0 and no checkpoint."""
@@ -162,6 +168,7 @@ _STAND_INS: dict[str, dict[str, Any]] = {
         "restore_training_state": _Fit.load_training_state
     },
     "trainer.connectors.signal_connector._SignalConnector": {"register_signal_handlers": _Fit.register_handlers},
+    "callbacks.model_checkpoint.ModelCheckpoint": {"load_state_dict": _Fit.load_best_models},
     "strategies.strategy.Strategy": {"setup_optimizers": _Fit.set_up_optimizers},
     "plugins.precision.precision.Precision": {"_after_closure": _Fit.before_update},
     "loops.fetchers._PrefetchDataFetcher": {"__iter__": _Fit.begin_pass, "__next__": _Fit.fetch},

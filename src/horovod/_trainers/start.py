@@ -34,7 +34,8 @@ class Start(RunOpener):
         self.record: dict[str, Any] = {}  # what every checkpoint of this call records
         self.source: Checkpoint | None
         self.weights: Checkpoint | None  # that of --weights-from
-        token, run_id, self.sync, self.source, self.weights, self._is_chosen = self.on_every_rank(
+        self.is_chosen: bool  # The run begins here, from nothing or from a checkpoint that the user has named.
+        token, run_id, self.sync, self.source, self.weights, self.is_chosen = self.on_every_rank(
             lambda: self._choose(scripts_checkpoint) if rank() == 0 else None
         )[0]
         self.on_every_rank(lambda: self._join_folder(token))
@@ -105,6 +106,6 @@ class Start(RunOpener):
 
     def is_other_commands_result(self, step: int) -> bool:
         """Whether the job has not trained since it resumed a checkpoint of another command, which it did not name."""
-        if self.source is None or self._is_chosen:
+        if self.source is None or self.is_chosen:
             return False
         return bool(self.source.record["command"] != self.record["command"] and self.source.record["step"] == step)
