@@ -94,6 +94,19 @@ def test_edits_that_begin_to_differ_raise_on_every_rank(edit):
 
 
 @on_ranks(*TWO_RANKS)
+def test_a_second_optimizers_first_edits_are_compared_exactly_too():
+    trainer = Trainer()
+    trainer.step(times=STEADY)
+    weight = torch.nn.Parameter(torch.zeros(2, device=own_device()))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1.0))
+    weight.sum().backward()
+    weight.grad.add_(2 * hvd.rank())
+    optimizer.step()
+    assert weight.tolist() == [-2, -2]
+    hvd.shutdown()
+
+
+@on_ranks(*TWO_RANKS)
 def test_edits_that_begin_to_differ_are_averaged_by_synchronize():
     trainer = Trainer()
     trainer.step(times=STEADY)

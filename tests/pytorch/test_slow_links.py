@@ -111,6 +111,16 @@ def test_powersgd_resumes_exactly_from_its_state_and_alike_without():
         assert are_replicas_alike(resumed) and torch.equal(weights(resumed), weights(model)) == (len(loaders) == 2)
 
 
+@on_ranks(SHM2)
+def test_a_compressor_serves_one_optimizer_or_its_successor():
+    model, compression = network(), hvd.Compression.int8()
+    optimizers = [wrap(model, compression=compression) for _ in range(2)]
+    with pytest.raises(ValueError, match="Make one for each"):
+        wrap(network(), compression=compression)
+    optimizers.clear()
+    wrap(network(), compression=compression)
+
+
 def test_powersgd_goes_on_after_a_kill(tmp_path):
     body = """
     hvd.init()

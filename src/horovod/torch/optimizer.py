@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import gc
 import threading
 import types
 import warnings
@@ -100,6 +101,8 @@ def DistributedOptimizer(
         engine_of(process_set)  # raises, with the reason
     if not isinstance(compression, ErrorFeedback) or op == ReduceOp.Adasum:
         compressions._check(compression)
+    else:
+        _refuse_shared_compressor(optimizer, compression)
     arguments.refuse_dtensors(arguments.parameters_of(optimizer))
     names = arguments.name_parameters(optimizer, named_parameters)
     options = ReduceOptions(
@@ -130,6 +133,22 @@ def DistributedOptimizer(
     distributed = _distribute(optimizer, names, options, process_set)
     distributed._stepper.adopt(distributed)
     return distributed
+
+
+def _refuse_shared_compressor(optimizer: Any, compressor: ErrorFeedback) -> None:
+    """A new optimizer for the same parameters may take the compressor over."""
+    own = set(map(id, arguments.parameters_of(optimizer)))
+
+    def is_in_use() -> bool:
+        users = [other for other in distributed_optimizers() if other._stepper.options.compression is compressor]
+        return any(own.isdisjoint(map(id, arguments.parameters_of(other))) for other in users)
+
+    if is_in_use():
+        gc.collect()  # An optimizer that the script has dropped may be in a cycle, on some ranks only.
+        if is_in_use():
+            raise ArgumentError(
+                f"This Compression.{compressor!r} keeps the remainders of another optimizer. Make one for each."
+            )
 
 
 def _distribute(

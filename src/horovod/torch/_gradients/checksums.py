@@ -4,15 +4,16 @@
 Clipping changes a reduced gradient in the same way on every rank, and then nothing needs to be sent. Any other edit
 must be averaged, or the replicas would drift apart. On the CPU the ranks compare a checksum at every step.
 
-Reading a checksum from a GPU would stall the host, so that is done only until the edits have been alike for three
-steps. After that the GPUs compare checksums among themselves, in one small allreduce, and set a flag if they differ.
+Reading a checksum from a GPU would stall the host, so that is done only until an optimizer's edits have been alike for
+three steps. Then the GPUs compare checksums among themselves, in one small allreduce, and set a flag if they differ.
 The flag reaches the host a step or two later. A difference is then too late to mend, and raises on every rank. A rank
 also reads the flag when it leaves the job, which covers the last steps, and the replays of a CUDA graph.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import collections
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NoReturn
 
 import torch
@@ -92,22 +93,22 @@ class EditChecks:
     """One process set's state for [Note: Edited gradients]. Every rank makes the same choices."""
 
     def __init__(self) -> None:
-        self._alike_steps = 0
+        self._alike_steps: collections.Counter[int] = collections.Counter()  # by TrackedOptimizer.number
         self._has_differed = False
         self._flag: torch.Tensor | None = None  # on the GPU; true once the deferred checksums have differed
         self._flag_copy: HostCopy | None = None
 
-    def checksums(self, gradients: Sequence[torch.Tensor], is_exact: bool) -> list[int]:
+    def checksums(self, optimizer: int, gradients: Sequence[torch.Tensor], is_exact: bool) -> list[int]:
         if not any(map(is_slow_to_read, gradients)):
             return list(map(checksum, gradients))
         if is_exact or self._has_differed:
             refuse_capture("A comparison of edited gradients", "Edit them alike on all ranks, after synchronize().")
-        elif self._alike_steps >= _EXACT_STEPS or is_capturing():
+        elif self._alike_steps[optimizer] >= _EXACT_STEPS or is_capturing():
             return [DEFERRED if is_slow_to_read(gradient) else checksum(gradient) for gradient in gradients]
         return list(map(checksum, gradients))
 
-    def note_exact_result(self, were_alike: bool, device: torch.device) -> None:
-        self._alike_steps += were_alike
+    def note_exact_result(self, optimizers: Iterable[int], were_alike: bool, device: torch.device) -> None:
+        self._alike_steps.update(set(optimizers) if were_alike else ())
         self._has_differed |= not were_alike
         self._flag_on(device)  # It is made now, because a graph that made it would clear it at each replay.
 

@@ -146,7 +146,7 @@ def describe_step(
         if was_clipped_after_an_edit(state):
             state.note_early_edit()
     _make_writable(assigned)
-    checksums = checks.checksums([gradient for _, gradient, _ in suspects], is_exact)
+    checksums = checks.checksums(optimizer.number, [gradient for _, gradient, _ in suspects], is_exact)
     metadata = SyncMetadata(
         STEP,
         kept=tuple(sorted(itertools.chain(kept, *[record.numbers for record in untouched]))),

@@ -92,6 +92,11 @@ class TrackedOptimizer:
     discard_lines: tuple[str, str] = ("", "")  # the script's lines of the backward(), and of the discard
     refusal: str = ""  # why the next step must not be taken, as words that follow "Rank 1"
 
+    @property
+    def number(self) -> int:
+        """Names the optimizer alike on every rank, by its first parameter."""
+        return self.states[0].number if self.states else -1
+
     def is_due(self, more_passes: int = 0) -> bool:
         """Whether a backward pass should reduce the gradients, once `more_passes` further passes have ended."""
         return self.is_syncing and self.passes + more_passes >= self.options.passes_per_step

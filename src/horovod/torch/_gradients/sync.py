@@ -236,7 +236,8 @@ class GradientSync:
             return
         if DEFERRED not in marks.values():
             were_alike = not any(state.number in diverged for state in on_gpu)
-            self.edit_checks.note_exact_result(were_alike, on_gpu[0].parameter().device)
+            numbers = [state.optimizer.number for state in on_gpu]
+            self.edit_checks.note_exact_result(numbers, were_alike, on_gpu[0].parameter().device)
             return
         # Gradients that are about to be averaged, or copied from a leader, need no comparison.
         deferred = [state for state in on_gpu if marks[state.number] == DEFERRED]

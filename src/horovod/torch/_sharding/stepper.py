@@ -48,11 +48,11 @@ class ShardedStepper(GradientStepper):
         if self._described is None:
             self.shards = ShardedState(optimizer, self.process_set, self.options.shard_state)
         if self._described is not self._parameters:
-            self._described, states = self._parameters, self.tracked.states
+            self._described = self._parameters
             groups = [
                 {self.names[parameter]: parameter for parameter in group["params"]} for group in optimizer.param_groups
             ]
-            self.shards.set_parameters(groups, states[0].number if states else -1)
+            self.shards.set_parameters(groups, self.tracked.number)
 
     def step(self, optimizer: Any, step: StepFunction, closure: Closure | None) -> Any:
         def sharded_step(reduced_closure: Closure | None) -> Any:
