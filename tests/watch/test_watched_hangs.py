@@ -162,3 +162,22 @@ def test_the_checks_never_wait_for_the_gpu(tmp_path):
     """
     code, output = run_plain(tmp_path, body, is_cold=True)
     assert code == 0 and "every rank computes the same gradients" in output, output
+
+
+def test_a_reduce_scatter_is_a_wait_only_until_it_has_returned(tmp_path):
+    body = """
+        from torch.distributed._functional_collectives import reduce_scatter_tensor
+
+        dist.init_process_group("gloo")
+        dist.reduce_scatter_tensor(torch.empty(1), torch.ones(2))
+        time.sleep(5)
+        reduce_scatter_tensor(torch.ones(2), "sum", 0, dist.group.WORLD).item()  # This one waits in C++.
+        time.sleep(5)
+        print("went on")
+        if dist.get_rank() == 1:
+            dist.reduce_scatter_tensor(torch.empty(1), torch.ones(2))
+        time.sleep(100)
+    """
+    code, output = run_plain(tmp_path, body, LIMITS)
+    assert code and output.count("went on") == 2, output
+    assert re.search(r"ank 1 has waited \d+ s for rank 0 in reduce_scatter", output), output

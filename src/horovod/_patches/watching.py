@@ -20,8 +20,8 @@ def around_loading(wrapper: Callable[..., Any]) -> None:
     wrap(LoaderIterator, "__next__", wrapper)
 
 
-def around_waits(start: Callable[[], bool], end: Callable[[Any, bool], None]) -> None:
-    """Call these around each Work.wait(). `end` gets the work, and what `start` has returned."""
+def around_waits(start: Callable[[Any], bool], end: Callable[[Any, bool], None]) -> None:
+    """Call these around each Work.wait(). Both get the work, and `end` also what `start` has returned."""
     original = dist.Work.wait
 
     # C++ calls this for a Python subclass of Work, and tells by its name and `self` that it must not do so again.
@@ -29,7 +29,7 @@ def around_waits(start: Callable[[], bool], end: Callable[[Any, bool], None]) ->
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return original(self, *args, **kwargs)
-        has_started = start()
+        has_started = start(self)
         try:
             return original(self, *args, **kwargs)
         finally:

@@ -37,6 +37,9 @@ class GroupCalls:
 
     has_sent_messages = False  # This process has made a send or a receive, in any group.
     latest_on_host: Call | None = None
+    # Gloo's work for a reduce_scatter never says that it is complete. So such a call counts as running only while a
+    # thread is in its wait(). This has the latest call's log and work, if it is one.
+    without_completion: tuple[CallLog, Any] | None = None
 
     def __init__(self, group: Any, key: str, job: watched_job.WatchedJob) -> None:
         self._group, self._key, self._job = group, key, job
@@ -111,7 +114,9 @@ class GroupCalls:
         elif what not in _MESSAGES and what not in _NOT_CALLS:  # Gloo's messages end only inside wait().
             log, work = self._host_log, call.work
             GroupCalls.latest_on_host = entry = log.add(what, None, _yes)  # A rank that waits is still at its line.
-            log.hold_work(entry, _yes if work is None else work.is_completed)
+            can_tell = work is not None and not what.startswith("reduce_scatter")
+            GroupCalls.without_completion = None if can_tell or work is None else (log, work)
+            log.hold_work(entry, work.is_completed if can_tell else _yes)
             if what == "all_reduce":
                 self._time_end_of_pass()
 
@@ -134,7 +139,15 @@ def _yes() -> bool:
 
 @functools.cache
 def _time_waits() -> None:
-    around_waits(lambda: is_training_thread(threading.get_ident()) and timer.start_wait(), _end_wait)
+    around_waits(_start_wait, _end_wait)
+
+
+def _start_wait(work: Any) -> bool:
+    latest, untold = GroupCalls.latest_on_host, GroupCalls.without_completion
+    if latest is not None and untold is not None and untold[1] is work:
+        GroupCalls.without_completion = None
+        untold[0].reopen(latest, work.is_completed)
+    return is_training_thread(threading.get_ident()) and timer.start_wait()
 
 
 def _end_wait(work: Any, is_timed: bool) -> None:
@@ -142,7 +155,7 @@ def _end_wait(work: Any, is_timed: bool) -> None:
         timer.end_wait(False, _torch_private.current_graph_task() < 0)
     latest = GroupCalls.latest_on_host
     is_its_work = latest is not None and getattr(latest.is_finished, "__self__", None) is work
-    if latest is not None and is_its_work and work.is_completed():
+    if latest is not None and is_its_work and (work.is_completed() or latest.what.startswith("reduce_scatter")):
         latest.is_finished = _yes  # The log lets go of the work, and so of its tensors.
 
 

@@ -77,6 +77,11 @@ class CallLog:
         if previous is not None:
             previous.is_finished = None
 
+    def reopen(self, call: Call, is_completed: Callable[[], bool]) -> None:
+        """Watch the latest call again, which may have been forgotten as finished."""
+        call.is_finished = is_completed
+        self._calls.append(call)
+
     def oldest_unfinished(self) -> Unfinished | None:
         """Forget the calls that have ended, and return the next. Only the watchdog's thread may call this."""
         calls = self._calls
