@@ -387,6 +387,36 @@ def test_the_folder_of_a_real_streaming_query(spark):
 
 
 @inside
+def test_lightning_resumes_the_best_of_several_kept_checkpoints(spark):
+    import lightning
+    import torch
+
+    from horovod.spark.lightning import TorchEstimator
+
+    class Counting(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.line = torch.nn.Linear(1, 1)
+            self.register_buffer("epochs", torch.zeros(()))
+
+        def training_step(self, batch):
+            self.epochs += 1
+            self.log("score", -self.epochs, batch_size=1)
+            return self.line(batch["x"][:, None]).mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    df = spark.createDataFrame([(1.0, 1.0)] * 2, ["x", "y"])
+    for name, options in {"best": {"monitor": "score", "save_top_k": 3}, "all": {"save_top_k": -1}}.items():
+        estimator = TorchEstimator(model=Counting(), store=new_store(name), backend=one_process(), run_id="run")
+        estimator.setParams(feature_cols=["x"], label_cols=["y"], verbose=0)
+        for epochs, total in (3, 3), (1, 4):
+            estimator.setParams(epochs=epochs, callbacks=[lightning.pytorch.callbacks.ModelCheckpoint(**options)])
+            assert estimator.fit(df).getModel().epochs == total
+
+
+@inside
 def test_keras_with_a_loss_scale_and_with_too_few_batches_for_a_step(spark):
     import keras
 

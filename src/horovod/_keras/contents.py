@@ -168,7 +168,10 @@ class VariableContents(ValueContents):
 def _assign_saved(targets: Sequence[Any], saved: Sequence[Any]) -> None:
     """A variable whose saved value is None is left as it is. If anything does not fit, nothing is assigned."""
     if len(targets) != len(saved):
-        raise ArgumentError(f"The state has {len(targets)} variables, and the saved one has {len(saved)}.")
+        raise ArgumentError(
+            f"The state has {len(targets)} variables, and the saved one has {len(saved)}. Layers and an optimizer's "
+            "options can add some, and a learning rate is one, unless it is a schedule."
+        )
     pairs = [(variable, value) for variable, value in zip(targets, saved, strict=True) if value is not None]
     for variable, value in pairs:
         if list(variable.shape) != list(value.shape):

@@ -6,6 +6,7 @@ import copy
 import io
 import os
 import pickle
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,7 @@ def train(run: Run) -> bytes | None:
     history = hvd.average_metrics({name: float(value) for name, value in trainer.logged_metrics.items()})
     if hvd.rank():
         return None
-    run.upload()
+    _upload(run, saver)
     if saver.monitor and saver.best_model_path:
         module.load_state_dict(torch.load(saver.best_model_path, "cpu", weights_only=False)["state_dict"])
     params.model.load_state_dict(model.state_dict())
@@ -89,12 +90,21 @@ def _callbacks_of(params: Any) -> list[Any]:
 
 
 def _checkpoint_callback(package: Any, run: Run) -> Any:
-    """Return the script's own ModelCheckpoint, or a new one, set to keep one file in the run's folder."""
+    """Return the script's own ModelCheckpoint, or a new one, set to keep its files in the run's folder."""
     kind = package.callbacks.ModelCheckpoint
     saver = next((callback for callback in _callbacks_of(run.params) if isinstance(callback, kind)), None) or kind()
-    saver.dirpath, saver.filename = str(run.folder), run.checkpoint().name
+    saver.dirpath = str(run.folder)
+    saver.filename = run.checkpoint().name + ("" if saver.save_top_k == 1 else "-{epoch}-{step}")
     run.checkpoint(_SUFFIX).unlink(missing_ok=True)  # Lightning would number the new file after the resumed one.
     return saver
+
+
+def _upload(run: Run, saver: Any) -> None:
+    """Of several files that the callback keeps, a later fit() resumes the best, or else the latest."""
+    chosen, resumed = saver.best_model_path or saver.last_model_path, run.checkpoint(_SUFFIX)
+    if chosen and Path(chosen) != resumed:
+        shutil.copyfile(chosen, resumed)
+    run.upload()
 
 
 def _trainer_arguments(package: Any, run: Run, saver: Any) -> dict[str, Any]:
@@ -109,7 +119,7 @@ def _trainer_arguments(package: Any, run: Run, saver: Any) -> dict[str, Any]:
 
         def on_train_epoch_start(self, trainer: Any, _: Any) -> None:
             if hvd.rank() == 0:  # Lightning saves after all other callbacks, so the last epoch's file goes now.
-                run.upload()
+                _upload(run, saver)
 
     gpu = None if params.num_gpus == 0 else run.gpu(hvd.local_rank(), accelerator.device_count())
     logs = str(run.folder / run.store.get_logs_subdir())
