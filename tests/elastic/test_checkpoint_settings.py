@@ -68,6 +68,16 @@ def test_a_rate_that_training_has_changed_needs_a_choice(tmp_path, choice, rate)
     assert rates(run(tmp_path, SCHEDULED, 4, set_up % 3)) == [rate / 2]
 
 
+@pytest.mark.parametrize(
+    ("kind", "option", "flags"), [("RMSprop", "momentum=0.9", ""), ("Adam", "amsgrad=True", "--changed-settings new")]
+)
+def test_an_option_whose_state_is_missing_is_refused(tmp_path, kind, option, flags):
+    run(tmp_path, SCHEDULED, 1, f"optimizer = wrapped(optim.{kind})")
+    changed = f"optimizer = wrapped(optim.{kind}, {option})"
+    assert "lacks the state" in run(tmp_path, SCHEDULED, 2, changed, flags=flags, fails=True)
+    assert len(rates(run(tmp_path, SCHEDULED, 2, changed, flags="--changed-settings saved"))) == 1
+
+
 def test_another_optimizer_is_refused(tmp_path):
     run(tmp_path, SCHEDULED, 1, "optimizer = wrapped(optim.Adam)")
     output = run(tmp_path, SCHEDULED, 2, "optimizer = wrapped(optim.AdamW)", flags="--changed-settings new", fails=True)

@@ -135,3 +135,17 @@ def test_an_uncaught_deadlock_is_the_launchers_last_word(tmp_path):
     *_, first, second, fix = output.splitlines()
     assert code == 1 and "allreduce 'loss0'" in first and "allreduce 'loss1'" in second, output
     assert fix.startswith("horovodrun: Every rank must make the same calls")
+
+
+def test_a_rank_that_leaves_early_gets_the_advice_though_it_is_slow_to_exit(tmp_path):
+    body = """
+        import ctypes
+
+        libc = ctypes.CDLL(None)  # Its handlers run after Python's, and so after the rank has left the job.
+        libc.__cxa_atexit(libc.sleep, ctypes.c_void_p(100 * int(os.environ["RANK"])), None)
+        hvd.init()
+        for _ in range(2 - hvd.rank()):
+            hvd.allreduce(torch.ones(1))
+    """
+    code, output = run_script(tmp_path, body)
+    assert code == 1 and "killed rank 1" in output and "while other ranks still needed it" in output, output

@@ -30,6 +30,7 @@ class Fault(NamedTuple):
     host: str
     how: str  # such as "was killed by SIGKILL (signal 9)", or "raised KeyError: 'x'"
     error: Error | None
+    has_left: bool = False  # The worker itself said that it was leaving, and had no error.
 
     def describe(self) -> str:
         who = f"worker {self.worker}" if self.rank is None else f"rank {self.rank}"
@@ -94,4 +95,4 @@ class WorkerState:
             how = (self.exit if self.exit and self.exit.startswith(self.leave_reason) else self.leave_reason) + after
         else:
             how = self.exit or "lost its connection to the job: it was killed, or its host or link is down"
-        return Fault(self.worker, self.rank, self.host, how, self.error)
+        return Fault(self.worker, self.rank, self.host, how, self.error, bool(self.leave_reason and not self.error))

@@ -88,7 +88,9 @@ class Shutdown:
         code = self._registry.records[fault.worker].own_exit_code
         if code is not None and (latest := self._blame(fault.worker)).worker == fault.worker:
             fault = latest  # The newer record includes the exit status.
-        text = describe_fault(fault) + (_LEFT_EARLY if code == 0 and not fault.error and not cause.message else "")
+        # A worker that is slow to exit is killed before its own code is known.
+        has_left_early = fault.has_left if code is None else code == 0 and not fault.error
+        text = describe_fault(fault) + (_LEFT_EARLY if has_left_early and not cause.message else "")
         return JobResult(code or 1, f"{cause.message}\n{text}".lstrip("\n"), fault.worker)
 
     def _find_root_cause(self) -> None:

@@ -28,6 +28,12 @@ _PROGRESS = {
 _IMPLEMENTATION = {"foreach", "fused", "capturable", "differentiable"}
 _SCHEDULED = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}  # Schedulers add these to a group.
 _RATES = {"lr", "initial_lr", "max_lr", "min_lr"}
+# Turned on, these options need state that the optimizer makes only in its first step.
+_NEEDS_STATE = {
+    "amsgrad": (torch.optim.Adam, torch.optim.AdamW),
+    "centered": (torch.optim.RMSprop,),
+    "momentum": (torch.optim.RMSprop,),
+}
 _GROUP_KEY = re.compile(r"param_groups\[(\d+)\]\.(.+)")
 
 
@@ -164,7 +170,17 @@ class OptimizerSettings(SettingsGroup):
         # The step() of a SequentialLR takes no epoch.
         return isinstance(self._schedulers[0], SequentialLR) or is_stepped_once_per_epoch(self._schedulers[0])
 
+    def _refuse_missing_state(self, change: Change) -> None:
+        group, option = self._locate(change.key)
+        is_turned_on = group is not None and option in _NEEDS_STATE and self.initial[change.key] and not group[option]
+        if is_turned_on and isinstance(self._optimizer, _NEEDS_STATE[option]) and self._optimizer.state:
+            raise ArgumentError(
+                f"{self.prefix}.{change.key} is now {self.texts[change.key]}, and the checkpoint lacks the state that "
+                "this needs. Pass --changed-settings saved to go on without it, or --weights-from for a new optimizer."
+            )
+
     def is_unambiguous(self, change: Change) -> bool:
+        self._refuse_missing_state(change)
         _, option = self._locate(change.key)
         if option in _RATES and (change.size_ratio or self._rates() != self._loaded_rates):
             return True
@@ -179,6 +195,8 @@ class OptimizerSettings(SettingsGroup):
 
     def adopt(self, changes: Sequence[Change]) -> None:
         """A rate that a reset callback has set since the load stands, and the schedule goes on from it."""
+        for change in changes:
+            self._refuse_missing_state(change)
         groups = zip(self._optimizer.param_groups, self._rates(), self._loaded_rates, strict=True)
         set_by_callback = [(group, group["lr"]) for group, rate, loaded in groups if rate != loaded]
         self._adopt(changes)
