@@ -417,7 +417,7 @@ def test_lightning_resumes_the_best_of_several_kept_checkpoints(spark):
 
 
 @inside
-def test_keras_with_a_loss_scale_and_with_too_few_batches_for_a_step(spark):
+def test_keras_with_a_loss_scale_and_fits_that_would_lose_training(spark):
     import keras
 
     from horovod.spark.keras import KerasEstimator
@@ -425,9 +425,12 @@ def test_keras_with_a_loss_scale_and_with_too_few_batches_for_a_step(spark):
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")])
     model.compile(keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(0.1)), "mse")
     estimator = KerasEstimator(model=model, store=new_store("scaled"), backend=one_process(), verbose=0)
-    estimator.setParams(feature_cols=["x"], label_cols=["y"])
+    estimator.setParams(feature_cols=["x"], label_cols=["y"], run_id="run")
     df = spark.createDataFrame([(1.0, 1.0)] * 2, ["x", "y"])
     assert estimator.fit(df).getModel().get_weights()[0].item() == pytest.approx(0.2)
+    saver = keras.callbacks.ModelCheckpoint("own.weights.h5", save_weights_only=True)
+    with pytest.raises(ValueError, match="save_weights_only=False, as before"):
+        estimator.setParams(checkpoint_callback=saver).fit(df)
     with pytest.raises(ValueError, match="would never take a step"):
         estimator.setParams(backward_passes_per_step=2).fit(df)
 

@@ -75,12 +75,17 @@ def train(run: Run) -> bytes | None:
         )
     training, validation = _Batches(shard, model, params), held_out and _Batches(held_out, model, params)
     saver = params.checkpoint_callback or keras.callbacks.ModelCheckpoint("model.keras")
-    suffix = ".weights.h5" if saver.save_weights_only else ".keras"
+    suffix, other_suffix = (".weights.h5", ".keras") if saver.save_weights_only else (".keras", ".weights.h5")
     saver.filepath = str(run.checkpoint(suffix))
     if hvd.rank() == 0 and run.download_checkpoint(suffix):
         model(training[0][0])  # This builds a subclassed model.
         build(optimizer, model.trainable_variables)
         model.load_weights(saver.filepath)
+    elif hvd.rank() == 0 and (other := run.download_checkpoint(other_suffix)):
+        raise ArgumentError(
+            f"The run {run.run_id!r} has {other.name}, and this fit() would neither resume nor replace it. Give the "
+            f"checkpoint_callback save_weights_only={not saver.save_weights_only}, as before, or use another run_id."
+        )
     if rate is not None:  # A schedule is left as it is.
         inner.learning_rate = rate * hvd.size()
     history = model.fit(
