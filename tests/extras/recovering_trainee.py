@@ -126,6 +126,7 @@ def train_with_transformers(net):
         num_train_epochs=EPOCHS,
         max_steps=option("max_steps", -1),
         lr_scheduler_type=option("schedule", "cosine"),
+        warmup_steps=option("warm_up", 0),
         eval_strategy="epoch",
         save_strategy="epoch" if option("stops_early") else "no",
         load_best_model_at_end=option("stops_early", False),

@@ -187,6 +187,13 @@ def test_a_different_job_is_never_resumed_in_silence(finished):
     assert finished.checkpoints()[-1].record["step"] == 9
 
 
+def test_an_added_warm_up_is_a_new_schedule(tmp_path):
+    job = Job(tmp_path, HUGGING_FACE, 1, epochs=1)
+    job.run()
+    output = job.run("--changed-settings", "new", epochs=2, warm_up=4)
+    assert "warmup_steps began as 0 and is now 4" in output and resumed_steps(output) == [3]
+
+
 def test_starting_elsewhere(finished, every_step):
     old = finished.checkpoints()
     assert resumed_steps(finished.run("--resume-from", old[4].path)) == [4]

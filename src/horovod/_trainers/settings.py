@@ -28,7 +28,9 @@ def optimizer_settings(framework: Framework) -> dict[str, Any]:
     for number, (optimizer, groups) in enumerate(zip(framework.optimizers(), state["options"], strict=True)):
         settings[f"fixed.optimizer {number}"] = type(getattr(optimizer, "optimizer", optimizer)).__name__
         for key in groups[0] if groups else ():
-            settings[f"optimizer.{number}.{key}"] = [group.get(key) for group in groups]
+            is_scheduled = key == "lr" and all("initial_lr" in group for group in groups)  # A warm-up begins it at 0.
+            if not is_scheduled:
+                settings[f"optimizer.{number}.{key}"] = [group.get(key) for group in groups]
     for number, (scheduler, values) in enumerate(zip(framework.schedulers(), state["schedulers"], strict=True)):
         settings[f"fixed.scheduler {number}"] = type(scheduler).__name__
         settings |= {f"optimizer.scheduler {number}.{key}": each for key, each in values.items() if key[0] != "_"}
