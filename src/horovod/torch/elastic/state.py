@@ -65,13 +65,14 @@ class TorchState(ObjectState):
         super().__setattr__(name, value)
 
     def _take_late_object(self, name: str, value: Any) -> None:
-        """A plain value is replaced by copies, and a copy of an optimizer would no longer train the model."""
-        optimizers = optimizers_inside(value) if _handlers.has_state_dict(value) else []
-        if not optimizers and not (name == "model" and isinstance(value, torch.nn.Module)):
+        """A plain value is replaced by copies, which would part a model from the optimizer that trains it."""
+        members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        optimizers = optimizers_inside([member for member in members if _handlers.has_state_dict(member)])
+        if not optimizers and not any(isinstance(member, torch.nn.Module | torch.nn.Parameter) for member in members):
             return
         if not self._committer.is_running and (handler := _handler_for(value)) is not None:
             self._contents.add_handler(name, handler)
-        elif self._contents.is_trained_in_place_by(optimizers):
+        elif optimizers and self._contents.is_trained_in_place_by(optimizers):
             raise ArgumentError(
                 f"state.{name} gets its first {type(value).__name__} inside hvd.elastic.run, where a new worker or a "
                 "resumed job has none to load into. Make it before that function, and give it to the state there."
