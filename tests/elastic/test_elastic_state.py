@@ -256,14 +256,16 @@ def test_bad_input():
 
 @on_ranks(SHM2)
 def test_objects_that_are_assigned_after_the_state_is_made_stay_connected():
-    state = hvd.elastic.TorchState(schedule=None, critics=None)
+    state = hvd.elastic.TorchState(schedule=None, critics=None, sampler=None)
+    state.sampler = sampler = hvd.elastic.ElasticSampler(range(8))
     state.critics = critics = [nn.Linear(1, 1)]
     (critic,) = critics
     nn.init.constant_(critic.bias, 1 + hvd.rank())
     state.model = model = nn.Linear(1, 1)
     state.optimizer = optimizer = torch.optim.SGD(model.parameters(), 0.1 + hvd.rank())
     state.schedule = schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    hvd.elastic.run(lambda state: state.restore())(state)
+    hvd.elastic.run(lambda state: (sampler.record_batch(0, 2), state.restore()))(state)
+    assert state.sampler is sampler and sampler.processed_num == 0
     assert (state.model, state.optimizer, state.schedule) == (model, optimizer, schedule)
     assert optimizer.param_groups[0]["lr"] == 0.1 and state.critics[0] is critic and critic.bias == 1
 

@@ -65,14 +65,14 @@ class TorchState(ObjectState):
         super().__setattr__(name, value)
 
     def _take_late_object(self, name: str, value: Any) -> None:
-        """A plain value is replaced by copies, which would part a model from the optimizer that trains it."""
-        members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-        optimizers = optimizers_inside([member for member in members if _handlers.has_state_dict(member)])
-        if not optimizers and not any(isinstance(member, torch.nn.Module | torch.nn.Parameter) for member in members):
+        """A plain value is replaced by copies, which would part an object from the loader or optimizer that uses it."""
+        if not self._committer.is_running:
+            if not isinstance(value, PerRank) and (handler := _handler_for(value)) is not None:
+                self._contents.add_handler(name, handler)
             return
-        if not self._committer.is_running and (handler := _handler_for(value)) is not None:
-            self._contents.add_handler(name, handler)
-        elif optimizers and self._contents.is_trained_in_place_by(optimizers):
+        members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        optimizers = optimizers_inside(list(filter(_handlers.has_state_dict, members)))
+        if optimizers and self._contents.is_trained_in_place_by(optimizers):
             raise ArgumentError(
                 f"state.{name} gets its first {type(value).__name__} inside hvd.elastic.run, where a new worker or a "
                 "resumed job has none to load into. Make it before that function, and give it to the state there."
