@@ -47,4 +47,4 @@ def test_the_script_of_the_guide_to_recovery(tmp_path):
     commands = re.findall(r"(?m)^horovodrun .* train.py.*", guide)
     for command in commands:
         subprocess.run(shlex.split(command), cwd=tmp_path, env=os.environ | VARIABLES, check=True)
-    assert len(commands) == 2 and list((tmp_path / "saved").glob("checkpoint-*/finished"))
+    assert len(commands) == 2 and list((tmp_path / "saved-fsdp").glob("checkpoint-*/finished"))
