@@ -65,6 +65,9 @@ def test_a_step_that_stays_unsaved_is_reported_and_a_discarded_pass_holds_nothin
     assert not loop.is_commit_saved(warns=True)
     loop.optimizer.zero_grad()
     assert loop.is_commit_saved()
+    loop.loss().backward()
+    loop.optimizer.zero_grad(set_to_none=False)
+    assert loop.is_commit_saved()
 
 
 @on_ranks(SHM2)

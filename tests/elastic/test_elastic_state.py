@@ -275,3 +275,25 @@ def test_objects_that_are_assigned_after_the_state_is_made_stay_connected():
 
     with pytest.raises(ArgumentError, match="before that function"):
         train(hvd.elastic.TorchState(model))
+
+
+@on_ranks(SHM2)
+def test_a_late_object_is_copied_whole_where_it_cannot_be_kept_in_place():
+    state = hvd.elastic.TorchState(teacher=None, best=None, later=None, pool=[])
+    if hvd.rank() == 0:
+        state.teacher = nn.Linear(1, 1)
+    state.best = nn.Linear(1, 1)
+    state.best, state.pool = None, [nn.Linear(1, 1)]
+    hvd.elastic.run(lambda state: (state.pool.append(nn.Linear(1, 1)), state.restore()))(state)
+    assert len(set(hvd.allgather_object(state.teacher.bias.item()))) == 1
+    assert state.best is None and len(state.pool) == 1
+    state.later = nn.Linear(1, 1)  # At a restart this name holds None again, so its checkpoint needs the whole.
+    assert isinstance(state.state_dict()["values"]["later"], nn.Linear)
+
+
+@on_ranks(SHM2)
+def test_a_late_object_loads_the_copy_that_format_1_holds():
+    state, saved = hvd.elastic.TorchState(teacher=None), nn.Linear(1, 1)
+    state.teacher = teacher = nn.Linear(1, 1)
+    state.load_state_dict({"version": 1, "values": {"model": None, "optimizer": None, "teacher": saved}})
+    assert state.teacher is teacher and teacher.bias == saved.bias

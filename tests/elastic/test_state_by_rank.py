@@ -153,3 +153,15 @@ def test_a_ranks_own_parameters_and_modules_are_restored_in_place():
         undo()
         assert state.weight is weight and state.nets["inner"][0] is net
         assert (weight.item(), net.bias.item(), net.cache.item()) == (1 + hvd.rank(), bias, 0)
+
+
+@on_ranks(SHM2)
+def test_a_ranks_own_list_of_modules_may_change_its_length():
+    first, second = nn.Linear(1, 1), nn.Linear(2, 1)
+    state = hvd.elastic.TorchState(pool=hvd.elastic.PerRank([first]))
+    state.pool.append(second)
+    state.commit()
+    for change in lambda: state.pool.append(nn.Linear(3, 1)), state.pool.pop:
+        change()
+        state.restore()
+        assert len(state.pool) == 2 and state.pool[0] is first and torch.equal(state.pool[1].weight, second.weight)

@@ -28,7 +28,7 @@ class Committer:
         self.is_syncing = False
         self.commits, self.steps_at_commit = 0, progress.steps
         self._is_watching_hosts = False  # It is true only under `run`, which alone can handle HostsUpdatedInterrupt.
-        self._has_synced = False
+        self.has_synced = False
         self._state_dict_contents: StateDictContents | None = None
 
     def run(self, train: Callable[[], Any]) -> Any:
@@ -106,7 +106,7 @@ class Committer:
             self._save_after_sync()
 
     def _sync(self) -> None:
-        is_fresh = not self._has_synced and not (self.checkpointer and self.checkpointer.has_resumed)
+        is_fresh = not self.has_synced and not (self.checkpointer and self.checkpointer.has_resumed)
         is_founder = lifecycle.was_in_first_generation or not elastic.is_elastic()
         is_compared = is_fresh and is_founder and session.current().placement.rank != 0
         before = self.contents.values_to_compare() if is_compared else {}
@@ -117,7 +117,7 @@ class Committer:
             self.contents.state.sync()
         finally:
             self.is_syncing = False
-        self._has_synced = True
+        self.has_synced = True
         if before:
             _warn_of_replaced(before, self.contents.values_to_compare())
 

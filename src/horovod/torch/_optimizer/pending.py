@@ -63,9 +63,17 @@ class UnusedGradients:
         self.steps += 1
 
     def exist_for(self, optimizer: Any) -> bool:
-        """Whether a pass has given this optimizer gradients that have been neither used nor set to None."""
+        """Whether a pass has given this optimizer gradients that have been neither used nor cleared."""
         is_passed = id(optimizer) in self._passed
-        return is_passed and any(parameter.grad is not None for parameter in parameters_of(optimizer))
+        return is_passed and not all(_is_cleared(parameter.grad) for parameter in parameters_of(optimizer))
+
+
+def _is_cleared(gradient: Any) -> bool:
+    """zero_grad(set_to_none=False) leaves zeros. Of a DTensor only this rank's shard is read."""
+    if gradient is None:
+        return True
+    local = gradient.to_local() if hasattr(gradient, "to_local") else gradient
+    return not (local.coalesce().values() if local.is_sparse else local).any()
 
 
 unused_gradients = UnusedGradients()

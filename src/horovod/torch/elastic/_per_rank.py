@@ -59,7 +59,9 @@ def _objects_in(value: Any) -> list[Any]:
 
 def _read_own(value: Any) -> Any:
     if type(value) in _COLLECTIONS:
-        return list(map(_read_own, _objects_in(value)))
+        # One of modules and parameters is copied whole, since it may change its length, as a pool of snapshots does.
+        is_copied = all(isinstance(member, torch.nn.Module | torch.nn.Parameter) for member in _objects_in(value))
+        return value if is_copied else list(map(_read_own, _objects_in(value)))
     if isinstance(value, torch.nn.Parameter):
         return value.detach()
     if isinstance(value, torch.optim.Optimizer):
@@ -76,9 +78,10 @@ def _read_own(value: Any) -> Any:
 
 def _load_own(value: Any, state: Any) -> None:
     if type(value) in _COLLECTIONS:
-        # Format 1 of a checkpoint holds such a collection itself, with copies of its objects.
-        is_copy = all(map(PerRankHandler.fits, _objects_in(state))) and bool(_objects_in(state))
-        for member, its_state in zip(_objects_in(value), _read_own(state) if is_copy else state, strict=True):
+        if all(map(PerRankHandler.fits, _objects_in(state))):  # It is a copy, as it always is in format 1.
+            _take_copy(value, state)
+            return
+        for member, its_state in zip(_objects_in(value), state, strict=True):
             _load_own(member, its_state)
     elif isinstance(value, torch.nn.Parameter):
         value.detach().copy_(state.detach())
@@ -92,3 +95,29 @@ def _load_own(value: Any, state: Any) -> None:
         buffers = state.pop(_BUFFERS, {}) if isinstance(value, torch.nn.Module) else {}
         value.load_state_dict(write_in_place(value.state_dict(), state))
         load_buffers(value, buffers)
+
+
+def _take_copy(value: Any, copied: Any) -> Any:
+    """Return `value` with the contents of `copied`, or `copied` itself where those do not fit."""
+    if type(value) is not type(copied):
+        return copied
+    if type(value) is dict:
+        merged = {key: _take_copy(value.get(key), item) for key, item in copied.items()}
+        value.clear()
+        value.update(merged)
+    elif type(value) in _COLLECTIONS:
+        members = [_take_copy(value[at] if at < len(value) else None, item) for at, item in enumerate(copied)]
+        if type(value) is tuple:
+            return tuple(members)
+        value[:] = members
+    elif _shapes_of(value) == _shapes_of(copied):
+        _load_own(value, _read_own(copied))
+    else:
+        return copied
+    return value
+
+
+def _shapes_of(value: Any) -> Any:
+    if isinstance(value, torch.nn.Module):
+        return {name: getattr(entry, "shape", None) for name, entry in value.state_dict().items()}
+    return getattr(value, "shape", None)

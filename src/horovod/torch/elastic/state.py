@@ -46,13 +46,15 @@ class TorchState(ObjectState):
 
     def _make_contents(self, values: dict[str, Any]) -> TorchContents:
         handlers = {name: handler for name, value in values.items() if (handler := _handler_for(value)) is not None}
-        return TorchContents(self, values, handlers)
+        return TorchContents(self, values, handlers, _handler_for)
 
     def __setattr__(self, name: str, value: Any) -> None:
         handler = self._contents.handlers.get(name) if "_contents" in vars(self) else None
         # A DDP around the same module changes no key, since a new worker or a resumed job has yet to make its own.
         is_wrapper = isinstance(value, DistributedDataParallel) and handler and value.module is handler.value
-        if handler is not None and value is not handler.value and not is_wrapper:
+        if handler is not None and name in self._contents.late_names and _handler_for(value) is None:
+            self._contents.remove_handler(name)
+        elif handler is not None and value is not handler.value and not is_wrapper:
             self._committer.before_saving()
             if not isinstance(handler, _handlers.CollectionHandler):
                 handler.set_value(value)
@@ -67,7 +69,8 @@ class TorchState(ObjectState):
     def _take_late_object(self, name: str, value: Any) -> None:
         """A plain value is replaced by copies, which would part an object from the loader or optimizer that uses it."""
         if not self._committer.is_running:
-            if not isinstance(value, PerRank) and (handler := _handler_for(value)) is not None:
+            is_first = getattr(self, name) is None and not self._committer.has_synced
+            if is_first and not isinstance(value, PerRank) and (handler := _handler_for(value)) is not None:
                 self._contents.add_handler(name, handler)
             return
         members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
