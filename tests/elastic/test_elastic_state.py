@@ -297,3 +297,11 @@ def test_a_late_object_loads_the_copy_that_format_1_holds():
     state.teacher = teacher = nn.Linear(1, 1)
     state.load_state_dict({"version": 1, "values": {"model": None, "optimizer": None, "teacher": saved}})
     assert state.teacher is teacher and teacher.bias == saved.bias
+
+
+@on_ranks(SHM2)
+def test_a_list_of_models_that_has_grown_is_refused():
+    state = hvd.elastic.TorchState(models=[nn.Linear(1, 1)])
+    state.models.append(nn.Linear(1, 1))
+    with pytest.raises(ArgumentError, match="gained or lost members"):
+        state.commit()

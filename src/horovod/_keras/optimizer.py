@@ -33,7 +33,7 @@ def DistributedOptimizer(
     """Make a Keras optimizer reduce gradients over the ranks before it applies them, and return it.
 
     With `backward_passes_per_step`, that many calls are added up (or averaged) and make one step. A step's gradients
-    always travel together through the host's memory, so the devices and groups change nothing.
+    always travel together, so the devices and groups change nothing.
     """
     if not optimizer_patches.is_optimizer(optimizer):
         raise ArgumentError(

@@ -78,6 +78,12 @@ class TorchContents(ValueContents):
         return [leaf for leaf in _handlers.leaves(self.handlers.values()) if not kinds or isinstance(leaf, kinds)]
 
     def save(self) -> None:
+        for name, handler in self.handlers.items():
+            if isinstance(handler, _handlers.CollectionHandler) and handler.has_changed_length():
+                raise ArgumentError(
+                    f"state.{name} has gained or lost members, which a restore or a resume would miss. Give the state "
+                    "all of them at the start, or begin with an empty list, which is then copied whole."
+                )
         with transaction():
             super().save()
             for handler in self._leaves():

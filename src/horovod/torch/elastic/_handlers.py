@@ -298,6 +298,10 @@ class CollectionHandler(StateHandler):
         super().__init__(value)
         self.members = members
 
+    def has_changed_length(self) -> bool:
+        inner = [member for member in self.members if isinstance(member, CollectionHandler)]
+        return len(self.value) != len(self.members) or any(member.has_changed_length() for member in inner)
+
 
 def leaves(handlers: Iterable[Any]) -> Iterator[Any]:
     """Yield the handlers, with each collection's members in its place."""
