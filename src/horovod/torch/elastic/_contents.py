@@ -214,7 +214,7 @@ class TorchContents(ValueContents):
                     state = handler._read()
                     state.update(snapshot(saved["state"]))
                     handler._load(state)
-                handler._load_buffers(saved["buffers"])
+                _handlers.load_buffers(handler.value, saved["buffers"])
             elif is_shared:
                 continue
             elif isinstance(handler, OptimizerStateHandler) and "remainders" in saved:

@@ -98,19 +98,19 @@ class ModelStateHandler(StateDictHandler):
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
-        self._saved_buffers = snapshot(self._read_buffers())
+        self._saved_buffers = snapshot(read_buffers(self.value))
 
     def save(self) -> None:
         super().save()
-        buffers = snapshot(self._read_buffers(), self._saved_buffers)
+        buffers = snapshot(read_buffers(self.value), self._saved_buffers)
         on_success(lambda: setattr(self, "_saved_buffers", buffers))
 
     def restore(self) -> None:
         super().restore()
-        self._load_buffers(self._saved_buffers)
+        load_buffers(self.value, self._saved_buffers)
 
     def sync(self) -> None:
-        state, buffers = self._read(), self._read_buffers()
+        state, buffers = self._read(), read_buffers(self.value)
         sync_replicas(dtensors_in(state), "The model")
         unlike = _unlike_on_any_rank({**state, **buffers})
         parameters = {name for name, _ in self.value.named_parameters(remove_duplicate=False)}
@@ -126,13 +126,7 @@ class ModelStateHandler(StateDictHandler):
         alike = {name: value for name, value in buffers.items() if _has_fixed_shape(name, value) and name not in unlike}
         received = snapshot(alike)
         broadcast_parameters(received, root_rank=0)
-        self._load_buffers(received if rank() != 0 else {})
-
-    def _read_buffers(self) -> dict[str, Any]:
-        return read_buffers(self.value)
-
-    def _load_buffers(self, saved: dict[str, Any]) -> None:
-        load_buffers(self.value, saved)
+        load_buffers(self.value, received if rank() != 0 else {})
 
 
 def read_buffers(model: Any) -> dict[str, Any]:
