@@ -300,6 +300,17 @@ def test_a_late_object_loads_the_copy_that_format_1_holds():
 
 
 @on_ranks(SHM2)
+def test_an_object_cannot_be_replaced_by_what_has_no_state_dict():
+    model = nn.Linear(1, 1)
+    state = hvd.elastic.TorchState(model, torch.optim.SGD(model.parameters(), 0.1), critics=[nn.Linear(1, 1)])
+    for name in "model", "optimizer", "critics":
+        with pytest.raises(ArgumentError, match=f"state.{name} is saved through state_dict"):
+            setattr(state, name, None)
+    state.commit()
+    assert state.model is model and state.state_dict()["values"]["model"]["bias"] == model.bias
+
+
+@on_ranks(SHM2)
 def test_a_list_of_models_that_has_grown_is_refused():
     state = hvd.elastic.TorchState(models=[nn.Linear(1, 1)])
     state.models.append(nn.Linear(1, 1))

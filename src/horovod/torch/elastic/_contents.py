@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,65 +12,23 @@ from horovod._core import ProcessSet, elastic, session
 from horovod._elastic import State, ValueContents
 from horovod._elastic.checkpoints import SettingsGroup, on_success, transaction
 from horovod._errors import ArgumentError
-from horovod.torch._optimizer import LocalSgdStepper, has_local_state, parameters_of, unused_gradients
+from horovod.torch._optimizer import LocalSgdStepper, has_local_state, unused_gradients
 from horovod.torch._sharding import ShardedState, shards_of
 from horovod.torch.elastic import _exports, _handlers, _process_sets, _settings, _steps
 from horovod.torch.elastic._dtensors import dtensors_in, is_dtensor, local_values
 from horovod.torch.elastic._handlers import ModelStateHandler, OptimizerStateHandler, ParameterHandler
 from horovod.torch.elastic._per_rank import PerRankHandler
 from horovod.torch.elastic._snapshots import DetachedCopies, on_gpus_of, snapshot
-from horovod.torch.functions import allgather_object, broadcast_object
+from horovod.torch.functions import broadcast_object
 from horovod.torch.optimizer import checks_before_wrapping
 
 
 class TorchContents(ValueContents):
-    def __init__(
-        self,
-        state: State,
-        values: dict[str, Any],
-        handlers: dict[str, _handlers.StateHandler],
-        handler_for: Callable[[Any], _handlers.StateHandler | None],
-    ) -> None:
+    def __init__(self, state: State, values: dict[str, Any], handlers: dict[str, _handlers.StateHandler]) -> None:
         super().__init__(state, {name: values[name] for name in values if name not in handlers}, broadcast_object)
         self._assign({name: handler.value for name, handler in handlers.items()})
-        self.handlers, self._handler_for = handlers, handler_for
-        self.late_names: set[str] = set()  # They held None when the state was made, and have a handler now.
+        self.handlers = handlers
         self._follow_steps()
-
-    def is_plain(self, name: str) -> bool:
-        """Whether the script, and no restore or sync, is assigning to a name whose value is copied whole."""
-        return name in self._saved and name not in self._per_rank and not self._is_assigning
-
-    def _assign(self, values: dict[str, Any]) -> None:
-        self._is_assigning = True
-        try:
-            super()._assign(values)
-        finally:
-            self._is_assigning = False
-
-    def add_handler(self, name: str, handler: _handlers.StateHandler) -> None:
-        """From now on, a name that held a plain value is changed in place."""
-        del self._saved[name]
-        self._containers.pop(name, None)
-        self.handlers[name] = handler
-        self.late_names.add(name)
-        self._follow_steps()
-
-    def remove_handler(self, name: str) -> None:
-        """Undo add_handler()."""
-        self.late_names.remove(name)
-        self._saved |= self._copy({name: self.handlers.pop(name).value})
-
-    def _without_copied_objects(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Format 1 holds a copy of an object that was assigned late. Give what its handler would have stored."""
-        late = {name: values[name] for name in self.late_names & values.keys() if not dtensors_in(values[name])}
-        handlers = {name: self._handler_for(value) for name, value in late.items()}
-        return {**values, **{name: _exports.present_value(handler) for name, handler in handlers.items() if handler}}
-
-    def is_trained_in_place_by(self, optimizers: list[torch.optim.Optimizer]) -> bool:
-        trained = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
-        held = (value.parameters() if isinstance(value, torch.nn.Module) else [value] for value in self._objects())
-        return not trained.isdisjoint(map(id, itertools.chain(*held)))
 
     def _leaves(self, *kinds: type) -> list[Any]:
         """Return the handlers of single objects, those inside collections too. `kinds` selects among them."""
@@ -98,9 +55,6 @@ class TorchContents(ValueContents):
         super().restore()
 
     def broadcast(self) -> None:
-        # An object that only some ranks have assigned is sent whole, as any plain value is.
-        for name in self.late_names - set.intersection(*allgather_object(self.late_names, "elastic.late_names")):
-            self.remove_handler(name)
         _process_sets.refuse_on_every_rank(self.handlers)
         self._check_dtensors()
         _synced_contents[id(self)] = self
@@ -153,9 +107,6 @@ class TorchContents(ValueContents):
         for name, value in self._shared_values().items():
             if value is None and _exports.is_of_optimizer(parts[0].get(name)):
                 raise ArgumentError(f"The checkpoint has an optimizer in state.{name}, and the state does not.")
-        first = self._without_copied_objects(parts[0])
-        late = {name: first[name] for name in self.late_names & first.keys()}  # Only rank 0 stored a plain value.
-        parts = [first, *(late | part for part in parts[1:])]
         added = [name for name in self.handlers if name in parts[0] and parts[0][name] is None]
         return super().resume_shared([{name: part[name] for name in part if name not in added} for part in parts])
 
@@ -167,7 +118,6 @@ class TorchContents(ValueContents):
         return parts[0] | merged
 
     def load(self, values: Mapping[str, Any], is_own_only: bool = False) -> None:
-        values = self._without_copied_objects(values)
         for name, handler in self.handlers.items():
             if name in values:
                 _exports.load_value(handler, values[name], is_own_only)
@@ -248,7 +198,6 @@ class TorchContents(ValueContents):
 
     def weights(self, values: Mapping[str, Any] | None = None) -> dict[str, torch.Tensor]:
         weights = {}
-        values = None if values is None else self._without_copied_objects(values)
         for name, handler, value in _flattened(self.handlers, values):
             if isinstance(handler, ParameterHandler):
                 weights[name] = handler.value if values is None else value

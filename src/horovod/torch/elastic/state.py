@@ -11,11 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 from horovod._core import rank
 from horovod._elastic import ObjectState, PerRank, State
 from horovod._errors import ArgumentError
-from horovod.torch._in_place import optimizers_inside
 from horovod.torch.elastic import _handlers
-from horovod.torch.elastic._contents import TorchContents
 from horovod.torch.elastic._dtensors import is_dtensor
 from horovod.torch.elastic._handlers import ModelStateHandler, OptimizerStateHandler, SamplerStateHandler, StateHandler
+from horovod.torch.elastic._late_objects import ContentsWithLateObjects
 from horovod.torch.elastic._per_rank import PerRankHandler
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.functions import broadcast_object
@@ -39,47 +38,39 @@ class TorchState(ObjectState):
     so reach them through the state.
     """
 
-    _contents: TorchContents
+    _contents: ContentsWithLateObjects
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
         super().__init__(broadcast_object, rank, model=model, optimizer=optimizer, **kwargs)
 
-    def _make_contents(self, values: dict[str, Any]) -> TorchContents:
-        handlers = {name: handler for name, value in values.items() if (handler := _handler_for(value)) is not None}
-        return TorchContents(self, values, handlers, _handler_for)
+    def _make_contents(self, values: dict[str, Any]) -> ContentsWithLateObjects:
+        return ContentsWithLateObjects(self, values, _handler_for)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        handler = self._contents.handlers.get(name) if "_contents" in vars(self) else None
-        # A DDP around the same module changes no key, since a new worker or a resumed job has yet to make its own.
-        is_wrapper = isinstance(value, DistributedDataParallel) and handler and value.module is handler.value
-        if handler is not None and name in self._contents.late_names and _handler_for(value) is None:
-            self._contents.remove_handler(name)
-        elif handler is not None and value is not handler.value and not is_wrapper:
-            self._committer.before_saving()
-            if not isinstance(handler, _handlers.CollectionHandler):
-                handler.set_value(value)
-            elif (replacement := _handler_for(value)) is not None:
-                self._contents.handlers[name] = replacement
-            else:
-                raise ArgumentError(f"state.{name} holds objects that have a state_dict(), and {value!r} does not.")
-        elif "_contents" in vars(self) and self._contents.is_plain(name):
-            self._take_late_object(name, value)
+        if "_committer" in vars(self):
+            self._contents.note_assignment(name, value)
+            if name in self._contents.handlers:
+                self._replace_object(name, value)
         super().__setattr__(name, value)
 
-    def _take_late_object(self, name: str, value: Any) -> None:
-        """A plain value is replaced by copies, which would part an object from the loader or optimizer that uses it."""
-        if not self._committer.is_running:
-            is_first = getattr(self, name) is None and not self._committer.has_synced
-            if is_first and not isinstance(value, PerRank) and (handler := _handler_for(value)) is not None:
-                self._contents.add_handler(name, handler)
+    def _replace_object(self, name: str, value: Any) -> None:
+        handler = self._contents.handlers[name]
+        # A DDP around the same module changes no key, since a new worker or a resumed job has yet to make its own.
+        if value is handler.value or (isinstance(value, DistributedDataParallel) and value.module is handler.value):
             return
-        members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-        optimizers = optimizers_inside(list(filter(_handlers.has_state_dict, members)))
-        if optimizers and self._contents.is_trained_in_place_by(optimizers):
+        is_collection = isinstance(handler, _handlers.CollectionHandler)
+        replacement = _handler_for(value) if is_collection else handler
+        has_lost_state_dict = _handlers.has_state_dict(handler.value) and not hasattr(value, "state_dict")
+        if replacement is None or (has_lost_state_dict and not _handlers.has_own_save(handler)):
             raise ArgumentError(
-                f"state.{name} gets its first {type(value).__name__} inside hvd.elastic.run, where a new worker or a "
-                "resumed job has none to load into. Make it before that function, and give it to the state there."
+                f"state.{name} is saved through state_dict(), which a {type(value).__name__} lacks. Assign another "
+                f"{type(handler.value).__name__} like the one that the state was made with."
             )
+        self._committer.before_saving()
+        if is_collection:
+            self._contents.handlers[name] = replacement
+        else:
+            handler.set_value(value)
 
 
 _Registry = list[tuple[Any, Callable[[Any], StateHandler]]]
