@@ -77,6 +77,18 @@ def test_a_signal_inside_one_ranks_commit_leaves_that_commit(tmp_path, name):
     assert saved_steps(tmp_path) == [4 if name == "SIGINT" else 5]  # Only Ctrl-C does not wait for the next commit.
 
 
+def test_a_rank_whose_stop_signal_comes_just_after_the_commit_exits_quietly(tmp_path):
+    signalled = """
+    def stop(state, rank):
+        if (state.step, hvd.rank()) == (3, rank):
+            os.kill(os.getpid(), signal.SIGTERM)
+    def before_commit(state): stop(state, 0)
+    def after_commit(state): stop(state, 1)
+    """
+    assert "Traceback" not in run(tmp_path, counting(signalled), 99, ranks=2, fails=True)
+    assert saved_steps(tmp_path) == [3]
+
+
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_a_signal_stops_a_job_that_is_in_a_destructor(tmp_path, name):
     signalled = f"""

@@ -235,6 +235,10 @@ def train_with_lightning(net):
     return [trainer.global_step, {name: float(value) for name, value in trainer.callback_metrics.items()}]
 
 
+if option("state_first"):
+    hvd = importlib.import_module("horovod.torch")
+    hvd.init()
+    hvd.elastic.run(lambda state: state.commit())(hvd.elastic.TorchState(nn.Linear(1, 1)))
 torch.manual_seed(0), random.seed(RANK), np.random.seed(RANK)
 results = []
 for fold in option("folds", [0]):

@@ -223,6 +223,13 @@ def test_several_calls_are_not_taken_for_each_other(tmp_path, unbroken, framewor
     assert "trainer.checkpoint_name" in job.run(code=None, folds=[1])
 
 
+@both
+def test_a_trainer_that_follows_an_elastic_state_keeps_its_own_checkpoints(tmp_path, unbroken, framework):
+    job = Job(tmp_path, framework, state_first=True, epochs=1)
+    assert resumed_steps(job.survive((1, "forward", 4, "SIGKILL"))) == [0, 1]
+    assert job.results() == unbroken(job)
+
+
 def test_a_stream_that_gives_other_rows_is_refused(tmp_path):
     job = Job(tmp_path, LIGHTNING, stream="new each time")
     output = job.run("--max-restarts", "1", code=None, faults=[(1, "forward", 5, "SIGKILL")])

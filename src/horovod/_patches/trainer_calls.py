@@ -23,7 +23,6 @@ class Call:
     """
 
     present: Call | None = None
-    has_been_made = False
 
     def owns(self, part: Any) -> bool:
         """Whether this object of the framework's belongs to the trainer, and not to another that a hook has made."""
@@ -42,12 +41,11 @@ def folder_for(ranks: int) -> Path | None:
     """The folder for a call by a trainer with this many ranks, or None if it is to keep no checkpoints."""
     if (folder := checkpoint_folder()) is None or Call.present is not None or parents_placement() is not None:
         return None
-    if session.Session.has_checkpointer and not Call.has_been_made:  # An elastic state keeps the script's checkpoints.
+    if session.Session.running_checkpointers:  # The call is under hvd.elastic.run, whose state keeps the checkpoints.
         return None
     if ranks != job_size():
         _log.warning("WARNING: a trainer that has %d of the job's %d ranks keeps no checkpoints", ranks, job_size())
         return None
-    Call.has_been_made = True
     return Path(folder)
 
 

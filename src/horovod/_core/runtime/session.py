@@ -36,6 +36,7 @@ class Session:
     """This process's state in one generation of a job."""
 
     has_checkpointer = False  # Some state of this process keeps checkpoints.
+    running_checkpointers = 0  # This many of those states are under hvd.elastic.run now.
     expects_checkpoints = False  # This process has been rank 0 of a job with a folder for them.
 
     def __init__(self, settings: Settings, membership: Membership, timeline: Timeline | None = None) -> None:

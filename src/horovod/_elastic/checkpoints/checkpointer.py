@@ -85,6 +85,7 @@ class Checkpointer:
     def run(self, train: Callable[[], Any]) -> Any:
         """However training ends, its last commit is on the disk before this returns."""
         with self._requests.listening():
+            session.Session.running_checkpointers += 1
             try:
                 result = train()
             except BaseException as error:
@@ -92,7 +93,11 @@ class Checkpointer:
                     self._end(error)
                 finally:  # A second signal can raise before the first call has shielded itself.
                     self._end(error)
+                if isinstance(error, HorovodInternalError):
+                    self._requests.exit_if_asked()  # The lost rank may only have got the same signal sooner.
                 raise
+            finally:
+                session.Session.running_checkpointers -= 1
             self._end(None)
             self._finish()
             return result
