@@ -117,12 +117,69 @@ def test_clipping_after_edits_that_differ_is_refused():
 
 
 @on_ranks(SHM2)
-def test_unequal_edits_of_a_sum_are_refused():
+@pytest.mark.parametrize("later_passes", [0, 1, 2])
+def test_unequal_edits_of_a_sum_are_refused(later_passes):
     weight, optimizer = one_weight(op=hvd.Sum)
-    weight.sum().backward()
-    weight.grad += hvd.rank()
-    with refused(weight, "op=hvd.Average"):
+
+    def train(term):
+        optimizer.zero_grad()
+        weight.sum().backward()
+        weight.grad += term
+        for _ in range(later_passes):
+            weight.sum().backward()
         optimizer.step()
+
+    train(1)
+    train(1)
+    assert weight.item() == -2 * (3 + 2 * later_passes)
+    with refused(weight, "op=hvd.Average"):
+        train(hvd.rank())
+
+
+@on_ranks(SHM2)
+@pytest.mark.parametrize("cause", ["fewer passes", "assigned", "no wait"])
+def test_unscaling_a_local_gradient_of_any_size_needs_synchronize(cause):
+    weight, scaler = nn.Parameter(torch.zeros(2**17)), torch.amp.GradScaler("cpu", init_scale=4)
+    options = {"backward_passes_per_step": 1 + (cause == "fewer passes"), "wait_in_backward": cause != "no wait"}
+    optimizer = hvd.DistributedOptimizer(optim.SGD([weight], 1), **options)
+
+    def train(is_synchronized):
+        optimizer.zero_grad()
+        loss = scaler.scale(weight.sum())
+        if cause == "assigned":
+            (weight.grad,) = [gradient.clone() for gradient in torch.autograd.grad(loss, weight)]
+        else:
+            loss.backward()
+        if is_synchronized:
+            optimizer.synchronize()
+        scaler.unscale_(optimizer)
+        with optimizer.skip_synchronize():
+            scaler.step(optimizer)
+        scaler.update()
+
+    for _ in range(3):
+        train(True)
+    with pytest.raises(MismatchError, match="before all of it was reduced"):
+        train(False)
+    assert weight.unique().tolist() == [-3]
+
+
+@on_ranks(SHM2)
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_unscaling_and_clipping_beside_a_parameter_that_some_steps_do_not_use(set_to_none):
+    def loop(wrap, batch):
+        model, scaler = nn.ModuleList([mlp(4, 8, 1), mlp(4, 8, 1)]), torch.amp.GradScaler("cpu")
+        optimizer = wrap(optim.SGD(model.parameters(), 0.1), model)
+        for step in range(6):
+            (model if step % 3 else optimizer).zero_grad(set_to_none)
+            scaler.scale(model[step % 2](batch(step)).square().mean()).backward()
+            scaler.unscale_(optimizer)
+            clip_grad_norm_(model.parameters(), 0.1)
+            scaler.step(optimizer)
+            scaler.update()
+        return model
+
+    assert_matches_one_process(loop)
 
 
 @on_ranks(SHM2)
@@ -160,13 +217,17 @@ def test_clearing_or_reading_a_local_gradient_is_no_edit(set_to_none):
 
 
 @on_ranks(SHM2)
-@pytest.mark.parametrize("kind", ["clamp", "norm", "accumulated"])
+@pytest.mark.parametrize("kind", ["clamp", "norm", "power", "comparison", "accumulated"])
 def test_a_hook_that_clips_is_refused(kind):
     weight, optimizer = one_weight()
     if kind == "clamp":
         weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
     elif kind == "norm":
         weight.register_hook(lambda gradient: gradient / (gradient.norm() + 1))
+    elif kind == "power":
+        weight.register_hook(lambda gradient: gradient / (gradient * gradient).sum() ** 0.5)
+    elif kind == "comparison":
+        weight.register_hook(lambda gradient: torch.where(gradient > 0.1, 0.1, gradient))
     else:
         weight.register_post_accumulate_grad_hook(lambda own: (own.grad.data.clamp_(-1, 1), None)[1])
     optimizer.zero_grad()

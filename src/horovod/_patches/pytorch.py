@@ -33,6 +33,7 @@ def patch_grad_scaler() -> None:
 @functools.cache
 def _patch_for_optimizers() -> None:
     patch_grad_scaler()
+    wrap(torch.amp.GradScaler, "unscale_", _scaler_unscale)
     wrap(torch.utils, "swap_tensors", _swap_tensors)
     before_clipping(record_clipping)
 
@@ -56,6 +57,12 @@ def _scaler_step(original: Any, self: torch.amp.GradScaler, optimizer: Any, *arg
     result = original(self, optimizer, *args, **kwargs)
     unused_gradients.note_step()  # The scaler may have skipped it.
     return result
+
+
+def _scaler_unscale(original: Any, self: torch.amp.GradScaler, optimizer: Any) -> None:
+    if self.is_enabled() and hasattr(optimizer, "_before_unscaling"):
+        optimizer._before_unscaling()
+    original(self, optimizer)
 
 
 def _swap_tensors(original: Any, t1: Tensor, t2: Tensor) -> None:

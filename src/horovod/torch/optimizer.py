@@ -232,6 +232,9 @@ class _DistributedOptimizer(torch.optim.Optimizer):
         if scaler_of(self) is None:
             grad_scalers[self] = weakref.ref(scaler)
 
+    def _before_unscaling(self) -> None:
+        self._stepper.note_unscaling(self)
+
     def average_weights(self) -> None:
         """With `average_weights_every`, make the replicas alike now. Every rank must call it."""
         self._stepper.average_weights(self)

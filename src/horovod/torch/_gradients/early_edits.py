@@ -23,7 +23,7 @@ import torch
 
 from horovod._torch_private import version_of
 from horovod.torch._gradients.checksums import checksum
-from horovod.torch._gradients.state import LOCAL, ParameterState, TrackedOptimizer
+from horovod.torch._gradients.state import LOCAL, REDUCED, ParameterState, TrackedOptimizer, records_among
 
 _HASHED_GRADIENTS, _LARGEST_HASHED = 8, 2**16  # The second is a number of elements.
 
@@ -117,6 +117,16 @@ def record_clipping(tensors: Sequence[torch.Tensor]) -> None:
         _most_clipped = max(_most_clipped, 4 * (len(_clipped) + len(tensors)))
     with contextlib.suppress(RuntimeError):  # An inference tensor has no version, and is no gradient.
         _clipped.update(zip(map(id, tensors), _references_and_versions(tensors), strict=True))
+
+
+def record_unscaling(states: Sequence[ParameterState]) -> None:
+    """GradScaler.unscale_() changes no version counter. Make it count as clipping, except on a reduction's result."""
+    others = [record.members() for record in records_among(states) if not record.is_untouched_result()]
+    changed = [state for state in itertools.chain(*others) if state.status is not REDUCED or not state.holds_result()]
+    gradients = [gradient for state in changed if (gradient := state.gradient()) is not None]
+    record_clipping(gradients)
+    for gradient in gradients:
+        torch.autograd.graph.increment_version(gradient)
 
 
 def was_clipped_after_an_edit(state: ParameterState) -> bool:

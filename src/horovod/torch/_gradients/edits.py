@@ -18,11 +18,12 @@ from collections.abc import Collection, Sequence
 from typing import NoReturn
 
 from horovod._control import JOIN, name_ranks
-from horovod._core import Communicator, ReduceOp, user_line
+from horovod._core import Communicator, ReduceOp, is_capturing, user_line
 from horovod._errors import MismatchError
+from horovod.torch._gradients.checksums import checksum
 from horovod.torch._gradients.early_edits import has_nonzero
 from horovod.torch._gradients.metadata import SyncMetadata
-from horovod.torch._gradients.state import ParameterState, TrackedOptimizer
+from horovod.torch._gradients.state import REDUCED, ParameterState, TrackedOptimizer
 
 
 @dataclasses.dataclass
@@ -84,16 +85,25 @@ class StepComparison:
         """Unequal edits of an average can be averaged again. In a sum, the ranks' own parts are lost."""
         numbers = [n for n in self.diverged if n not in self._leaders and n not in self._local]
         summed = [self._states[n] for n in numbers if self._states[n].optimizer.options.op == ReduceOp.Sum]
-        if not summed:
-            return
-        is_active = self._communicator.rank in self._active
-        own = next((state.name for state in summed if is_active and state.is_fresh()), None)
-        if name := next(filter(None, self._communicator.allgather_object(own)), None):
+        name = self._sum_edited_differently_between_passes()
+        if summed and not name:
+            is_active = self._communicator.rank in self._active
+            own = next((state.name for state in summed if is_active and state.is_fresh()), None)
+            name = next(filter(None, self._communicator.allgather_object(own)), None)
+        if name:
             raise MismatchError(
                 f"No step was taken, because the ranks changed the gradient of {name!r} in different ways after it was "
                 "summed, and their own parts cannot be told from the sum. Add such terms to the loss, or use "
                 "op=hvd.Average."
             )
+
+    def _sum_edited_differently_between_passes(self) -> str | None:
+        first: dict[tuple[int, int], int] = {}
+        for peer in self._active.values():
+            for (number, time), mark in peer.edited_sums:
+                if first.setdefault((number, time), mark) != mark:
+                    return self._states[number].name
+        return None
 
     def refuse_discards(self, optimizer: TrackedOptimizer | None) -> None:
         """See [Note: Discarded passes]. `optimizer` is None on a rank that has joined."""
@@ -160,6 +170,13 @@ class StepComparison:
                 else:
                     repairs.weights[number] = 1 / len(self._active)
         return repairs
+
+
+def record_edited_sum(state: ParameterState) -> None:
+    """Autograd is about to add to this gradient, and the next reduction would hide edits that differ between ranks."""
+    is_result = state.optimizer.options.op == ReduceOp.Sum and state.status is REDUCED and state.is_fresh()
+    if is_result and not state.holds_result() and (gradient := state.gradient()) is not None and not is_capturing():
+        state.optimizer.edited_sums[state.number, state.reduced_at] = checksum(gradient.detach())
 
 
 def note_changes_before_shadowing(changed: Sequence[ParameterState]) -> None:

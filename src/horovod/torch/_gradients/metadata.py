@@ -15,7 +15,7 @@ from horovod._control import match_rule
 from horovod._core import overlaps_itself
 from horovod._torch_private import version_of
 from horovod.torch._gradients.checksums import EditChecks
-from horovod.torch._gradients.early_edits import was_clipped_after_an_edit
+from horovod.torch._gradients.early_edits import has_nonzero, was_clipped_after_an_edit
 from horovod.torch._gradients.state import (
     IN_FLIGHT,
     LOCAL,
@@ -47,6 +47,7 @@ class SyncMetadata(NamedTuple):
     # For each kept gradient that may have changed: its number, its checksum, and whether it counts as replaced.
     edited: tuple[tuple[int, int, bool], ...] = ()
     discarded: tuple[tuple[int, int], ...] = ()  # pairs of a number and the time of its last discarded reduction
+    edited_sums: tuple[tuple[tuple[int, int], int], ...] = ()  # the items of TrackedOptimizer.edited_sums
     has_made_a_pass: bool = False
     clipped_after_edit: tuple[
         int, ...
@@ -143,7 +144,8 @@ def describe_step(
         if not (is_fresh and is_untouched):  # a write through `.data` leaves no mark, so an old one is suspect too
             suspects.append((state, gradient, not (is_fresh and is_same)))
     for state in assigned:
-        if was_clipped_after_an_edit(state):
+        # zero_grad(set_to_none=False) leaves zeros in an unused parameter's gradient, and clipping those is harmless.
+        if was_clipped_after_an_edit(state) and has_nonzero([state.gradient()]):
             state.note_early_edit()
     _make_writable(assigned)
     checksums = checks.checksums(optimizer.number, [gradient for _, gradient, _ in suspects], is_exact)
@@ -153,6 +155,7 @@ def describe_step(
         kept_sparse=tuple(kept_sparse),
         edited=tuple([(s.number, mark, is_new) for (s, _, is_new), mark in zip(suspects, checksums, strict=True)]),
         discarded=tuple(sorted(optimizer.discarded.items())),
+        edited_sums=tuple(sorted(optimizer.edited_sums.items())),
         has_made_a_pass=optimizer.passes > 0,
         refusal=optimizer.refusal or None,
     )

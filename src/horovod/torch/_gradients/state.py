@@ -88,6 +88,8 @@ class TrackedOptimizer:
     before_reduction: Callable[[Sequence[ParameterState], int], None] | None = None
     # For [Note: Discarded passes]: each parameter's latest result that was thrown away, and the script's lines.
     discarded: dict[int, int] = dataclasses.field(default_factory=dict)
+    # Under Sum, the checksum of each result that was edited before another pass, by its number and its time.
+    edited_sums: dict[tuple[int, int], int] = dataclasses.field(default_factory=dict)
     backward_line: str = ""
     discard_lines: tuple[str, str] = ("", "")  # the script's lines of the backward(), and of the discard
     refusal: str = ""  # why the next step must not be taken, as words that follow "Rank 1"

@@ -14,6 +14,7 @@ from horovod._core import Engine, Key, Operation, ProcessSet, engine_if_member, 
 from horovod._torch_private import current_graph_task
 from horovod.torch._gradients import early_edits
 from horovod.torch._gradients.autotune import Autotuner
+from horovod.torch._gradients.edits import record_edited_sum
 from horovod.torch._gradients.hooks import Guards
 from horovod.torch._gradients.metadata import (
     PASS,
@@ -127,6 +128,7 @@ class GradientTracker:
         if engine is not None and work is not None:
             engine.wait(work)
             end_flight([state], work)
+        record_edited_sum(state)
         state.scale_to_local_part()
 
     def _end_pass(self) -> list[ParameterState]:
@@ -231,6 +233,7 @@ class GradientTracker:
 
     def _begin_step(self, optimizer: TrackedOptimizer) -> None:
         self.early_edits.forget(optimizer)
+        optimizer.edited_sums.clear()
         optimizer.passes = 0
         optimizer.cleared_at = 0 if self._engine is None else self._sync.reduction_count
 

@@ -17,8 +17,9 @@ from horovod.torch._gradients import ParameterState, TrackedOptimizer
 
 # The functions from which clipping and normalizing are built, without the underscore of their in-place forms.
 _NOT_LINEAR = {
-    "abs", "clamp", "clamp_max", "clamp_min", "clip", "hardtanh", "linalg_norm", "linalg_vector_norm", "max", "maximum",
-    "min", "minimum", "norm", "normalize", "renorm", "sgn", "sign", "sqrt", "std", "tanh",
+    "abs", "amax", "amin", "clamp", "clamp_max", "clamp_min", "clip", "ge", "gt", "hardtanh", "le", "linalg_norm",
+    "linalg_vector_norm", "lt", "max", "maximum", "min", "minimum", "norm", "normalize", "pow", "renorm", "rsqrt",
+    "sgn", "sign", "sqrt", "square", "std", "tanh", "var",
 }  # fmt: skip
 
 

@@ -18,6 +18,7 @@ from horovod.torch._gradients import (
     StepExtras,
     TrackedOptimizer,
     count_step,
+    record_unscaling,
     tracker_of,
 )
 from horovod.torch._optimizer.arguments import parameters_of, refuse_dtensors
@@ -99,6 +100,9 @@ class Stepper(abc.ABC):
     def prepare_to_rescale(self) -> None:  # noqa: B027
         """amp is about to multiply the gradients, so none may be in flight, and that must not count as an edit."""
 
+    def note_unscaling(self, optimizer: Any) -> None:  # noqa: B027
+        """A GradScaler is about to unscale the gradients, and to look for an overflow in them."""
+
     def no_sync(self, optimizer: Any) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
@@ -174,6 +178,12 @@ class GradientStepper(Stepper):
     def prepare_to_rescale(self) -> None:
         self._tracker.wait_for_buckets()
         self._tracker.early_edits.forget_checksums()
+
+    @uncompiled
+    def note_unscaling(self, optimizer: Any) -> None:
+        if not self.synchronized_by():
+            self.adopt(optimizer)
+            record_unscaling(self.tracked.states)
 
     def abandon(self, optimizer: Any) -> None:
         self.adopt(optimizer)
