@@ -365,3 +365,20 @@ def test_all_to_all_single_allocates_no_copy_of_its_tensors():
             dist.all_to_all_single(target, source)
         assert target.view(2, -1).mean(1).tolist() == [0, 1]
         assert max(event.cpu_memory_usage for event in profile.events()) < source.nbytes // 4
+
+
+@on_ranks(SHM3, HOSTS3)
+@pytest.mark.parametrize("length", [1, 3])
+def test_the_bits_of_a_small_sum_do_not_depend_on_what_is_pending(length):
+    with default_group() as (rank, size):
+        for large in range(size):
+            own = torch.full((length,), 1.0 if rank == large else 2**-24)
+            dist.all_reduce(idle := own.clone())
+            dist.all_reduce(later := own.clone(), async_op=True).wait()
+            if rank == 0:
+                time.sleep(0.02)  # The others' first call is still pending at their second.
+            work = dist.all_reduce(torch.ones(2000), async_op=True)
+            dist.all_reduce(busy := own.clone())
+            work.wait()
+            same(later, idle)
+            same(busy, idle)

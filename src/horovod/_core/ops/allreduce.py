@@ -29,10 +29,12 @@ class CachedAllreduce(NamedTuple):
     is_inline: bool = False
     batch: str | None = None
     can_linger: bool = False
+    needs_payload: bool = False  # A transport could give other bits than the inline payloads do.
 
 
 class Allreduce(TensorOperation):
     kind = "allreduce"
+    _needs_payload: bool
 
     def __init__(
         self,
@@ -51,7 +53,7 @@ class Allreduce(TensorOperation):
         self.reduction, first = reduction, self.sources[0]
         key = (reduction.spec, first.dtype, first.shape) if len(self.sources) == 1 and self.order is None else None
         cached = communicator.cached_allreduces.get(key) or self._examine(communicator, key)
-        self.spec, is_inline, batch, self.can_linger = cached
+        self.spec, is_inline, batch, self.can_linger, self._needs_payload = cached
         if type(self) is Allreduce:  # A batch would skip the execute() of a subclass.
             self.batch = batch
         if is_inline and not (is_async and self.batch):
@@ -72,7 +74,8 @@ class Allreduce(TensorOperation):
         batch = f"{reduction.op.name} of {source.dtype}" if is_small and is_exact and not needs_payload else None
         if len(communicator.cached_allreduces) >= _MOST_CACHED:
             communicator.cached_allreduces.clear()
-        return communicator.cached_allreduces.setdefault(key, CachedAllreduce(spec, is_inline, batch, is_small))
+        cached = CachedAllreduce(spec, is_inline, batch, is_small, needs_payload and communicator.size > 2)
+        return communicator.cached_allreduces.setdefault(key, cached)
 
     @classmethod
     def neutral(cls, communicator: Communicator, spec: Any, device_for: Callable[[str], torch.device]) -> Allreduce:
@@ -86,6 +89,8 @@ class Allreduce(TensorOperation):
 
     def execute(self, communicator: Communicator, details: dict[int, Any]) -> list[torch.Tensor]:
         reduction, payloads = self.reduction, [] if self.detail is None else in_rank_order(details)
+        if self._needs_payload and (not payloads or None in payloads):  # Some rank's tensor was not ready to be read.
+            payloads = communicator.allgather_object(communicator.inline.payload_of(self.sources[0]))
         if not payloads or None in payloads:
             reduction.allreduce(communicator, self.sources, self.targets)
         else:

@@ -2,8 +2,9 @@
 
 [Note: Inline payloads]
 A negotiation cycle sends a message from every rank to every rank. A small tensor's bytes are put into that message,
-so its collective needs no second exchange: each rank computes its result from the payloads that it received. Only
-the size decides whether a tensor goes inline, never the timing, because the path fixes the order of a sum.
+so its collective needs no second exchange: each rank computes its result from the payloads that it received. The
+path can change the bits of a sum. Where it would, only the size decides it, and never the timing: ranks whose tensors
+were not ready for their requests exchange the payloads afterwards.
 """
 
 from __future__ import annotations
