@@ -124,6 +124,20 @@ def test_a_function_has_a_record(launch):
     assert (record()["command"], record()["exit_code"], kinds()) == ("horovod.run(train)", 0, ["start", "end"])
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give a link to another user")
+@pytest.mark.parametrize("name", ["launcher.log", ".record.json.draft", "rank.0/stdout", "rank.0"])
+def test_another_users_link_in_the_folder_is_not_followed(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    own, link = tmp_path / "own" / "stdout", tmp_path / "logs" / name
+    own.parent.mkdir()
+    own.write_text("kept")
+    link.parent.mkdir(parents=True)
+    link.symlink_to(own.parent if name == "rank.0" else own)
+    os.lchown(link, 12345, 12345)
+    assert "another user's symbolic link" in horovodrun("-np 1 --output-filename logs echo new")[1]
+    assert own.read_text() == "kept"
+
+
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_is_reported_once_and_does_no_harm(launch):
     Path("logs").mkdir()

@@ -15,7 +15,7 @@ from horovod._errors import ArgumentError
 from horovod._logging import launcher_logger
 from horovod.runner._output.line_merger import LineMerger
 from horovod.runner._output.writer import Writer
-from horovod.runner._record import Journal, as_event
+from horovod.runner._record import Journal, as_event, check_link, open_output
 
 _LOSS = "output is being lost, as {} cannot be written: {}. The job goes on."
 _DEBUGGER = "pdb"  # in place of the name of a stream
@@ -28,7 +28,8 @@ class _File:
         self._path, self._on_loss = path, on_loss
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(b"")
+            check_link(path.parent)
+            open(path, "wb", opener=open_output).close()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -36,7 +37,7 @@ class _File:
 
     def write(self, data: bytes, *, droppable: bool = True) -> None:
         try:
-            with self._path.open("ab") as file:
+            with open(self._path, "ab", opener=open_output) as file:
                 file.write(data)
         except OSError as error:  # A full disk must not end the job.
             self._on_loss(error)

@@ -19,7 +19,7 @@ _MOST_EVENTS = 500
 _FIRST_OF_A_KIND = 5  # These events are never dropped to make room.
 _MOST_HISTORIES = 3
 _MOST_TEXT_BYTES = 8_000
-_SHORTEST_SECRET = 16  # No launcher accepts a shorter one, and hiding it could garble ordinary words.
+_SHORTEST_SECRET = 16  # horovodrun accepts no shorter one, and hiding it could garble ordinary words.
 _HIDDEN = "<secret>"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import logging
 import logging.handlers
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from horovod.runner._record.journal import Journal
+from horovod.runner._record.links import open_output
 
 RECORD_NAME, LOG_NAME = "record.json", "launcher.log"
 MOST_RECORD_BYTES = 64 << 20
@@ -47,9 +49,12 @@ class _Log(logging.handlers.RotatingFileHandler):
         self.error: OSError | None = None
         try:  # An earlier job may have used the folder.
             Path(f"{path}.1").unlink(missing_ok=True)
-            path.write_bytes(b"")
+            open(path, "wb", opener=open_output).close()
         except OSError as error:
             self.error = error
+
+    def _open(self) -> io.TextIOWrapper:
+        return open(self.baseFilename, "a", encoding=self.encoding, opener=open_output)
 
     def write(self, text: str) -> None:
         self.handle(logging.makeLogRecord({"msg": text}))
@@ -101,7 +106,8 @@ class _RecordWriter:
             record[largest] = record[largest][1:] if largest == "histories" else []
         draft = self._path.with_name(f".{self._path.name}.draft")
         try:
-            draft.write_text(text, encoding="ascii")
+            with open(draft, "w", encoding="ascii", opener=open_output) as file:
+                file.write(text)
             draft.replace(self._path)
         except OSError as error:  # The record before this one stands.
             with contextlib.suppress(OSError):
