@@ -18,6 +18,7 @@ from small_cluster import FIRST_ADDRESS, require
 
 from horovod._control.placement import place
 from horovod._core.bootstrap.connect_info import ConnectInfo
+from horovod._core.bootstrap.embedded_coordinator import EmbeddedCoordinator, close_coordinators
 from horovod._core.bootstrap.launchers import detect, first_node
 from horovod._core.bootstrap.membership import meet, number_hosts
 from horovod._core.bootstrap.private_files import PrivateFile
@@ -188,6 +189,17 @@ def test_a_foreign_text_on_a_board_counts_as_none(text):
     assert ConnectInfo.parse(json.dumps(own)) == own
     with pytest.raises(LookupError, match="not from this version"):
         ConnectInfo.parse(text)
+
+
+def test_a_rank_is_refused_if_the_published_address_was_changed(monkeypatch):
+    monkeypatch.setenv("ROUNDEL_SECRET", "x" * 16)
+    coordinator = EmbeddedCoordinator(True, True, [])
+    try:
+        assert ConnectInfo.parse(json.dumps(coordinator.connect_info)).find_credentials(1) == coordinator.credentials
+        with pytest.raises(ValueError, match="different secret"):
+            coordinator.connect_info._replace(addresses=["localhost"]).find_credentials(1)
+    finally:
+        close_coordinators()
 
 
 def test_master_port_gives_no_secret_away_and_is_no_store(hosts):

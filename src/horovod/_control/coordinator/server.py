@@ -51,6 +51,10 @@ class Coordinator:
         self._is_closed = False
         self._loop.start_thread("roundel-coordinator", self._serve_once)
 
+    def change_secret(self, secret: str) -> None:
+        """For a secret that depends on the port. Call it before any worker starts."""
+        self.secret = self._listener.secret = secret
+
     def continue_timeline(self) -> None:
         """Add to the timeline of the attempt before this one. Call it before any worker starts."""
         self._timeline.is_restart = True

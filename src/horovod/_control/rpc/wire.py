@@ -232,7 +232,7 @@ class Listener:
         self._listener = listen(host, port)
         self.port: int = self._listener.getsockname()[1]
         self.accept_error: OSError | None = None  # the latest reason why a call could not be taken
-        self._secret, self._selector, self._admit = secret, selector, admit
+        self.secret, self._selector, self._admit = secret, selector, admit
         self._unauthenticated: dict[socket.socket, tuple[float, bytearray]] = {}
         selector.register(self._listener, selectors.EVENT_READ, self._accept)
 
@@ -271,8 +271,8 @@ class Listener:
             if data and len(received) < whole:
                 return
             nonces = bytes(received[: 2 * _NONCE_BYTES])
-            known = hmac.compare_digest(received[2 * _NONCE_BYTES :], _derive(self._secret, b"caller", nonces))
-            connection.send(_derive(self._secret, b"listener", nonces) if known else bytes(_PROOF_BYTES))
+            known = hmac.compare_digest(received[2 * _NONCE_BYTES :], _derive(self.secret, b"caller", nonces))
+            connection.send(_derive(self.secret, b"listener", nonces) if known else bytes(_PROOF_BYTES))
         except OSError:
             known = False
         if not known:
@@ -280,7 +280,7 @@ class Listener:
             return
         del self._unauthenticated[connection]
         self._selector.unregister(connection)
-        self._admit(Link(connection, _derive(self._secret, b"down", nonces), _derive(self._secret, b"up", nonces)))
+        self._admit(Link(connection, _derive(self.secret, b"down", nonces), _derive(self.secret, b"up", nonces)))
 
     def _reject(self, connection: socket.socket) -> None:
         del self._unauthenticated[connection]

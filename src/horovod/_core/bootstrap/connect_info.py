@@ -44,11 +44,6 @@ def given_secret() -> str | None:
     return os.environ.get(_variables.SECRET) or None
 
 
-def job_secret(secret: str, job: str) -> str:
-    # Jobs that were given the same secret still cannot be mistaken for each other.
-    return hmac.digest(secret.encode(errors="surrogateescape"), job.encode(), "sha256").hex()
-
-
 class ConnectInfo(NamedTuple):
     """What rank 0 publishes, so that the other ranks can connect to its coordinator."""
 
@@ -68,6 +63,14 @@ class ConnectInfo(NamedTuple):
                         return cls(addresses, port, job, is_secret_given, is_tmpdir_shared)
         raise LookupError("what stands in place of its address is not from this version of Roundel")
 
+    def job_secret(self, secret: str) -> str:
+        """Return the coordinator's secret, which depends on all that is published.
+
+        So jobs that were given one secret cannot be mistaken for each other. And if someone publishes another address,
+        to pass a rank's messages on and read them, the coordinator refuses that rank.
+        """
+        return hmac.digest(secret.encode(errors="surrogateescape"), json.dumps(self).encode(), "sha256").hex()
+
     def secret_file(self) -> PrivateFile:
         others = [] if self.is_tmpdir_shared else shared_folders()
         return PrivateFile([tempfile.gettempdir(), *others], f"secret/{self.job}")
@@ -86,7 +89,7 @@ class ConnectInfo(NamedTuple):
             raise ArgumentError(f"Rank 0 has ROUNDEL_SECRET, and this rank does not. {_SAME_SECRET}")
         secret = given_secret() or self.secret_file().read() or self._await_secret(rank)
         try:
-            return self._connect(job_secret(secret, self.job))
+            return self._connect(self.job_secret(secret))
         except PermissionError as error:
             if given_secret():
                 raise ArgumentError(f"Rank 0 holds a different secret. {_SAME_SECRET}") from None

@@ -14,7 +14,7 @@ from horovod._control import Credentials, new_job_id, new_secret
 from horovod._control.coordinator import Coordinator
 from horovod._control.rpc import LOOPBACK, Client, every_address, for_at_most, is_loopback, own_addresses
 from horovod._core.bootstrap.boards import Board
-from horovod._core.bootstrap.connect_info import LOCKED_OUT, ConnectInfo, given_secret, job_secret
+from horovod._core.bootstrap.connect_info import LOCKED_OUT, ConnectInfo, given_secret
 
 _LINGER_SECONDS = 30.0
 
@@ -29,11 +29,13 @@ class EmbeddedCoordinator:
 
     def __init__(self, on_one_host: bool, is_tmpdir_shared: bool, preferred: Sequence[str]) -> None:
         self._secret, job = given_secret() or new_secret(), new_job_id()
-        secret = job_secret(self._secret, job)
-        self._coordinator = Coordinator(secret, LOOPBACK if on_one_host else every_address())
-        self.credentials = Credentials(LOOPBACK, self._coordinator.port, secret, job)
+        self._coordinator = Coordinator(new_secret(), LOOPBACK if on_one_host else every_address())
         addresses = [LOOPBACK] if on_one_host else _addresses_to_offer(preferred)
-        self.connect_info = ConnectInfo(addresses, self.credentials.port, job, bool(given_secret()), is_tmpdir_shared)
+        self.connect_info = ConnectInfo(addresses, self._coordinator.port, job, bool(given_secret()), is_tmpdir_shared)
+        self.credentials = Credentials(
+            LOOPBACK, self._coordinator.port, self.connect_info.job_secret(self._secret), job
+        )
+        self._coordinator.change_secret(self.credentials.secret)
         self._secret_file = self.connect_info.secret_file()
         self._boards: list[Board] = []
         self._report_readers: list[Callable[[], str]] = []
