@@ -196,3 +196,10 @@ def test_a_missing_call_and_a_plain_allreduce_are_refused():
         hvd.DistributedOptimizer(optim.SGD([nn.Parameter(torch.ones(1))], 1.0), compression=hvd.Compression.int8)
     with pytest.raises(ValueError, match="serves only a DistributedOptimizer"):
         hvd.allreduce(torch.ones(1), compression=hvd.Compression.int4())
+
+
+def test_a_compressor_refuses_the_state_of_another_kind():
+    quantized, low_rank = hvd.Compression.int8(), hvd.Compression.powersgd()
+    for compressor, other in (quantized, low_rank), (low_rank, quantized):
+        with pytest.raises(ValueError, match="of one like it"):
+            compressor.load_state_dict(other.state_dict())

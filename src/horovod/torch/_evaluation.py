@@ -21,6 +21,7 @@ from horovod._core import (
     unregistered_error,
 )
 from horovod._errors import ArgumentError, MismatchError
+from horovod.torch._plain_gather import allgather_json
 
 _Key = TypeVar("_Key", bound=Hashable)
 _Entry = tuple[float, float]  # a value and its weight
@@ -86,8 +87,7 @@ def average_metrics(
     own = _entries(metrics, weight)
     if _uses_default_group(process_set, "average_metrics"):
         ranks: Sequence[int] = range(dist.get_world_size())
-        parts: list[Any] = [None] * len(ranks)
-        dist.all_gather_object(parts, own)
+        parts = _gather_over_default_group(own)
     else:
         parts, ranks = objects.allgather_object(own, name, process_set), engine_of(process_set).ranks
     _check_keys(dict(zip(ranks, parts, strict=True)))
@@ -100,6 +100,15 @@ def _uses_default_group(process_set: ProcessSet, call: str) -> bool:
     if not dist.is_initialized():
         raise ArgumentError(f"{call} needs a job. Call hvd.init() or torch.distributed.init_process_group() first.")
     return True
+
+
+def _gather_over_default_group(own: _Entry | dict[Any, _Entry]) -> list[Any]:
+    """A key travels as its repr(), and one that this rank lacks stays so."""
+    if not isinstance(own, dict):
+        return allgather_json(own)
+    keys = {repr(key): key for key in own}
+    parts = allgather_json({text: own[key] for text, key in keys.items()})
+    return [{keys.get(text, text): part[text] for text in part} if isinstance(part, dict) else part for part in parts]
 
 
 def _entries(metrics: Any, weight: Any) -> _Entry | dict[Any, _Entry]:

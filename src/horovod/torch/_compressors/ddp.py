@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from horovod._core import COMPLETED, LevelsByAlltoall, Work, accelerator, elastic, is_initialized
 from horovod._settings import Settings
+from horovod.torch._plain_gather import allgather_json
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -33,8 +34,7 @@ class _Connection:
         ranks, is_subgroup = dist.get_process_group_ranks(parent), parent is not dist.group.WORLD
         group: Any = dist.new_group(ranks, backend=dist.get_backend(parent), use_local_synchronization=is_subgroup)
         self.parent, self.group = parent, group
-        hosts: list[Any] = [None] * len(ranks)
-        dist.all_gather_object(hosts, _own_host(), group)
+        hosts = allgather_json(repr(_own_host()), group)
         members = [[rank for rank, its in enumerate(hosts) if its == host] for host in dict.fromkeys(hosts)]
         self.levels = LevelsByAlltoall(self._start_alltoall, members, dist.get_rank(group))
 

@@ -11,6 +11,7 @@ import torch
 
 from horovod._core import Communicator, Reduction, broadcast_all, is_plain_memory
 from horovod._counts import whole_count
+from horovod._errors import ArgumentError
 from horovod.torch._compressors.error_feedback import ErrorFeedback, Parameter
 
 _LEAST_SAVING = 2  # a matrix is sent uncompressed unless its factors are this many times smaller
@@ -47,6 +48,8 @@ class PowerSGD(ErrorFeedback):
         return {"steps": self._steps, "memories": {name: dict(vars(memory)) for name, memory in memories.items()}}
 
     def _import(self, state: dict[str, Any]) -> None:
+        if state.keys() != {"steps", "memories"}:
+            raise ArgumentError(f"Compression.{self!r} needs the state_dict() of one like it.")
         memories = state["memories"].items()
         self._loaded = {name: _Memory(saved["error"].clone(), saved["right"].clone()) for name, saved in memories}
         self._steps, self._memories = state["steps"], weakref.WeakKeyDictionary()
