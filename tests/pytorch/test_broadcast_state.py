@@ -183,3 +183,11 @@ def test_parameters_in_other_groups_are_refused():
     optimizer = hvd.DistributedOptimizer(optim.SGD(groups, 0.1), named.items())
     with pytest.raises(MismatchError, match="different groups"):
         hvd.broadcast_optimizer_state(optimizer, 0)
+
+
+@on_ranks(SHM2)
+def test_a_state_dict_or_a_list_in_place_of_the_object_is_named():
+    with pytest.raises(ValueError, match="the optimizer itself, not a dict"):
+        hvd.broadcast_optimizer_state({"state": {}}, 0)
+    with pytest.raises(ValueError, match=r"must be an hvd\.ProcessSet"):
+        hvd.remove_process_set([1])

@@ -1,6 +1,7 @@
 """Clipping sees the whole gradient, or step() raises on every rank."""
 
 import contextlib
+import math
 
 import pytest
 import torch
@@ -172,7 +173,7 @@ def test_unscaling_and_clipping_beside_a_parameter_that_some_steps_do_not_use(se
         optimizer = wrap(optim.SGD(model.parameters(), 0.1), model)
         for step in range(6):
             (model if step % 3 else optimizer).zero_grad(set_to_none)
-            scaler.scale(model[step % 2](batch(step)).square().mean()).backward()
+            scaler.scale(model[step % 2](batch(step)).square().mean() * (math.nan if step == 5 else 1)).backward()
             scaler.unscale_(optimizer)
             clip_grad_norm_(model.parameters(), 0.1)
             scaler.step(optimizer)
@@ -217,7 +218,9 @@ def test_clearing_or_reading_a_local_gradient_is_no_edit(set_to_none):
 
 
 @on_ranks(SHM2)
-@pytest.mark.parametrize("kind", ["clamp", "norm", "power", "comparison", "accumulated"])
+@pytest.mark.parametrize(
+    "kind", ["clamp", "norm", "power", "comparison", "items", "utils norm", "utils value", "accumulated"]
+)
 def test_a_hook_that_clips_is_refused(kind):
     weight, optimizer = one_weight()
     if kind == "clamp":
@@ -228,12 +231,26 @@ def test_a_hook_that_clips_is_refused(kind):
         weight.register_hook(lambda gradient: gradient / (gradient * gradient).sum() ** 0.5)
     elif kind == "comparison":
         weight.register_hook(lambda gradient: torch.where(gradient > 0.1, 0.1, gradient))
+    elif kind == "items":
+        weight.register_post_accumulate_grad_hook(lambda own: own.grad.__setitem__(own.grad > 0.1, 0.1))
+    elif kind.startswith("utils"):
+        weight.register_post_accumulate_grad_hook(lambda own: (EDITS[kind.split()[1]](own), None)[1])
     else:
         weight.register_post_accumulate_grad_hook(lambda own: (own.grad.data.clamp_(-1, 1), None)[1])
     optimizer.zero_grad()
     weight.sum().backward()
     with refused(weight, "a hook on 'weight'.*after backward"):
         optimizer.step()
+
+
+@on_ranks(SHM2)
+def test_a_hook_may_take_the_gradients_shape_and_dtype():
+    weight, optimizer = one_weight()
+    weight.register_hook(lambda gradient: gradient * (torch.ones(1).to(gradient) > 0) * torch.ones_like(gradient).abs())
+    weight.register_hook(lambda gradient: gradient + 0 * weight.detach().type_as(gradient).sign())
+    weight.register_hook(lambda gradient: gradient * gradient.new_ones(1).sqrt())
+    for _ in range(3):
+        assert_trains_on(weight, optimizer)
 
 
 @on_ranks(SHM2)

@@ -69,6 +69,8 @@ def test_a_script_that_has_only_torch_distributed(tmp_path):
         dist.init_process_group("gloo")
         dist.all_gather_object = None  # It would load pickles that nothing has checked.
         assert hvd.average_metrics({(0, "a"): dist.get_rank(), 1: 2}) == {(0, "a"): 0.5, 1: 2}
+        keys = [torch.tensor(7).numpy()[()] if dist.get_rank() else 7, frozenset("abcde")]
+        assert hvd.average_metrics(dict.fromkeys(keys, dist.get_rank())) == dict.fromkeys(keys, 0.5)
         assert hvd.average_metrics(float("nan") if dist.get_rank() else 0.1, 1 - dist.get_rank()) == 0.1
         rows = torch.tensor([1.0, 2.0, 4.0, 8.0, 10.0], dtype=torch.float64)
         own = rows[list(hvd.UnpaddedSampler(rows))]

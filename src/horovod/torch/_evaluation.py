@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Hashable, Iterator, Mapping, Sequence, Sized
 from typing import Any, SupportsFloat, TypeVar, overload
 
+import numpy as np
 import torch.distributed as dist
 import torch.utils.data
 
@@ -102,13 +103,29 @@ def _uses_default_group(process_set: ProcessSet, call: str) -> bool:
     return True
 
 
+class _KeyText(str):
+    """Stands for a key that only other ranks have, in an error's message."""
+
+    __repr__ = str.__str__
+
+
 def _gather_over_default_group(own: _Entry | dict[Any, _Entry]) -> list[Any]:
-    """A key travels as its repr(), and one that this rank lacks stays so."""
     if not isinstance(own, dict):
         return allgather_json(own)
-    keys = {repr(key): key for key in own}
-    parts = allgather_json({text: own[key] for text, key in keys.items()})
-    return [{keys.get(text, text): part[text] for text in part} if isinstance(part, dict) else part for part in parts]
+    keys = {_text_of(key): key for key in own}
+    return [
+        {keys.get(text, _KeyText(text)): entry for text, entry in part.items()} if isinstance(part, dict) else part
+        for part in allgather_json({text: own[key] for text, key in keys.items()})
+    ]
+
+
+def _text_of(key: Any) -> str:
+    """Equal keys need the same text, though one may be NumPy's, and the order of a set differs between processes."""
+    if isinstance(key, tuple):
+        return f"({', '.join(map(_text_of, key))})"
+    if isinstance(key, frozenset):
+        return f"{{{', '.join(sorted(map(_text_of, key)))}}}"
+    return repr(key.item() if isinstance(key, np.generic) else key)
 
 
 def _entries(metrics: Any, weight: Any) -> _Entry | dict[Any, _Entry]:

@@ -99,6 +99,8 @@ def broadcast_optimizer_state(
     If its groups list the same names in another order than the root's, they are put into the root's order.
     An elastic job skips the copy where it skips broadcast_parameters().
     """
+    if not hasattr(optimizer, "param_groups"):
+        raise ArgumentError(f"broadcast_optimizer_state needs the optimizer itself, not a {type(optimizer).__name__}.")
     if not elastic.is_awaiting_sync():
         _copy_optimizer_state(optimizer, root_rank, process_set)
         _copy_parameters_that_must_be_equal(optimizer, root_rank, process_set)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from horovod._core.ops import Agreement
-from horovod._core.runtime.process_sets import ProcessSet, engine_of, global_process_set
+from horovod._core.runtime.process_sets import ProcessSet, check_process_set, engine_of, global_process_set
 from horovod._core.runtime.session import current
 
 
@@ -24,6 +24,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Unregister a set, and say whether that was possible. Every rank of the job must make the same call."""
+    check_process_set(process_set)
     if not (number := process_set.process_set_id):
         return False
     _agree("remove_process_set", str(process_set.ranks))

@@ -21,6 +21,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
+from horovod._core import is_capturing
 from horovod._torch_private import version_of
 from horovod.torch._gradients.checksums import checksum
 from horovod.torch._gradients.state import LOCAL, REDUCED, ParameterState, TrackedOptimizer, records_among
@@ -138,6 +139,17 @@ def was_clipped_after_an_edit(state: ParameterState) -> bool:
     if clipped_at == version_of(gradient):  # Only its norm was read.
         return False
     return gradient is not state.reduced() or clipped_at > state.version
+
+
+def may_be_clipped_zeros(state: ParameterState) -> bool:
+    """zero_grad(set_to_none=False) leaves zeros in an unused parameter's gradient, and clipping those is harmless.
+
+    They become NaN if another gradient has overflowed. A CUDA graph's capture cannot read them, but its warm-up has.
+    """
+    gradient = state.gradient()
+    if gradient is None or is_capturing():
+        return True
+    return not (gradient.coalesce().values() if gradient.is_sparse else gradient).nan_to_num().any()
 
 
 def forget_clipping(states: Iterable[ParameterState]) -> None:

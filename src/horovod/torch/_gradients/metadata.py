@@ -15,7 +15,7 @@ from horovod._control import match_rule
 from horovod._core import overlaps_itself
 from horovod._torch_private import version_of
 from horovod.torch._gradients.checksums import EditChecks
-from horovod.torch._gradients.early_edits import has_nonzero, was_clipped_after_an_edit
+from horovod.torch._gradients.early_edits import may_be_clipped_zeros, was_clipped_after_an_edit
 from horovod.torch._gradients.state import (
     IN_FLIGHT,
     LOCAL,
@@ -144,8 +144,7 @@ def describe_step(
         if not (is_fresh and is_untouched):  # a write through `.data` leaves no mark, so an old one is suspect too
             suspects.append((state, gradient, not (is_fresh and is_same)))
     for state in assigned:
-        # zero_grad(set_to_none=False) leaves zeros in an unused parameter's gradient, and clipping those is harmless.
-        if was_clipped_after_an_edit(state) and has_nonzero([state.gradient()]):
+        if was_clipped_after_an_edit(state) and not may_be_clipped_zeros(state):
             state.note_early_edit()
     _make_writable(assigned)
     checksums = checks.checksums(optimizer.number, [gradient for _, gradient, _ in suspects], is_exact)

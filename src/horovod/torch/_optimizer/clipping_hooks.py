@@ -21,6 +21,8 @@ _NOT_LINEAR = {
     "linalg_vector_norm", "lt", "max", "maximum", "min", "minimum", "norm", "normalize", "pow", "renorm", "rsqrt",
     "sgn", "sign", "sqrt", "square", "std", "tanh", "var",
 }  # fmt: skip
+# These take only the shape, dtype or device of the arguments after their first.
+_CONVERSIONS = {"expand_as", "reshape_as", "to", "type_as", "view_as"}
 
 
 class _DataFlow(TorchFunctionMode):
@@ -33,13 +35,18 @@ class _DataFlow(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        inputs = [id(leaf) for leaf in leaves_of((args, kwargs)) if id(leaf) in self.derived]
-        if inputs and isinstance(result, torch.Tensor):
-            name = getattr(func, "__name__", "").strip("_")
+        name = getattr(func, "__name__", "").strip("_").removeprefix("foreach_")
+        if name.endswith("_like") or name.startswith("new_"):
+            return result
+        read = args[:1] if name in _CONVERSIONS else (args, kwargs)
+        if inputs := [id(leaf) for leaf in leaves_of(read) if id(leaf) in self.derived]:
             causes = [self.clipped_by[key] for key in inputs if key in self.clipped_by]
-            self.derived[id(result)] = result
-            if causes or name in _NOT_LINEAR:
-                self.clipped_by[id(result)] = causes[0] if causes else name
+            # An assignment to items, and in some releases a foreach function that works in place, returns nothing.
+            is_in_place = result is None and (name == "setitem" or isinstance(next(iter(args), None), list | tuple))
+            for output in filter(torch.is_tensor, leaves_of(args[0] if is_in_place else result)):
+                self.derived[id(output)] = output
+                if causes or name in _NOT_LINEAR:
+                    self.clipped_by[id(output)] = causes[0] if causes else name
         return result
 
     def cause_of(self, gradient: torch.Tensor) -> str | None:
