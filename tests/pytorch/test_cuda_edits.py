@@ -190,6 +190,29 @@ def test_the_replays_of_a_cuda_graph_are_compared(differs):
 
 
 @on_ranks(NCCL2)
+def test_a_graph_may_clip_the_zeros_of_an_unused_parameter():
+    def step(*weights):
+        optimizer.zero_grad(set_to_none=False)
+        sum(weights).sum().backward()
+        nn.utils.clip_grad_value_([used, unused], 0.5)
+        optimizer.step()
+
+    used, unused = (nn.Parameter(torch.zeros(1, device=own_device())) for _ in range(2))
+    optimizer = hvd.DistributedOptimizer(optim.SGD([used, unused], 1.0))
+    side, graph = torch.cuda.Stream(own_device()), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step(used, unused)
+        step(used)
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph, stream=side):
+        step(used)
+    graph.replay()
+    assert (used.item(), unused.item()) == (-1.5, -0.5)
+    graph.reset()
+
+
+@on_ranks(NCCL2)
 @pytest.mark.parametrize("edit", ["permutation", "clipping"])
 def test_equal_edits_raise_nothing_and_do_not_wait_for_the_gpu(edit):
     def step(weight, optimizer):
