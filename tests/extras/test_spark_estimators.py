@@ -414,6 +414,12 @@ def test_lightning_resumes_the_best_of_several_kept_checkpoints(spark):
         for epochs, total in (3, 3), (1, 4):
             estimator.setParams(epochs=epochs, callbacks=[lightning.pytorch.callbacks.ModelCheckpoint(**options)])
             assert estimator.fit(df).getModel().epochs == total
+        assert all(
+            estimator.getStore().exists(f"{estimator.getStore().get_logs_path('run')}/version_{n}") for n in (0, 1)
+        )
+    kind = lightning.pytorch.callbacks.ModelCheckpoint
+    estimator.setParams(run_id="several", epochs=3, callbacks=[kind(), kind(monitor="score", mode="max")])
+    assert estimator.fit(df).getModel().epochs == 1
 
 
 @inside

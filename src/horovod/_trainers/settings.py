@@ -55,9 +55,12 @@ def compare(checkpoint: Checkpoint, present: Mapping[str, str], choice: str | No
     if fixed:
         raise ArgumentError(f"{checkpoint.path} does not fit this script: {fixed}. Undo that change. {NEW_RUN}")
     if optimizer and choice != "saved":
+        is_resized = length and changes("optimizer.scheduler")
+        caution = " The old schedule may end before the new last step." if is_resized else ""
         raise ArgumentError(
             f"The script's settings have changed: {optimizer}. {checkpoint.framework} takes these from the checkpoint, "
-            f"so --changed-settings new cannot be honoured. Pass --changed-settings saved to keep the old. {NEW_RUN}"
+            "so --changed-settings new cannot be honoured. Pass --changed-settings saved to keep the old."
+            f"{caution} {NEW_RUN}"
         )
     # The same script may compute a value anew at each start, such as a time.
     if script and not (optimizer or is_same_script or choice == "new"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import io
+import itertools
 import os
 import pickle
 import shutil
@@ -90,9 +91,13 @@ def _callbacks_of(params: Any) -> list[Any]:
 
 
 def _checkpoint_callback(package: Any, run: Run) -> Any:
-    """Return the script's own ModelCheckpoint, or a new one, set to keep its files in the run's folder."""
+    """Return the script's own ModelCheckpoint, or a new one, set to keep its files in the run's folder.
+
+    Of several, the first that monitors a value is used.
+    """
     kind = package.callbacks.ModelCheckpoint
-    saver = next((callback for callback in _callbacks_of(run.params) if isinstance(callback, kind)), None) or kind()
+    given = [callback for callback in _callbacks_of(run.params) if isinstance(callback, kind)]
+    saver = min(given or [kind()], key=lambda callback: callback.monitor is None)
     saver.dirpath = str(run.folder)
     saver.filename = run.checkpoint().name + ("" if saver.save_top_k == 1 else "-{epoch}-{step}")
     run.checkpoint(_SUFFIX).unlink(missing_ok=True)  # Lightning would number the new file after the resumed one.
@@ -105,6 +110,12 @@ def _upload(run: Run, saver: Any) -> None:
     if chosen and Path(chosen) != resumed:
         shutil.copyfile(chosen, resumed)
     run.upload()
+
+
+def _next_version(run: Run) -> int:
+    """The local folder starts empty, so Lightning's own choice would overwrite an earlier fit()'s log in the store."""
+    logs = run.store.get_logs_path(run.run_id)
+    return next(number for number in itertools.count() if not (logs and run.store.exists(f"{logs}/version_{number}")))
 
 
 def _trainer_arguments(package: Any, run: Run, saver: Any) -> dict[str, Any]:
@@ -129,7 +140,7 @@ def _trainer_arguments(package: Any, run: Run, saver: Any) -> dict[str, Any]:
         "devices": 1 if gpu is None else [gpu],
         "max_epochs": params.epochs,
         "accumulate_grad_batches": params.backward_passes_per_step,
-        "logger": package.loggers.CSVLogger(logs, name="") if params.logger is None else params.logger,
+        "logger": package.loggers.CSVLogger(logs, "", _next_version(run)) if params.logger is None else params.logger,
         "log_every_n_steps": params.log_every_n_steps,
         "default_root_dir": logs,
         "profiler": params.profiler,
