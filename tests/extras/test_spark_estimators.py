@@ -410,13 +410,13 @@ def test_lightning_resumes_the_best_of_several_kept_checkpoints(spark):
     df = spark.createDataFrame([(1.0, 1.0)] * 2, ["x", "y"])
     for name, options in {"best": {"monitor": "score", "save_top_k": 3}, "all": {"save_top_k": -1}}.items():
         estimator = TorchEstimator(model=Counting(), store=new_store(name), backend=one_process(), run_id="run")
-        estimator.setParams(feature_cols=["x"], label_cols=["y"], verbose=0)
+        estimator.setParams(feature_cols=["x"], label_cols=["y"], verbose=0, log_every_n_steps=1)
         for epochs, total in (3, 3), (1, 4):
             estimator.setParams(epochs=epochs, callbacks=[lightning.pytorch.callbacks.ModelCheckpoint(**options)])
             assert estimator.fit(df).getModel().epochs == total
-        assert all(
-            estimator.getStore().exists(f"{estimator.getStore().get_logs_path('run')}/version_{n}") for n in (0, 1)
-        )
+        store = estimator.getStore()
+        logs = [store.read(f"{store.get_logs_path('run')}/version_{number}/metrics.csv") for number in (0, 1)]
+        assert [len(log.splitlines()) for log in logs] == [1 + 3, 1 + 1]
     kind = lightning.pytorch.callbacks.ModelCheckpoint
     estimator.setParams(run_id="several", epochs=3, callbacks=[kind(), kind(monitor="score", mode="max")])
     assert estimator.fit(df).getModel().epochs == 1
