@@ -61,3 +61,6 @@ arguments = TrainingArguments(
 data = [{"rows": row} for row in torch.randn(4096, 256, generator=torch.Generator().manual_seed(0))]
 trainer = Trainer(Model(), arguments, train_dataset=data, callbacks=[Clock()])
 trainer.train(resume_from_checkpoint=last_whole_checkpoint() if trial.saves_itself else None)
+if trial.is_under_torchrun:
+    dist.barrier()
+    os._exit(0)  # Plain PyTorch on Gloo can abort as Python ends, even after destroy_process_group().
