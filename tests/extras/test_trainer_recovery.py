@@ -263,5 +263,7 @@ def test_what_cannot_be_honoured_is_refused(tmp_path):
     job = Job(tmp_path, LIGHTNING, ranks=1, epochs=1)
     assert "--keep-best needs an elastic state" in job.run("--keep-best", "loss:min", code=None)
     job.run()
-    (job.checkpoints()[-1].path / "lightning.ckpt").chmod(0o666)
+    (file := job.checkpoints()[-1].path / "lightning.ckpt").chmod(0o666)
+    assert "can run any code" in job.run(code=None)
+    file.symlink_to(file.rename(tmp_path / "elsewhere"))
     assert "can run any code" in job.run(code=None)

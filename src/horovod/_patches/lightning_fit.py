@@ -218,11 +218,12 @@ def _run(library: str, is_known: bool, original: Any, trainer: Any, model: Any, 
 
 def _trusted_file(checkpoint: Checkpoint) -> str:
     """Lightning's checkpoint holds the script's own objects, such as its hyperparameters, as pickles."""
-    for name in checkpoint.framework_files:
-        if not is_trusted((checkpoint.path / name).stat()):
+    loaded = checkpoint.path / Lightning.FILE  # A sharded strategy makes it a folder.
+    # The checkpoint's own list of files is not used, since whoever changed a file could have changed that too.
+    for path in filter(Path.is_file, [loaded, *loaded.rglob("*")]):
+        if not is_trusted(path.stat()):
             raise UntrustedFileError(
-                f"{checkpoint.path / name} is a pickle, which can run any code, and the file is another user's or "
-                "others can write it. If you trust it, copy the checkpoint so that you own it, and run "
-                "`chmod -R go-w` on it."
+                f"{path} is a pickle, which can run any code, and the file is another user's or others can write it. "
+                "If you trust it, copy the checkpoint so that you own it, and run `chmod -R go-w` on it."
             )
-    return str(checkpoint.path / Lightning.FILE)
+    return str(loaded)
