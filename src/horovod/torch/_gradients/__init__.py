@@ -15,7 +15,7 @@
 - A joined rank does not send what it had accumulated, which remains until it steps or calls zero_grad().
 """
 
-from horovod.torch._gradients.early_edits import record_clipping, record_unscaling
+from horovod.torch._gradients.early_edits import has_nonzero, record_clipping, record_unscaling
 from horovod.torch._gradients.metadata import ExtrasByRank, StepExtras
 from horovod.torch._gradients.registry import stop_tracking, while_swapping
 from horovod.torch._gradients.state import (

@@ -101,12 +101,12 @@ def drop_references() -> None:
         early_edits.record(())
 
 
+def _values_of(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
 def has_nonzero(gradients: Iterable[torch.Tensor | None]) -> bool:
-    return any(
-        (gradient.coalesce().values() if gradient.is_sparse else gradient).any()
-        for gradient in gradients
-        if gradient is not None
-    )
+    return any(_values_of(gradient).any() for gradient in gradients if gradient is not None)
 
 
 def record_clipping(tensors: Sequence[torch.Tensor]) -> None:
@@ -149,7 +149,7 @@ def may_be_clipped_zeros(state: ParameterState) -> bool:
     gradient = state.gradient()
     if gradient is None or is_capturing():
         return True
-    return not (gradient.coalesce().values() if gradient.is_sparse else gradient).nan_to_num().any()
+    return not _values_of(gradient).nan_to_num().any()
 
 
 def forget_clipping(states: Iterable[ParameterState]) -> None:

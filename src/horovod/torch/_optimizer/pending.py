@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from horovod._core import progress, uncompiled
 from horovod._torch_private import STEP_IS_HOOKED
+from horovod.torch._gradients import has_nonzero
 from horovod.torch._optimizer.arguments import parameters_of
 
 _Hooks = dict[int, tuple[torch.Tensor, RemovableHandle]]  # by the parameter's id()
@@ -70,10 +71,7 @@ class UnusedGradients:
 
 def _is_cleared(gradient: Any) -> bool:
     """zero_grad(set_to_none=False) leaves zeros. Of a DTensor only this rank's shard is read."""
-    if gradient is None:
-        return True
-    local = gradient.to_local() if hasattr(gradient, "to_local") else gradient
-    return not (local.coalesce().values() if local.is_sparse else local).any()
+    return not has_nonzero([gradient.to_local() if hasattr(gradient, "to_local") else gradient])
 
 
 unused_gradients = UnusedGradients()
